@@ -1,0 +1,89 @@
+/** Communicators: the ranks of a job, their device, and how failures reach them.
+ *
+ *  A communication failure poisons the communicator on every rank: each later call returns the
+ *  first error, and only destroying it remains. */
+#ifndef SHARDWIRE_COMM_H
+#define SHARDWIRE_COMM_H
+
+#include <shardwire/types.h>
+
+SW_BEGIN_DECLS
+
+typedef struct sw_comm sw_comm;
+
+/** Gives every rank each rank's `bytes` bytes, in rank order, at `all`. Returns 0 on success. */
+typedef int32_t (*sw_allgather_fn)(void* user, const void* mine, void* all, int64_t bytes);
+
+typedef struct sw_comm_config {
+  size_t size;
+  /** SW_AUTO for both: read the launcher's environment. With no launcher there is one rank. */
+  int32_t rank;
+  int32_t world_size;
+  sw_device_kind device;
+  /** The CUDA device. SW_AUTO: the local rank, modulo the number of devices. */
+  int32_t device_index;
+  /** CPU threads for this rank's kernels. SW_AUTO: its share of the cores. */
+  int32_t threads;
+  /** Seconds to wait for a rank that is alive but absent. SW_AUTO: SHARDWIRE_TIMEOUT, or 600. */
+  double timeout;
+  /** Tells this job from others. NULL: derived from the launcher's environment. */
+  const char* job;
+  /** "host:port" of rank 0, for a job on several machines. NULL: SHARDWIRE_ADDR. */
+  const char* address;
+  /** The secret that admits a rank at `address`. NULL: SHARDWIRE_TOKEN. */
+  const char* token;
+  /** Replaces `job`, `address` and `token`. Called during creation only, on the calling thread. */
+  sw_allgather_fn allgather;
+  void* allgather_user;
+  /** An ncclComm_t of the same ranks to use instead of making one. It stays the caller's. */
+  void* nccl_comm;
+  /** If set, every wait, creation included, polls this word and aborts once it is nonzero. A signal
+   *  handler may set it. It must outlive the communicator and those split from it. */
+  const volatile int32_t* cancel;
+} sw_comm_config;
+
+SW_API sw_status sw_comm_config_init(sw_comm_config* config, size_t size);
+
+/** Joins the job; NULL means the default config. Collective; blocks until all ranks have joined.
+ *  Strings are copied. A process may make several communicators, in the same order on all ranks. */
+SW_API sw_status sw_comm_create(const sw_comm_config* config, sw_comm** comm);
+
+/** Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by rank.
+ *  A negative color gets NULL. Collective; blocks. */
+SW_API sw_status sw_comm_split(sw_comm* comm, int32_t color, int32_t key, sw_comm** child);
+
+/** Poisons the communicator on every rank with `reason` (which may be NULL), and ends blocked
+ *  calls. May be called from any thread. Does not block. */
+SW_API sw_status sw_comm_abort(sw_comm* comm, const char* reason);
+
+/** Returns the error that poisoned the communicator, or SW_OK. Any thread; does not block. */
+SW_API sw_status sw_comm_check(sw_comm* comm);
+
+/** Lets queued collectives end, and leaves the job. Always returns. Memory that was made from the
+ *  communicator stays valid until its own handle is destroyed. */
+SW_API sw_status sw_comm_destroy(sw_comm* comm);
+
+typedef struct sw_comm_info {
+  size_t size;
+  int32_t rank;
+  int32_t world_size;
+  int32_t local_rank; /**< Among the ranks on this machine. */
+  int32_t local_size;
+  sw_device_kind device;
+  int32_t device_index;
+  int32_t threads;
+  const char* transport; /**< "shm", "ucx" or "nccl". The library owns the text. */
+} sw_comm_info;
+
+/** Fills `info`, of which the caller has `size` bytes. */
+SW_API sw_status sw_comm_get_info(sw_comm* comm, sw_comm_info* info, size_t size);
+
+/** Reads a counter, such as "calls" or "bytes_sent". An unknown key is an error. */
+SW_API sw_status sw_comm_counter(sw_comm* comm, const char* key, int64_t* value);
+
+/** The key of counter number `index`, or NULL past the last. The library owns the text. */
+SW_API sw_status sw_comm_counter_key(sw_comm* comm, int32_t index, const char** key);
+
+SW_END_DECLS
+
+#endif

@@ -1,0 +1,179 @@
+/** ZeRO stages 1 to 3: a partition, a reducer and a sharded update, with offload and a memory plan.
+ *
+ *  Stage 1 shards optimizer state, stage 2 also gradients, and stage 3 also parameters. 16-bit
+ *  parameters get fp32 master weights. The updates follow PyTorch's formulas. */
+#ifndef SHARDWIRE_OPTIMIZER_H
+#define SHARDWIRE_OPTIMIZER_H
+
+#include <shardwire/reducer.h>
+
+SW_BEGIN_DECLS
+
+typedef struct sw_optimizer sw_optimizer;
+
+typedef int32_t sw_algorithm;
+enum {
+  SW_ADAMW = 0,
+  SW_ADAM = 1,         /**< Weight decay is added to the gradient. */
+  SW_SGD = 2,          /**< Holds no state; `momentum` must be 0. */
+  SW_SGD_MOMENTUM = 3, /**< Holds a momentum buffer. */
+  SW_NO_UPDATE = 4 /**< Holds no state: the caller updates the shards, or only runs the model. */
+};
+
+typedef struct sw_optimizer_config {
+  size_t size;
+  int32_t stage; /**< 1, 2 or 3 (the default). */
+  sw_algorithm algorithm;
+  /** The number of parameter groups, up to 2^20; some may be empty. SW_AUTO: as the model needs. */
+  int32_t groups;
+  /** Gradients are scaled by min(1, clip_norm / (norm + 1e-6)). 0 (the default) is off. */
+  double clip_norm;
+
+  /** As in sw_reducer_config and sw_partition_config. */
+  int64_t bucket_bytes;
+  int64_t prefetch_bytes;
+  int64_t keep_bytes;
+  sw_dtype reduce_dtype;
+  int32_t overlap;
+  sw_gather_memory memory;
+
+  /** The share of gradient shards and optimizer state that lives in pinned host memory and is
+   *  updated by the CPU, from 0 (the default) to 1. SW_AUTO: the smallest that fits the device. */
+  double offload_ratio;
+  /** Nonzero, at stage 3: parameter shards live in pinned host memory. */
+  int32_t offload_params;
+  /** Bytes that the plan may take in each tier. SW_AUTO: at creation, what is free there now; in
+   *  sw_plan_memory, no limit. */
+  int64_t device_limit_bytes;
+  int64_t host_limit_bytes;
+
+  /** The first loss scale. SW_AUTO: 65536 if a trained tensor is fp16, otherwise 1. */
+  double loss_scale;
+  /** The scale doubles after this many clean steps; 0 fixes it. SW_AUTO: 1000 if a trained tensor
+   *  is fp16, otherwise 0. */
+  int32_t loss_scale_window;
+  /** The scale halves from this overflow on (default 1). The count starts again when it doubles. */
+  int32_t hysteresis;
+  /** Nonzero: the count also starts again after each clean step. */
+  int32_t consecutive_hysteresis;
+  /** Having to halve at this scale (default 1) is SW_ERROR_NUMERIC; the step is skipped. */
+  double min_loss_scale;
+} sw_optimizer_config;
+
+SW_API sw_status sw_optimizer_config_init(sw_optimizer_config* config, size_t size);
+
+/** What one rank holds and sends. It leaves out NCCL, UCX, the CUDA context and what irregular
+ *  passes spill. */
+typedef struct sw_memory_plan {
+  size_t size;
+  int64_t device_bytes;
+  int64_t host_bytes;
+  /** Of both: parameters, gradients, master weights and moments. The rest is buffers. */
+  int64_t state_bytes;
+  double offload_ratio;        /**< As given, or as chosen. */
+  int32_t fits;                /**< Whether both tiers are within the config's limits. */
+  int64_t gradient_bytes_sent; /**< By each pass that reduces; at stage 1, by each step. */
+  int64_t gather_bytes_sent;   /**< At most, by each forward and each backward pass. */
+  int64_t publish_bytes_sent;  /**< By each step. */
+} sw_memory_plan;
+
+/** Plans a job on `world_size` ranks without allocating. The caller has `size` bytes at `plan`. */
+SW_API sw_status sw_plan_memory(const sw_model* model, const sw_optimizer_config* config,
+                                int32_t world_size, sw_memory_plan* plan, size_t size);
+
+/** Allocates all state, with parameters zero: set them through the partition. NULL means the
+ * default config. Collective; blocks. It fails on every rank if their models or settings differ, or
+ * if the plan doesn't fit on one. */
+SW_API sw_status sw_optimizer_create(sw_comm* comm, const sw_model* model,
+                                     const sw_optimizer_config* config, sw_optimizer** optimizer);
+
+/** Waits for the optimizer's work and frees it, with its partition and reducer. */
+SW_API sw_status sw_optimizer_destroy(sw_optimizer* optimizer);
+
+/** The optimizer's own partition and reducer, valid as long as it is. Don't destroy them. */
+SW_API sw_status sw_optimizer_partition(sw_optimizer* optimizer, sw_partition** partition);
+SW_API sw_status sw_optimizer_reducer(sw_optimizer* optimizer, sw_reducer** reducer);
+
+/** The plan that the optimizer was made from. The caller has `size` bytes at `plan`. */
+SW_API sw_status sw_optimizer_get_plan(sw_optimizer* optimizer, sw_memory_plan* plan, size_t size);
+
+/** A parameter group's settings. The defaults are lr 1e-3, betas 0.9 and 0.999, eps 1e-8, and 0. */
+typedef struct sw_group_settings {
+  size_t size;
+  double lr;
+  double weight_decay;
+  double beta1;
+  double beta2;
+  double eps;
+  double momentum;
+  double dampening;
+  int32_t nesterov;
+  int32_t maximize;
+} sw_group_settings;
+
+SW_API sw_status sw_group_settings_init(sw_group_settings* settings, size_t size);
+
+/** Settings may change before any step. Every rank must set the same ones. */
+SW_API sw_status sw_optimizer_set_group(sw_optimizer* optimizer, int32_t group,
+                                        const sw_group_settings* settings);
+SW_API sw_status sw_optimizer_get_group(sw_optimizer* optimizer, int32_t group,
+                                        sw_group_settings* settings, size_t size);
+
+/** A pass, told to the prefetcher and the reducer at once; see both for the rules. At stages 1 and
+ * 2 every unit is resident. At stage 1, give the last pass of a step SW_SYNC_NOW to overlap its
+ *  reduction with backward. Every pass since the last step counts. */
+SW_API sw_status sw_optimizer_begin_pass(sw_optimizer* optimizer, sw_pass pass, sw_sync sync,
+                                         sw_stream* stream);
+SW_API sw_status sw_optimizer_enter(sw_optimizer* optimizer, int32_t unit, sw_stream* stream);
+SW_API sw_status sw_optimizer_leave(sw_optimizer* optimizer, int32_t unit, sw_stream* stream);
+SW_API sw_status sw_optimizer_add_gradient(sw_optimizer* optimizer, int32_t tensor,
+                                           const void* gradient, sw_dtype dtype, sw_stream* stream);
+SW_API sw_status sw_optimizer_end_pass(sw_optimizer* optimizer, sw_stream* stream);
+
+/** What to multiply the loss by before backward. The step divides it out again. */
+SW_API sw_status sw_optimizer_loss_scale(sw_optimizer* optimizer, double* scale);
+
+typedef struct sw_step_result {
+  size_t size;
+  double grad_norm; /**< Over all ranks, before clipping. */
+  int32_t skipped;  /**< Nonzero: a gradient was not finite, and no rank changed any state. */
+} sw_step_result;
+
+/** Finishes the gradients, clips them, updates the tensors that any rank used, and clears the
+ *  gradients. Collective, between passes; blocks until the norm is known. Work put on `stream`
+ *  afterwards sees the new weights. `result` has `size` bytes, or is NULL. */
+SW_API sw_status sw_optimizer_step(sw_optimizer* optimizer, sw_step_result* result, size_t size,
+                                   sw_stream* stream);
+
+/** A step in three parts is sw_reducer_finish, this call and sw_optimizer_apply. This gives the sum
+ *  of squares of this rank's finished shards, without the loss scale. It is not finite if a
+ * gradient isn't. Blocks. */
+SW_API sw_status sw_optimizer_local_norm(sw_optimizer* optimizer, double* sum_of_squares,
+                                         sw_stream* stream);
+
+/** As sw_optimizer_step, but multiplies the gradients by `scale` instead of clipping them. A scale
+ *  that is not finite, on any rank, skips the step. */
+SW_API sw_status sw_optimizer_apply(sw_optimizer* optimizer, double scale, sw_step_result* result,
+                                    size_t size, sw_stream* stream);
+
+typedef int32_t sw_state;
+enum {
+  SW_STATE_MASTER = 0,  /**< The fp32 weights. */
+  SW_STATE_MOMENT1 = 1, /**< Adam's first moment, or the momentum buffer. */
+  SW_STATE_MOMENT2 = 2
+};
+
+/** Copies the state of this rank's shard of a trained tensor (see sw_partition_shard) to host
+ *  memory, and tells how many updates the tensor has had. Either output may be NULL. Blocks. */
+SW_API sw_status sw_optimizer_read_state(sw_optimizer* optimizer, int32_t tensor, sw_state state,
+                                         float* values, int64_t* steps, sw_stream* stream);
+
+/** Reads one of the optimizer's, its partition's or its reducer's counters. */
+SW_API sw_status sw_optimizer_counter(sw_optimizer* optimizer, const char* key, int64_t* value);
+
+/** The key of counter number `index`, or NULL past the last. The library owns the text. */
+SW_API sw_status sw_optimizer_counter_key(sw_optimizer* optimizer, int32_t index, const char** key);
+
+SW_END_DECLS
+
+#endif

@@ -1,0 +1,132 @@
+/** Partitioned parameters: each rank holds a shard, and units are gathered whole while in use.
+ *
+ *  Callers see true lengths only. Calls that take a stream may use different ones, as long as the
+ *  caller orders those streams as it would for its own memory. */
+#ifndef SHARDWIRE_PARTITION_H
+#define SHARDWIRE_PARTITION_H
+
+#include <shardwire/memory.h>
+#include <shardwire/model.h>
+
+SW_BEGIN_DECLS
+
+typedef struct sw_partition sw_partition;
+
+/** The caller's memory for gathered buffers. Both run on the thread that called the library, and
+ *  must not call back into it. */
+typedef struct sw_gather_memory {
+  /** Returns `bytes` of device memory for `buffer`, aligned to 16 bytes, or NULL on failure. The
+   *  gather waits for the work that is on the caller's stream at that time. */
+  void* (*acquire)(void* user, int32_t buffer, int64_t bytes);
+  /** Takes the memory back. Later work on the caller's stream may reuse it. */
+  void (*release)(void* user, int32_t buffer, void* data);
+  void* user;
+} sw_gather_memory;
+
+typedef struct sw_partition_config {
+  size_t size;
+  /** A unit of at most this many bytes is resident: whole on every rank, at a fixed address in the
+   *  library's memory. SW_AUTO is 256 KiB; 0 keeps none. */
+  int64_t keep_bytes;
+  /** How far a prefetcher gathers ahead; 0 is off. SW_AUTO: the largest unit that is not outer, or
+   *  an eighth of the model up to 32 MiB if that is more. */
+  int64_t prefetch_bytes;
+  /** Nonzero: the shards of units that are not resident live in pinned host memory. */
+  int32_t offload;
+  /** Nonzero (the default): gathers run on a side stream. */
+  int32_t overlap;
+  /** With no callbacks, gathered units come from the library's pool. */
+  sw_gather_memory memory;
+} sw_partition_config;
+
+SW_API sw_status sw_partition_config_init(sw_partition_config* config, size_t size);
+
+/** Allocates the shards, all zero; NULL means the default config. Collective; blocks. It fails on
+ *  every rank if their models or settings differ, or if one can't allocate. */
+SW_API sw_status sw_partition_create(sw_comm* comm, const sw_model* model,
+                                     const sw_partition_config* config, sw_partition** partition);
+
+/** Waits for the partition's work, releases what is gathered, and frees the shards. */
+SW_API sw_status sw_partition_destroy(sw_partition* partition);
+
+/** Where a tensor lies when its unit is gathered. */
+typedef struct sw_tensor_info {
+  size_t size;
+  int32_t unit;
+  int32_t buffer;
+  int32_t resident;
+  int64_t offset_bytes; /**< From the start of the buffer. */
+  int64_t buffer_bytes;
+} sw_tensor_info;
+
+/** Fills `info`, of which the caller has `size` bytes. */
+SW_API sw_status sw_partition_tensor_info(sw_partition* partition, int32_t tensor,
+                                          sw_tensor_info* info, size_t size);
+
+/** Sets the elements [begin, begin + count) of a tensor from `values`, in host or device memory,
+ *  converting between floating-point types. This rank keeps what it holds of them: its shard, any
+ *  whole copy, and an optimizer's master weights (unrounded). So either every rank writes the same
+ *  values, or each writes its shard and then all publish. Waits for `stream`, and blocks. */
+SW_API sw_status sw_partition_write(sw_partition* partition, int32_t tensor, int64_t begin,
+                                    int64_t count, const void* values, sw_dtype dtype,
+                                    sw_stream* stream);
+
+/** Copies a whole tensor, in its own type, to host or device memory. A rank that wants no copy
+ *  gives NULL. Collective; waits for `stream`, and blocks. */
+SW_API sw_status sw_partition_read(sw_partition* partition, int32_t tensor, void* values,
+                                   sw_stream* stream);
+
+/** This rank's part of a tensor, for a caller that applies its own update and then publishes. */
+SW_API sw_status sw_partition_shard(sw_partition* partition, int32_t tensor, sw_shard* shard);
+
+/** Brings every whole copy up to date with the ranks' shards. Collective. */
+SW_API sw_status sw_partition_publish(sw_partition* partition, sw_stream* stream);
+
+/** Starts gathering `count` units in one call. Collective; returns before the data has arrived.
+ *  Work put on `stream` afterwards sees whole tensors, which stay valid until the matching release.
+ *  Gathers nest. While every unit is held so, passes don't gather, and ranks may run different
+ * ones. */
+SW_API sw_status sw_partition_gather(sw_partition* partition, const int32_t* units, int32_t count,
+                                     sw_stream* stream);
+
+/** The address of a whole tensor. An error unless its unit is resident, gathered or entered. */
+SW_API sw_status sw_partition_data(sw_partition* partition, int32_t tensor, void** data);
+
+/** Makes rank `root`'s whole copy of gathered units the value on every rank, after the caller has
+ *  edited it. Master weights follow wherever the value changed. Collective; blocks. */
+SW_API sw_status sw_partition_commit(sw_partition* partition, const int32_t* units, int32_t count,
+                                     int32_t root, sw_stream* stream);
+
+/** Ends a gather. The memory is reused after the work that is on `stream` now. */
+SW_API sw_status sw_partition_release(sw_partition* partition, const int32_t* units, int32_t count,
+                                      sw_stream* stream);
+
+/** Reads a counter, such as "gathered_bytes_peak". An unknown key is an error. */
+SW_API sw_status sw_partition_counter(sw_partition* partition, const char* key, int64_t* value);
+
+/** The key of counter number `index`, or NULL past the last. The library owns the text. */
+SW_API sw_status sw_partition_counter_key(sw_partition* partition, int32_t index, const char** key);
+
+/** Each kind of pass has its own record of the order in which units are used. */
+typedef int32_t sw_pass;
+enum {
+  SW_PASS_FORWARD = 0,
+  SW_PASS_BACKWARD = 1,
+  SW_PASS_EVALUATE = 2 /**< A forward pass with no backward pass. */
+};
+
+/** The prefetcher records the order of uses in one pass, and gathers ahead in the next. These four
+ *  calls are collective: ranks enter the same units in the same order, or all get an error. Passes
+ *  don't nest. The counters "prefetch_hits", "prefetch_misses" and "prefetch_waits" follow it. */
+SW_API sw_status sw_prefetch_begin_pass(sw_partition* partition, sw_pass pass, sw_stream* stream);
+
+/** Work put on `stream` afterwards sees the unit whole, until it is left. Entries nest. */
+SW_API sw_status sw_prefetch_enter(sw_partition* partition, int32_t unit, sw_stream* stream);
+SW_API sw_status sw_prefetch_leave(sw_partition* partition, int32_t unit, sw_stream* stream);
+
+/** Also leaves every unit that is still entered. */
+SW_API sw_status sw_prefetch_end_pass(sw_partition* partition, sw_stream* stream);
+
+SW_END_DECLS
+
+#endif

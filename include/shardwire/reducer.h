@@ -1,0 +1,88 @@
+/** Gradient sync: whole gradients go in, and each rank gets its shard of their reduction.
+ *
+ *  Gradients add up in fp32 over all passes until they are cleared. Ranks may give gradients for
+ *  different tensors, in any order; a missing one counts as zero. A unit closes when backward has
+ *  left it as often as forward entered it. Buckets of closed units are reduce-scattered on a side
+ *  stream, in the reverse order of rank 0's first forward pass. */
+#ifndef SHARDWIRE_REDUCER_H
+#define SHARDWIRE_REDUCER_H
+
+#include <shardwire/partition.h>
+
+SW_BEGIN_DECLS
+
+typedef struct sw_reducer sw_reducer;
+
+/** When a backward pass's gradients are reduced. Ranks must agree. */
+typedef int32_t sw_sync;
+enum {
+  SW_SYNC_DEFAULT = 0, /**< Deferred at stage 1, or with `defer`; otherwise now. */
+  SW_SYNC_NOW = 1,     /**< During the pass, together with those deferred before it. */
+  SW_SYNC_DEFER = 2    /**< Later: the pass only adds up whole gradients locally. */
+};
+
+typedef struct sw_reducer_config {
+  size_t size;
+  /** The most bytes in a bucket; a larger unit travels alone. SW_AUTO: an eighth of the gradients,
+   *  up to 32 MiB. */
+  int64_t bucket_bytes;
+  /** The type on the wire: SW_FLOAT32 (the default), SW_FLOAT16 or SW_BFLOAT16. */
+  sw_dtype reduce_dtype;
+  /** SW_AVG (the default) or SW_SUM, over ranks. */
+  sw_op op;
+  /** Nonzero: passes defer by default, and whole gradients get memory of their own. */
+  int32_t defer;
+  /** Nonzero (the default): reductions run on a side stream. */
+  int32_t overlap;
+} sw_reducer_config;
+
+SW_API sw_status sw_reducer_config_init(sw_reducer_config* config, size_t size);
+
+/** NULL means the default config. Collective; blocks. It fails on every rank if their models or
+ *  settings differ, or if one can't allocate. */
+SW_API sw_status sw_reducer_create(sw_comm* comm, const sw_model* model,
+                                   const sw_reducer_config* config, sw_reducer** reducer);
+
+/** Waits for the reducer's work and frees it. */
+SW_API sw_status sw_reducer_destroy(sw_reducer* reducer);
+
+/** Passes don't nest. `sync` matters in a backward pass only. A backward pass that reduces is
+ *  collective as a whole; every other pass is local. */
+SW_API sw_status sw_reducer_begin_pass(sw_reducer* reducer, sw_pass pass, sw_sync sync,
+                                       sw_stream* stream);
+SW_API sw_status sw_reducer_enter(sw_reducer* reducer, int32_t unit);
+
+/** May launch buckets. */
+SW_API sw_status sw_reducer_leave(sw_reducer* reducer, int32_t unit, sw_stream* stream);
+
+/** Adds a whole gradient (device memory; fp32, fp16 or bf16) at any time in a backward pass. Never
+ *  communicates. Later work on `stream` may reuse `gradient`. */
+SW_API sw_status sw_reducer_add_gradient(sw_reducer* reducer, int32_t tensor, const void* gradient,
+                                         sw_dtype dtype, sw_stream* stream);
+
+/** In a pass that reduces: launches what is left, and blocks until every rank has ended the pass.
+ */
+SW_API sw_status sw_reducer_end_pass(sw_reducer* reducer, sw_stream* stream);
+
+/** Reduces what was deferred. Collective, between passes; blocks until every rank has called it.
+ *  Work put on `stream` afterwards sees the finished shards. */
+SW_API sw_status sw_reducer_finish(sw_reducer* reducer, sw_stream* stream);
+
+/** After finishing: this rank's fp32 gradient of a tensor, as far as it lies in `tier` (only an
+ *  optimizer that offloads has any on the host; synchronize before reading it). The caller may edit
+ *  it. `used`, which may be NULL, tells whether any rank gave a gradient. */
+SW_API sw_status sw_reducer_shard(sw_reducer* reducer, int32_t tensor, sw_tier tier,
+                                  sw_shard* shard, int32_t* used);
+
+/** Discards all gradients, between passes. Every rank must do so at the same point. */
+SW_API sw_status sw_reducer_clear(sw_reducer* reducer, sw_stream* stream);
+
+/** Reads a counter, such as "gradient_bytes_sent". An unknown key is an error. */
+SW_API sw_status sw_reducer_counter(sw_reducer* reducer, const char* key, int64_t* value);
+
+/** The key of counter number `index`, or NULL past the last. The library owns the text. */
+SW_API sw_status sw_reducer_counter_key(sw_reducer* reducer, int32_t index, const char** key);
+
+SW_END_DECLS
+
+#endif

@@ -1,0 +1,14 @@
+/** The whole Shardwire C API. */
+#ifndef SHARDWIRE_SHARDWIRE_H
+#define SHARDWIRE_SHARDWIRE_H
+
+#include <shardwire/collectives.h>
+#include <shardwire/comm.h>
+#include <shardwire/memory.h>
+#include <shardwire/model.h>
+#include <shardwire/optimizer.h>
+#include <shardwire/partition.h>
+#include <shardwire/reducer.h>
+#include <shardwire/types.h>
+
+#endif

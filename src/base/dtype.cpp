@@ -1,0 +1,35 @@
+#include "base/dtype.hpp"
+
+#include <array>
+
+#include "base/error.hpp"
+
+namespace sw {
+
+const char* name_of(DType type) {
+  static constexpr std::array kNames{"float32", "float16", "bfloat16", "float64",
+                                     "int32",   "int64",   "uint8"};
+  return kNames.at(static_cast<std::size_t>(type));
+}
+
+const char* name_of(ReduceOp op) {
+  static constexpr std::array kNames{"sum", "min", "max", "avg"};
+  return kNames.at(static_cast<std::size_t>(op));
+}
+
+DType to_dtype(std::int32_t value) {
+  require(value >= SW_FLOAT32 && value <= SW_UINT8, value, " is not an sw_dtype");
+  return static_cast<DType>(value);
+}
+
+ReduceOp to_op(std::int32_t value) {
+  require(value >= SW_SUM && value <= SW_AVG, value, " is not an sw_op");
+  return static_cast<ReduceOp>(value);
+}
+
+Tier to_tier(std::int32_t value) {
+  require(value == SW_TIER_DEVICE || value == SW_TIER_HOST, value, " is not an sw_tier");
+  return static_cast<Tier>(value);
+}
+
+}  // namespace sw

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <shardwire/comm.h>
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/counters.hpp"
+#include "base/error.hpp"
+#include "comm/collective.hpp"
+#include "device/device.hpp"
+
+namespace sw {
+
+// The ranks of a job. Calls are numbered as they are made and pair up across ranks in that order,
+// whatever their streams. A communication failure poisons it: each later call throws the first
+// error.
+class Communicator {
+ public:
+  static std::shared_ptr<Communicator> create(const sw_comm_config& config);
+  // Null for a negative color.
+  std::shared_ptr<Communicator> split(int color, int key);
+  ~Communicator();
+
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int size() const;
+  [[nodiscard]] Device& device() const;
+
+  // Device-tier memory that the transport uses with no extra copy, counted in the device's ledger.
+  // Its content is undefined. Zero bytes give an empty buffer.
+  Buffer allocate(std::size_t bytes);
+
+  // Runs checked collectives as one call, in stream order. When it has ended on `stream`, no peer
+  // touches this rank's buffers any more.
+  void submit(std::span<const Collective> group, Stream& stream, const Label& label = {});
+
+  // Takes a call number for a call that this rank refused.
+  void refuse(const std::string& reason) noexcept;
+
+  // The host channel: small blocking calls on host memory, on every back end. Before one returns,
+  // every earlier call is known to match across ranks.
+  void host_all_gather(const void* mine, void* all, std::size_t bytes, const Label& label);
+  void host_all_reduce(void* values, std::size_t count, DType type, ReduceOp op,
+                       const Label& label);
+  // Each rank's text, of any length.
+  std::vector<std::string> host_all_gather(const std::string& mine, const Label& label);
+
+  // Runs `work`. If it throws on any rank, every rank throws the lowest such rank's error, naming
+  // that rank. The communicator stays usable.
+  void agree(const Label& label, const std::function<void()>& work);
+
+  // Block until the work has ended, or throw once the communicator is poisoned.
+  void wait(Event& event);
+  void synchronize(Stream& stream);
+  // For destructors: waits until nothing on `stream` can touch memory any more, poisoned or not.
+  void drain(Stream& stream) noexcept;
+
+  // Poisons the communicator on every rank. Any thread.
+  void abort(const Error& error) noexcept;
+  // Throws the poison, if there is any. Any thread.
+  void check() const;
+  // Lets queued calls end and leaves the job. Later calls throw; buffers stay valid.
+  void close() noexcept;
+
+  [[nodiscard]] sw_comm_info info() const;
+  [[nodiscard]] Counters counters() const;
+};
+
+}  // namespace sw

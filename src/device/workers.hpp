@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernels/cpu/kernels.hpp"
+
+namespace sw {
+
+// The CPU kernels, spread over the cores that a rank owns. Every call blocks, and the calling
+// thread does its share. Several threads may call at once. Results don't depend on the number of
+// threads.
+class Workers {
+ public:
+  // `threads` counts the caller; negative means this rank's share of the cores.
+  Workers(int threads, int local_rank, int local_size);
+  ~Workers();
+
+  [[nodiscard]] int threads() const;
+
+  // Runs body(begin, end) over pieces of [0, count) that start at multiples of `grain`.
+  void for_ranges(std::size_t count, std::size_t grain,
+                  const std::function<void(std::size_t, std::size_t)>& body);
+
+  void copy(const void* source, void* destination, std::size_t bytes);
+  void zero(void* destination, std::size_t bytes);
+  void reduce(const cpu::Reduction& work);
+  void convert(const Conversion& work);
+  // One sum for each block of each span, in order.
+  std::vector<double> sum_squares(std::span<const FloatSpan> values);
+  void update(std::span<const UpdateSegment> segments);
+
+ private:
+  class Pool;
+  std::unique_ptr<Pool> pool_;
+};
+
+}  // namespace sw
