@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/trace.hpp"
 #include "device/memory.hpp"
 #include "kernels/work.hpp"
 
@@ -57,6 +58,7 @@ struct DeviceOptions {
   int threads = -1;  // Negative: this rank's share of the cores.
   int local_rank = 0;
   int local_size = 1;
+  std::shared_ptr<trace::Timeline> timeline{};  // Null unless the rank is traced.
 };
 
 // Calls may come from any thread. Spans are copied before a call returns; the memory that they
