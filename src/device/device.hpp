@@ -30,6 +30,8 @@ class Event {
 class Stream {
  public:
   virtual ~Stream() = default;
+  // Whether work has ended, or thrown, by the time it is enqueued: there is nothing to wait for.
+  [[nodiscard]] virtual bool runs_inline() const { return false; }
   virtual void record(Event& event) = 0;
   virtual void wait(Event& event) = 0;
   // Brackets work for the trace and for NVTX. `category` is a literal. Ranges nest.

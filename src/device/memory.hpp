@@ -65,9 +65,14 @@ class Gauge {
 class Ledger {
  public:
   Gauge& operator[](Tier tier) { return tiers_.at(static_cast<std::size_t>(tier)); }
+  // The host tier's whole pages: those that are pinned, and those for which pinning was denied.
+  Gauge& pinned() { return pinned_; }
+  Gauge& pageable() { return pageable_; }
 
  private:
   std::array<Gauge, 2> tiers_;
+  Gauge pinned_;
+  Gauge pageable_;
 };
 
 }  // namespace sw

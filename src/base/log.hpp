@@ -1,0 +1,35 @@
+// Lines on standard error, only when SHARDWIRE_LOG asks for them.
+#pragma once
+
+#include "base/error.hpp"
+
+namespace sw {
+
+enum class LogLevel { off, warn, info, debug };
+
+void set_log_level(LogLevel level);
+bool log_enabled(LogLevel level);
+// One write for each line, so that the lines of ranks that share a terminal don't mix.
+void write_log(LogLevel level, std::string_view text);
+
+template <class... Parts>
+void log_at(LogLevel level, const Parts&... parts) {
+  if (log_enabled(level)) write_log(level, cat(parts...));
+}
+
+template <class... Parts>
+void log_warn(const Parts&... parts) {
+  log_at(LogLevel::warn, parts...);
+}
+
+template <class... Parts>
+void log_info(const Parts&... parts) {
+  log_at(LogLevel::info, parts...);
+}
+
+template <class... Parts>
+void log_debug(const Parts&... parts) {
+  log_at(LogLevel::debug, parts...);
+}
+
+}  // namespace sw

@@ -1,0 +1,65 @@
+#include "base/settings.hpp"
+
+#include <array>
+#include <charconv>
+#include <cstdlib>
+
+namespace sw {
+namespace {
+
+constexpr std::array kTransports{"auto", "shm", "ucx", "nccl"};
+constexpr std::array kLogLevels{"off", "warn", "info", "debug"};
+constexpr double kMaxTimeout = 1e9;
+
+// `names` are in the order of the enum's values, of which the first is the default.
+template <class Enum, std::size_t kCount>
+Enum read_choice(const char* variable, const std::array<const char*, kCount>& names) {
+  const std::string text = environment(variable);
+  if (text.empty()) return Enum{};
+  std::string lower = text;
+  for (char& c : lower) {
+    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
+  }
+  std::string known;
+  for (std::size_t i = 0; i < kCount; ++i) {
+    if (lower == names[i]) return static_cast<Enum>(i);
+    known += cat(i == 0 ? "" : ", ", names[i]);
+  }
+  fail(SW_ERROR_ARGUMENT, variable, " is \"", text, "\"; it must be one of ", known);
+}
+
+double read_seconds(const char* variable, double otherwise) {
+  const std::string text = environment(variable);
+  if (text.empty()) return otherwise;
+  double seconds = 0;
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, seconds);
+  require(parsed.ec == std::errc{} && parsed.ptr == end && seconds > 0 && seconds <= kMaxTimeout,
+          variable, " is \"", text, "\"; it must be a number of seconds, above 0 and at most 1e9");
+  return seconds;
+}
+
+}  // namespace
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value == nullptr ? "" : value;
+}
+
+Settings Settings::from_environment() {
+  Settings settings;
+  settings.transport = read_choice<TransportChoice>("SHARDWIRE_TRANSPORT", kTransports);
+  settings.address = environment("SHARDWIRE_ADDR");
+  settings.token = environment("SHARDWIRE_TOKEN");
+  settings.timeout = read_seconds("SHARDWIRE_TIMEOUT", settings.timeout);
+  settings.log = read_choice<LogLevel>("SHARDWIRE_LOG", kLogLevels);
+  settings.trace = environment("SHARDWIRE_TRACE");
+  set_log_level(settings.log);
+  return settings;
+}
+
+const char* name_of(TransportChoice transport) {
+  return kTransports.at(static_cast<std::size_t>(transport));
+}
+
+}  // namespace sw

@@ -1,0 +1,36 @@
+// Every SHARDWIRE_* environment variable. A variable that is empty counts as unset.
+#pragma once
+
+#include <string>
+
+#include "base/log.hpp"
+
+namespace sw {
+
+enum class TransportChoice { automatic, shm, ucx, nccl };
+
+struct Settings {
+  // SHARDWIRE_TRANSPORT: auto, shm, ucx or nccl.
+  TransportChoice transport = TransportChoice::automatic;
+  // SHARDWIRE_ADDR: "host:port" of rank 0, for a job on several machines.
+  std::string address;
+  // SHARDWIRE_TOKEN: the secret that admits a rank at that address. It is never printed.
+  std::string token;
+  // SHARDWIRE_TIMEOUT: seconds to wait for a rank that is alive but absent, above 0 and up to 1e9.
+  double timeout = 600;
+  // SHARDWIRE_LOG: off, warn, info or debug. Lines go to standard error.
+  LogLevel log = LogLevel::off;
+  // SHARDWIRE_TRACE: where to write a timeline.
+  std::string trace;
+
+  // Reads the environment as it is now, and sets the process's log level. A bad value is an
+  // SW_ERROR_ARGUMENT that names the variable.
+  static Settings from_environment();
+};
+
+const char* name_of(TransportChoice transport);
+
+// The variable's value, or nothing.
+std::string environment(const char* name);
+
+}  // namespace sw
