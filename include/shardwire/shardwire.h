@@ -2,6 +2,7 @@
 #ifndef SHARDWIRE_SHARDWIRE_H
 #define SHARDWIRE_SHARDWIRE_H
 
+#include <shardwire/checkpoint.h>
 #include <shardwire/collectives.h>
 #include <shardwire/comm.h>
 #include <shardwire/memory.h>

@@ -1,0 +1,79 @@
+/** Checkpoints: complete or absent, checksummed, and tied to no layout.
+ *
+ *  A checkpoint is a folder that every rank can reach. It loads at any world size, stage, unit
+ *  grouping, offload ratio and device. docs/checkpoints.md specifies the format. */
+#ifndef SHARDWIRE_CHECKPOINT_H
+#define SHARDWIRE_CHECKPOINT_H
+
+#include <shardwire/optimizer.h>
+
+SW_BEGIN_DECLS
+
+/** What a rank keeps in a checkpoint beside the optimizer's state: buffers, which are the model's
+ *  unsharded tensors (such as running statistics), and one block of the caller's own data.
+ *
+ *  Values may differ between ranks; those that equal rank 0's are stored once. A rank loads what
+ *  the rank of its number saved, or rank 0's if the saving job was too small to have one. */
+typedef struct sw_extras sw_extras;
+
+SW_API sw_status sw_extras_create(sw_extras** extras);
+SW_API sw_status sw_extras_destroy(sw_extras* extras);
+
+/** Adds a buffer, which a save reads and a load fills. `type` is a safetensors type name, such as
+ *  "F32", "I64" or "BOOL". `data` is contiguous host or device memory; it stays the caller's, and
+ *  must be valid during those calls. Every rank adds the same names, types and shapes. */
+SW_API sw_status sw_extras_add_buffer(sw_extras* extras, const char* name, const char* type,
+                                      const int64_t* shape, int32_t dimensions, void* data);
+
+/** Replaces the caller's data with a copy of `bytes` bytes of host memory. */
+SW_API sw_status sw_extras_set_data(sw_extras* extras, const void* data, int64_t bytes);
+
+/** The caller's data, as last set or loaded. `extras` owns it, until it changes or is destroyed. */
+SW_API sw_status sw_extras_get_data(sw_extras* extras, const void** data, int64_t* bytes);
+
+enum {
+  /** Save or load no moments, step counts, group settings or loss scale. A save also leaves out
+   *  master weights; a load brings them up to date. Implied by SW_NO_UPDATE. */
+  SW_CHECKPOINT_WEIGHTS_ONLY = 1,
+  /** A save leaves out frozen tensors. A load passes over the tensors and buffers that only the
+   *  model or only the checkpoint has. */
+  SW_CHECKPOINT_PARTIAL = 2
+};
+
+/** Writes a checkpoint to the folder `path`, which is created if need be, and syncs it. An earlier
+ *  checkpoint there stays whole until this one is; other files there are left alone. `extras` may
+ *  be NULL. Collective, between passes; waits for `stream`, and blocks.
+ *
+ *  A failure on one rank is an error on all. Gradients that no step has applied yet are
+ *  SW_ERROR_STATE, unless only weights are saved. */
+SW_API sw_status sw_checkpoint_save(sw_optimizer* optimizer, const char* path, int32_t flags,
+                                    sw_extras* extras, sw_stream* stream);
+
+/** Restores the optimizer's state, and fills the buffers and the data of `extras`, which may be
+ *  NULL. Tensors are matched by name, and converted between floating-point types. Unless only
+ *  weights are loaded, gradients that no step has applied yet are dropped. Collective, between
+ *  passes; waits for `stream`, and blocks.
+ *
+ *  Every rank first verifies all that it will read. So a checkpoint that is absent, damaged or made
+ *  for another model is SW_ERROR_CHECKPOINT on every rank, and changes nothing. If reading fails
+ *  after that, the message says that the state is partly loaded. */
+SW_API sw_status sw_checkpoint_load(sw_optimizer* optimizer, const char* path, int32_t flags,
+                                    sw_extras* extras, sw_stream* stream);
+
+/** Sets the data of `extras` to what rank `rank` would load. Needs no model and no communicator. */
+SW_API sw_status sw_checkpoint_read_data(const char* path, int32_t rank, sw_extras* extras);
+
+/** Told how far an export is, on the calling thread. A nonzero result ends the export with
+ *  SW_ERROR_CALLBACK. */
+typedef int32_t (*sw_progress_fn)(void* user, int64_t done_bytes, int64_t total_bytes);
+
+/** Streams whole weights, under all their names, and rank 0's buffers to the safetensors file
+ *  `file`, which appears complete or not at all. Floating-point tensors become `dtype`, from their
+ *  master weights if they have another type; SW_AUTO keeps each type. `progress` may be NULL. Needs
+ *  no communicator; blocks. */
+SW_API sw_status sw_checkpoint_export(const char* path, const char* file, sw_dtype dtype,
+                                      sw_progress_fn progress, void* user);
+
+SW_END_DECLS
+
+#endif
