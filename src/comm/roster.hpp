@@ -1,0 +1,38 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace sw {
+
+inline constexpr int kMaxRanks = 16384;
+
+// Plain bytes that cross processes and machines.
+struct Member {
+  std::uint64_t machine = 0;  // Equal for ranks that share a kernel and a network namespace.
+  std::int32_t pid = 0;
+  std::array<char, 68> host{};
+
+  static Member self();
+};
+
+// Who is in the job.
+struct Roster {
+  int rank = 0;
+  std::vector<Member> members;
+
+  [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
+  // Among the ranks on this machine.
+  [[nodiscard]] int local_rank() const;
+  [[nodiscard]] int local_size() const;
+
+  // "rank 3 (pid 4117 on node-b)"
+  [[nodiscard]] std::string describe(int other) const;
+  // The first few of them like that, and how many more there are.
+  [[nodiscard]] std::string describe(std::span<const int> ranks) const;
+};
+
+}  // namespace sw
