@@ -8,18 +8,10 @@
 #include <string>
 #include <vector>
 
-#define ASSERT_OK(call) ASSERT_EQ((call), SW_OK) << sw_last_error()
-#define EXPECT_OK(call) EXPECT_EQ((call), SW_OK) << sw_last_error()
-// The call returns `status`, and its message holds `text`.
-#define EXPECT_FAILS(call, status, text) \
-  EXPECT_TRUE(::sw::test::failed_with((call), (status), (text)))
+#include "support/process.hpp"
+#include "support/status.hpp"
 
 namespace sw::test {
-
-testing::AssertionResult failed_with(sw_status got, sw_status wanted, const std::string& text);
-
-// Throws the library's message, for helpers that can't use ASSERT_OK.
-void ok(sw_status status);
 
 struct Rank {
   sw_comm* comm;
@@ -27,17 +19,47 @@ struct Rank {
   int size;
 };
 
-// The device under test: SHARDWIRE_TEST_DEVICE, "host" (the default) or "cuda".
+// The device under test: SHARDWIRE_TEST_DEVICE, "host" (the default) or "cuda". Where it is absent
+// every test is skipped, unless SHARDWIRE_TEST_REQUIRE_DEVICE=1.
 sw_device_kind test_device();
+
+// Whether run_ranks uses threads. A test that needs each rank to be a process then skips itself.
+bool ranks_are_threads();
+
+// Changes a rank's config before it joins.
+using Configure = std::function<void(sw_comm_config&)>;
+
+// A name that no other job has, for tests that start, kill or stop ranks themselves.
+class Job {
+ public:
+  explicit Job(int world_size);
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  // For the device under test, with half of deadline() as its timeout. It points into the job.
+  [[nodiscard]] sw_comm_config config(int rank) const;
+
+  // Joins as `rank`, runs `body`, and destroys the communicator.
+  void run(int rank, const std::function<void(const Rank&)>& body,
+           const Configure& configure = {}) const;
+  // Does so for every rank, each in a forked process.
+  [[nodiscard]] std::vector<Process> start(const std::function<void(const Rank&)>& body,
+                                           const Configure& configure = {}) const;
+
+ private:
+  int world_size_;
+  std::string name_;
+};
 
 // Forks `world_size` ranks (threads with SHARDWIRE_TEST_THREADS=1), each with a communicator on the
 // device under test. A rank's failed expectation, exception, crash or missed deadline fails the
 // test.
-void run_ranks(int world_size, const std::function<void(const Rank&)>& body);
+void run_ranks(int world_size, const std::function<void(const Rank&)>& body,
+               const Configure& configure = {});
 
 // As run_ranks, and returns what each rank's body returned, for comparisons across jobs.
 std::vector<std::string> collect_ranks(int world_size,
-                                       const std::function<std::string(const Rank&)>& body);
+                                       const std::function<std::string(const Rank&)>& body,
+                                       const Configure& configure = {});
 
 // Memory of the device under test, which a test may reach only through copies.
 template <class T>

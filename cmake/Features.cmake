@@ -1,0 +1,35 @@
+# The optional parts of the library. Each has an option, a module that looks for what it needs, and
+# a macro in the generated header "base/config.hpp".
+
+# Declares the option SHARDWIRE_<name>: AUTO (use it if it is found), ON (fail if not) or OFF.
+macro(sw_feature name purpose)
+  set(SHARDWIRE_${name} AUTO CACHE STRING "${purpose}: AUTO, ON or OFF")
+  set_property(CACHE SHARDWIRE_${name} PROPERTY STRINGS AUTO ON OFF)
+  list(APPEND sw_features ${name})
+  set(SHARDWIRE_WITH_${name} OFF)
+  set(sw_${name}_purpose "${purpose}")
+  set(sw_${name}_detail "SHARDWIRE_${name} is ${SHARDWIRE_${name}}")
+endmacro()
+
+macro(sw_feature_found name detail)
+  set(SHARDWIRE_WITH_${name} ON)
+  set(sw_${name}_detail "${detail}")
+endmacro()
+
+macro(sw_feature_missing name reason)
+  set(sw_${name}_detail "${reason}")
+endmacro()
+
+# Prints what is on and off, and writes the header.
+function(sw_settle_features)
+  message(STATUS "Shardwire ${PROJECT_VERSION}, ${CMAKE_BUILD_TYPE}")
+  foreach(name IN LISTS sw_features)
+    string(TOUPPER "${SHARDWIRE_${name}}" wanted)
+    if(wanted AND NOT wanted STREQUAL "AUTO" AND NOT SHARDWIRE_WITH_${name})
+      message(FATAL_ERROR "SHARDWIRE_${name} is ${wanted}, but ${sw_${name}_detail}")
+    endif()
+    message(STATUS "  ${sw_${name}_purpose}: ${SHARDWIRE_WITH_${name}} (${sw_${name}_detail})")
+  endforeach()
+  configure_file(${PROJECT_SOURCE_DIR}/cmake/config.hpp.in
+                 ${PROJECT_BINARY_DIR}/generated/base/config.hpp)
+endfunction()

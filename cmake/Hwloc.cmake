@@ -1,0 +1,7 @@
+pkg_check_modules(HWLOC QUIET IMPORTED_TARGET GLOBAL hwloc>=2.0)
+if(HWLOC_FOUND)
+  target_link_libraries(shardwire_core PUBLIC PkgConfig::HWLOC)
+  sw_feature_found(HWLOC "hwloc ${HWLOC_VERSION}")
+else()
+  sw_feature_missing(HWLOC "hwloc 2 was not found")
+endif()

@@ -1,0 +1,7 @@
+# One suite for every device and transport. It uses the C API alone, and is compiled once.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+if(sources)
+  add_library(conformance_suite OBJECT ${sources})
+  target_link_libraries(conformance_suite PUBLIC test_support)
+  sw_add_test(conformance_test LIBRARIES conformance_suite LABELS conformance)
+endif()

@@ -1,0 +1,19 @@
+#include "support/status.hpp"
+
+#include <stdexcept>
+
+namespace sw::test {
+
+testing::AssertionResult failed_with(sw_status got, sw_status wanted, const std::string& text) {
+  const std::string message = got == SW_OK ? "" : sw_last_error();
+  if (got == wanted && message.find(text) != std::string::npos) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "got status " << got << " \"" << message << "\", wanted "
+                                     << wanted << " with \"" << text << '"';
+}
+
+void ok(sw_status status) {
+  if (status == SW_OK) return;
+  throw std::runtime_error("status " + std::to_string(status) + ": " + sw_last_error());
+}
+
+}  // namespace sw::test
