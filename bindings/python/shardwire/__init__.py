@@ -1,0 +1,47 @@
+"""Shardwire: collectives and ZeRO sharding. shardwire.torch is the adapter for PyTorch."""
+
+from ._library import describe, library_path, version
+from .arrays import Array
+from .comm import Communicator, Group, MemoryUsage
+from .errors import ArgumentError, Error, Status
+from .model import Model, Shard
+from .optimizer import (
+    GroupSettings,
+    MemoryPlan,
+    Optimizer,
+    OptimizerConfig,
+    StepResult,
+    plan_memory,
+)
+from .partition import GatherMemory, Partition, TensorInfo
+from .reducer import Reducer
+from .streams import Event, Stream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "Array",
+    "Communicator",
+    "Error",
+    "Event",
+    "GatherMemory",
+    "Group",
+    "GroupSettings",
+    "MemoryPlan",
+    "MemoryUsage",
+    "Model",
+    "Optimizer",
+    "OptimizerConfig",
+    "Partition",
+    "Reducer",
+    "Shard",
+    "Status",
+    "StepResult",
+    "Stream",
+    "TensorInfo",
+    "describe",
+    "library_path",
+    "plan_memory",
+    "version",
+]

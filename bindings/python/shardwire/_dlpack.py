@@ -1,0 +1,58 @@
+"""The DLPack structs, and the tensor inside a capsule."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64
+
+from .errors import ArgumentError
+
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+READ_ONLY, IS_COPIED = 1, 2
+TYPE_CODES = ("int", "uint", "float", "handle", "bfloat", "complex", "bool")
+
+
+class Tensor(Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class _Versioned(Structure):
+    _fields_ = (
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("manager_ctx", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", c_uint64),
+        ("tensor", Tensor),
+    )
+
+
+# Prototypes of our own, since those on ctypes.pythonapi are shared with other packages.
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def open_capsule(capsule: object) -> tuple[Tensor, int]:
+    """The tensor and its flags. The capsule is not consumed, so it goes on owning the memory."""
+    name = _capsule_name(capsule)
+    address = _capsule_pointer(capsule, name)
+    if name == b"dltensor":
+        return Tensor.from_address(address), 0
+    if name == b"dltensor_versioned" and (managed := _Versioned.from_address(address)).major == 1:
+        return managed.tensor, managed.flags
+    raise ArgumentError(f"the DLPack capsule {name!r} is used up, or of an unknown version")

@@ -1,0 +1,88 @@
+"""A model's description: its tensors, in units."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from . import _abi
+from ._convert import DTYPE, integer, integers, text
+from ._handle import Handle, create
+from ._library import check, lib
+from .arrays import as_shape
+from .errors import ArgumentError
+
+
+class TensorSpec(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    size: int
+
+
+class TensorSpecs(dict[int, TensorSpec]):
+    """By number. The C API takes addresses, so the lengths of arrays are checked against these."""
+
+    def __missing__(self, tensor: int) -> TensorSpec:
+        raise ArgumentError(f"there is no tensor {tensor!r}; the model has {len(self)}")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The elements [begin, begin + count) of a flattened tensor; `data` is the library's memory."""
+
+    begin: int
+    count: int
+    tier: str
+    data: Any
+
+
+class Model(Handle):
+    """Holds no values and needs no communicator. Units and tensors are numbered from 0."""
+
+    def __init__(self, alignment: int | None = None) -> None:
+        elements = _abi.AUTO if alignment is None else integer(alignment, "alignment", 64)
+        super().__init__(create("model", lib.sw_model_create, elements))
+        self._tensors = TensorSpecs()
+
+    def add_unit(self, name: str, *, outer: bool = False) -> int:
+        """Adds tensors that are gathered together. An outer unit stays entered while others run."""
+        unit = ctypes.c_int32()
+        flags = _abi.UNIT_OUTER if outer else 0
+        check(lib.sw_model_add_unit(self._pointer, text(name, "name"), flags, unit))
+        return unit.value
+
+    def add_tensor(
+        self,
+        unit: int,
+        name: str,
+        shape: int | Iterable[int],
+        dtype: Any = "float32",
+        *,
+        group: int | None = 0,
+    ) -> int:
+        """Adds a tensor to a parameter group, or with None a frozen one."""
+        lengths = as_shape(shape)
+        tensor = ctypes.c_int32()
+        check(
+            lib.sw_model_add_tensor(
+                self._pointer,
+                integer(unit, "unit"),
+                text(name, "name"),
+                DTYPE[dtype],
+                integers(ctypes.c_int64, lengths, "a length"),
+                len(lengths),
+                _abi.FROZEN if group is None else integer(group, "group"),
+                tensor,
+            )
+        )
+        spec = TensorSpec(name, lengths, _abi.DTYPES[DTYPE[dtype]], math.prod(lengths))
+        self._tensors[tensor.value] = spec
+        return tensor.value
+
+    def add_alias(self, tensor: int, name: str) -> None:
+        """Gives a tied tensor one more name, for checkpoints."""
+        check(lib.sw_model_add_alias(self._pointer, integer(tensor, "tensor"), text(name, "name")))

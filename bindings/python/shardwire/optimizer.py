@@ -1,0 +1,205 @@
+"""ZeRO stages 1 to 3: a partition, a reducer and a sharded update, and the memory plan."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from . import _abi
+from ._convert import ALGORITHM, DTYPE, PASS, STATE, SYNC, integer, make_config, read_struct, real
+from ._handle import create
+from ._library import check, lib
+from ._sharded import Sharded
+from .comm import Communicator
+from .model import Model, TensorSpecs
+from .partition import GatherMemory, Partition, gather_callbacks
+from .reducer import Reducer
+from .streams import Stream
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    """The fields of sw_optimizer_config. None leaves the choice to the library."""
+
+    stage: int = 3
+    algorithm: str = "adamw"  # Or "adam", "sgd", "sgd_momentum" or "no_update".
+    groups: int | None = None
+    clip_norm: float | None = None
+    bucket_bytes: int | None = None
+    prefetch_bytes: int | None = None
+    keep_bytes: int | None = None
+    reduce_dtype: Any = None
+    overlap: bool = True
+    offload_ratio: float | Literal["auto"] = 0.0
+    offload_params: bool = False
+    device_limit_bytes: int | None = None
+    host_limit_bytes: int | None = None
+    loss_scale: float | None = None
+    loss_scale_window: int | None = None
+    hysteresis: int | None = None
+    consecutive_hysteresis: bool = False
+    min_loss_scale: float | None = None
+
+    def _struct(self) -> _abi.sw_optimizer_config:
+        codes = {
+            "algorithm": ALGORITHM[self.algorithm],
+            "reduce_dtype": None if self.reduce_dtype is None else DTYPE[self.reduce_dtype],
+            "offload_ratio": _abi.AUTO if self.offload_ratio == "auto" else self.offload_ratio,
+        }
+        return make_config(_abi.sw_optimizer_config, **(vars(self) | codes))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupSettings:
+    """A parameter group's settings, with PyTorch's meanings."""
+
+    lr: float = 1e-3
+    weight_decay: float = 0.0
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+    momentum: float = 0.0
+    dampening: float = 0.0
+    nesterov: bool = False
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """What one rank holds and sends. See sw_memory_plan."""
+
+    device_bytes: int
+    host_bytes: int
+    state_bytes: int
+    offload_ratio: float
+    fits: bool
+    gradient_bytes_sent: int
+    gather_bytes_sent: int
+    publish_bytes_sent: int
+
+
+@dataclass(frozen=True)
+class StepResult:
+    grad_norm: float  # Over all ranks, before clipping.
+    skipped: bool  # A gradient was not finite, and no rank changed any state.
+
+
+def plan_memory(model: Model, world_size: int, config: OptimizerConfig | None = None) -> MemoryPlan:
+    """Plans a job on `world_size` ranks, without allocating and with no communicator."""
+    plan = _abi.sw_memory_plan()
+    struct = (config or OptimizerConfig())._struct()
+    ranks = integer(world_size, "world_size")
+    check(lib.sw_plan_memory(model._pointer, struct, ranks, plan, ctypes.sizeof(plan)))
+    return read_struct(MemoryPlan, plan)
+
+
+class Optimizer(Sharded):
+    """All state of a sharded job. Set the weights through `partition`. See optimizer.h."""
+
+    _kind = "optimizer"
+
+    def __init__(
+        self,
+        comm: Communicator,
+        model: Model,
+        config: OptimizerConfig | None = None,
+        *,
+        memory: GatherMemory | None = None,
+    ) -> None:
+        """Collective."""
+        self.config = config or OptimizerConfig()
+        struct = self.config._struct()
+        struct.memory, callbacks = gather_callbacks(memory)
+        arguments = (comm._pointer, model._pointer, struct)
+        resource = create("optimizer", lib.sw_optimizer_create, *arguments, needs=[callbacks, comm])
+        self._open(resource, comm, TensorSpecs(model._tensors))
+        self.partition = self._part(Partition)
+        self.reducer = self._part(Reducer)
+
+    def close(self) -> None:
+        self.partition.close()
+        self.reducer.close()
+        super().close()
+
+    @property
+    def plan(self) -> MemoryPlan:
+        plan = _abi.sw_memory_plan()
+        check(lib.sw_optimizer_get_plan(self._pointer, plan, ctypes.sizeof(plan)))
+        return read_struct(MemoryPlan, plan)
+
+    @property
+    def loss_scale(self) -> float:
+        """What to multiply the loss by before backward. The step divides it out again."""
+        scale = ctypes.c_double()
+        check(lib.sw_optimizer_loss_scale(self._pointer, scale))
+        return scale.value
+
+    def set_group(self, group: int, settings: GroupSettings) -> None:
+        """Every rank must set the same."""
+        struct = make_config(_abi.sw_group_settings, **vars(settings))
+        check(lib.sw_optimizer_set_group(self._pointer, integer(group, "group"), struct))
+
+    def get_group(self, group: int) -> GroupSettings:
+        struct = _abi.sw_group_settings()
+        number = integer(group, "group")
+        check(lib.sw_optimizer_get_group(self._pointer, number, struct, ctypes.sizeof(struct)))
+        return read_struct(GroupSettings, struct)
+
+    def begin_pass(self, kind: str, stream: Stream | None = None, *, sync: str = "default") -> None:
+        """Starts a "forward", "backward" or "evaluate" pass. `sync` may be "now" or "defer"."""
+        queue = stream and stream._pointer
+        check(lib.sw_optimizer_begin_pass(self._pointer, PASS[kind], SYNC[sync], queue))
+
+    def enter(self, unit: int, stream: Stream | None = None) -> None:
+        check(lib.sw_optimizer_enter(self._pointer, unit, stream and stream._pointer))
+
+    def leave(self, unit: int, stream: Stream | None = None) -> None:
+        check(lib.sw_optimizer_leave(self._pointer, unit, stream and stream._pointer))
+
+    def add_gradient(self, tensor: int, gradient: Any, stream: Stream | None = None) -> None:
+        """Adds a whole gradient, at any time in a backward pass. Never communicates."""
+        check(lib.sw_optimizer_add_gradient(*self._gradient(tensor, gradient, stream)))
+
+    def end_pass(self, stream: Stream | None = None) -> None:
+        check(lib.sw_optimizer_end_pass(self._pointer, stream and stream._pointer))
+
+    def step(self, stream: Stream | None = None) -> StepResult:
+        """Finishes and clips the gradients, updates, and clears them. Collective."""
+        result = _abi.sw_step_result()
+        queue = stream and stream._pointer
+        check(lib.sw_optimizer_step(self._pointer, result, ctypes.sizeof(result), queue))
+        return read_struct(StepResult, result)
+
+    def local_norm(self, stream: Stream | None = None) -> float:
+        """After reducer.finish(): the sum of squares of this rank's gradient shards."""
+        total = ctypes.c_double()
+        check(lib.sw_optimizer_local_norm(self._pointer, total, stream and stream._pointer))
+        return total.value
+
+    def apply(self, scale: float, stream: Stream | None = None) -> StepResult:
+        """As step, but multiplies the gradients by `scale` instead of clipping them."""
+        result = _abi.sw_step_result()
+        arguments = (real(scale, "scale"), result, ctypes.sizeof(result))
+        check(lib.sw_optimizer_apply(self._pointer, *arguments, stream and stream._pointer))
+        return read_struct(StepResult, result)
+
+    def read_state(
+        self, tensor: int, state: str, stream: Stream | None = None
+    ) -> np.ndarray[Any, Any]:
+        """A copy of "master", "moment1" or "moment2" for this rank's shard of a trained tensor."""
+        shard = _abi.sw_shard()
+        check(lib.sw_partition_shard(self.partition._pointer, integer(tensor, "tensor"), shard))
+        values = np.empty(shard.count, np.float32)
+        arguments = (STATE[state], values.ctypes.data, None, stream and stream._pointer)
+        check(lib.sw_optimizer_read_state(self._pointer, tensor, *arguments))
+        return values
+
+    def steps(self, tensor: int) -> int:
+        """How many updates a trained tensor has had."""
+        steps = ctypes.c_int64()
+        arguments = (integer(tensor, "tensor"), STATE["master"], None, steps, None)
+        check(lib.sw_optimizer_read_state(self._pointer, *arguments))
+        return steps.value

@@ -1,0 +1,13 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# Ranks are forked, and an OpenMP pool that the parent had started would hang in them.
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"):
+    os.environ[name] = "lo"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("ranks")

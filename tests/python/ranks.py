@@ -1,0 +1,126 @@
+"""Runs a test's body in real processes, one a rank, under a deadline.
+
+Ranks are forked, so what the test module has imported costs them nothing, and the body may be a
+closure. With SHARDWIRE_TEST_DEVICE=cuda, only the ranks may touch the GPU: CUDA can't be forked.
+"""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import socket
+import sys
+import time
+import traceback
+import uuid
+
+import pytest
+
+import shardwire as sw
+
+DEVICE = "cuda" if os.environ.get("SHARDWIRE_TEST_DEVICE") == "cuda" else "cpu"
+host_only = pytest.mark.skipif(DEVICE != "cpu", reason="uses host memory")
+
+# How long the other ranks get to report, once one has failed.
+_AFTER_FAILURE_SECONDS = 5
+
+
+def launcher_environments(world_size, timeout=120):
+    """What torchrun would give each rank of a new job."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    job = {
+        "WORLD_SIZE": world_size,
+        "LOCAL_WORLD_SIZE": world_size,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "TORCHELASTIC_RUN_ID": uuid.uuid4(),
+        "SHARDWIRE_TIMEOUT": timeout,
+    }
+    ranks = [job | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(world_size)]
+    return [{key: str(value) for key, value in rank.items()} for rank in ranks]
+
+
+def _run_rank(body, arguments, environment, pipe):
+    rank = int(environment["RANK"])
+    os.setpgid(0, 0)
+    os.environ.update(environment)
+    try:
+        if DEVICE == "cuda":
+            # NCCL refuses two ranks on one GPU, unless it takes them for different machines.
+            os.environ.setdefault("NCCL_HOSTID", f"rank-{rank}")
+            if torch := sys.modules.get("torch"):
+                torch.cuda.set_device(rank % torch.cuda.device_count())
+        outcome = pickle.dumps(("returned", body(rank, *arguments)))
+    except pytest.skip.Exception as skip:
+        outcome = pickle.dumps(("skipped", str(skip)))
+    except BaseException:
+        outcome = pickle.dumps(("failed", traceback.format_exc()))
+    pipe.send_bytes(outcome)
+
+
+def _collect(pipes, timeout, may_die):
+    outcomes = [("failed", "it did not finish in time")] * len(pipes)
+    pending = {pipe: rank for rank, pipe in enumerate(pipes)}
+    deadline = time.monotonic() + timeout
+    while pending and (left := deadline - time.monotonic()) > 0:
+        for pipe in multiprocessing.connection.wait(list(pending), left):
+            rank = pending.pop(pipe)
+            try:
+                outcomes[rank] = pickle.loads(pipe.recv_bytes())
+            except EOFError:
+                outcomes[rank] = ("returned", None) if rank in may_die else ("failed", "it died")
+            if outcomes[rank][0] != "returned":
+                deadline = min(deadline, time.monotonic() + _AFTER_FAILURE_SECONDS)
+    return outcomes
+
+
+def run_ranks(world_size, body, *arguments, timeout=120, may_die=()):
+    """Calls body(rank, *arguments) on each rank, in torchrun's environment; returns the results.
+
+    The test fails if a rank raises, passes the deadline, or dies without being in `may_die`.
+    """
+    __tracebackhide__ = True
+    context = multiprocessing.get_context("fork")
+    processes, pipes = [], []
+    try:
+        for environment in launcher_environments(world_size, timeout):
+            reader, writer = context.Pipe(duplex=False)
+            process = context.Process(target=_run_rank, args=(body, arguments, environment, writer))
+            process.start()
+            writer.close()
+            processes.append(process)
+            pipes.append(reader)
+        outcomes = _collect(pipes, timeout, may_die)
+    finally:
+        for process in processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, 9)  # With any workers that the rank forked.
+            process.kill()
+            process.join()
+        for pipe in pipes:
+            pipe.close()
+    for kind, reason in outcomes:
+        if kind == "skipped":
+            pytest.skip(reason)
+    failures = [
+        f"rank {rank} of {world_size} (exit code {processes[rank].exitcode}): {detail}"
+        for rank, (kind, detail) in enumerate(outcomes)
+        if kind == "failed"
+    ]
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+    return [result for _, result in outcomes]
+
+
+def run_with_comm(world_size, body, *arguments, **options):
+    """As run_ranks, but calls body(comm, *arguments) with a communicator on DEVICE."""
+    __tracebackhide__ = True
+
+    def with_comm(_rank):
+        with sw.Communicator.from_env(device=DEVICE) as comm:
+            return body(comm, *arguments)
+
+    return run_ranks(world_size, with_comm, **options)
