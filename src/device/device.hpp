@@ -79,6 +79,8 @@ class Device {
   // What this rank could still allocate in `tier`.
   virtual std::size_t available_bytes(Tier tier) = 0;
   virtual const std::shared_ptr<Ledger>& ledger() = 0;
+  // Refuses a caller's pointer that kernels and collectives would fault on, such as host memory.
+  virtual void require_reachable(const void* /*data*/, const char* /*name*/) {}
 
   // Stands for the C API's null stream. On the host it runs work at once, on the calling thread,
   // and its failures are thrown instead of sticking. On CUDA it is the legacy default stream.
