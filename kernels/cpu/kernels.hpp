@@ -1,8 +1,10 @@
 // Single-threaded vector loops, for the best target that the CPU supports. An element's result does
-// not depend on where it lies in a call, so any split of the work gives the same bits.
+// not depend on where it lies in a call, or on the target, so any split of the work gives the same
+// bits.
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "kernels/work.hpp"
 
@@ -22,16 +24,25 @@ struct Reduction {
   bool add = false;
 };
 
-void reduce(const Reduction& work);
-void convert(const Conversion& work);
+// How output that a loop does not also read is written. Streaming stores skip the caches, and with
+// them the read of each line that they overwrite: they pay when the whole job exceeds the cache.
+enum class Stores { cached, streaming };
+
+// min and max keep a NaN. Integer sums wrap.
+void reduce(const Reduction& work, Stores stores = Stores::cached);
+void convert(const Conversion& work, Stores stores = Stores::cached);
+void copy(const void* source, void* destination, std::size_t bytes, Stores stores);
 
 // Writes the fp64 sum of squares of each kNormBlock elements. A non-finite element makes its
 // block's sum non-finite, and nothing else does.
 void sum_squares(FloatSpan values, double* block_sums);
 
-void update(const UpdateSegment& segment);
+void update(const UpdateSegment& segment, Stores stores = Stores::cached);
 
 // The vector target in use, such as "AVX3".
 const char* target_name();
+
+// The targets of this build that the CPU supports, best first, as Highway's bits.
+std::vector<std::int64_t> supported_targets();
 
 }  // namespace sw::cpu

@@ -17,6 +17,8 @@ struct Pinner {
   std::function<void(void* data, std::size_t bytes)> unpin;
 };
 
+std::size_t page_bytes();
+
 // Pageable memory, with huge pages when it is large, counted in the ledger's device tier.
 Buffer allocate_pageable(std::size_t bytes, const std::shared_ptr<Ledger>& ledger);
 

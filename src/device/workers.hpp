@@ -9,6 +9,8 @@
 
 namespace sw {
 
+class ThreadPool;
+
 // The CPU kernels, spread over the cores that a rank owns. Every call blocks, and the calling
 // thread does its share. Several threads may call at once. Results don't depend on the number of
 // threads.
@@ -33,8 +35,12 @@ class Workers {
   void update(std::span<const UpdateSegment> segments);
 
  private:
-  class Pool;
-  std::unique_ptr<Pool> pool_;
+  // For a job that reads and writes this many bytes in all.
+  [[nodiscard]] cpu::Stores stores_for(std::size_t bytes) const;
+  [[nodiscard]] bool alone(std::size_t bytes) const;
+
+  std::unique_ptr<ThreadPool> pool_;
+  std::size_t cache_bytes_;
 };
 
 }  // namespace sw

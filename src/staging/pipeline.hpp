@@ -25,13 +25,35 @@ class Pipeline {
 
   // Allocates exactly chunk_bytes * depth in the host tier.
   Pipeline(std::shared_ptr<Communicator> comm, std::size_t chunk_bytes, std::size_t depth);
+  Pipeline(const Pipeline&) = delete;
+  Pipeline& operator=(const Pipeline&) = delete;
   ~Pipeline();
 
-  [[nodiscard]] std::size_t chunk_bytes() const;
+  [[nodiscard]] std::size_t chunk_bytes() const { return chunk_bytes_; }
 
   // Copies start after the work that is on `stream` now, and later work on it waits for them.
-  // Blocks until the CPU's work is done.
+  // Blocks until the CPU's work is done. No piece may read what an earlier one writes. If it
+  // throws, no copy is still in flight.
   void run(std::span<const Piece> pieces, const Work& work, Stream& stream);
+
+ private:
+  struct Slot {
+    std::byte* chunk;
+    std::unique_ptr<Event> filled;   // The chunk is the CPU's.
+    std::unique_ptr<Event> emptied;  // Its copy back has ended.
+  };
+
+  void flow(std::span<const Piece> pieces, const Work& work, Stream& stream);
+  void drain() noexcept;
+
+  std::shared_ptr<Communicator> comm_;
+  std::size_t chunk_bytes_;
+  Buffer memory_;
+  std::vector<Slot> slots_;
+  std::size_t next_slot_ = 0;
+  std::unique_ptr<Event> boundary_;
+  std::unique_ptr<Stream> to_host_;
+  std::unique_ptr<Stream> to_device_;
 };
 
 }  // namespace sw

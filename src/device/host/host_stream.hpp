@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "base/trace.hpp"
 #include "device/device.hpp"
 
 namespace sw {
@@ -35,9 +36,9 @@ class HostStream : public Stream {
 };
 
 // Runs work at once, on the calling thread, and throws its failures. Any thread may use it.
-std::unique_ptr<HostStream> make_inline_stream();
-// A queue with a thread, which sleeps while the queue is empty. `purpose` is a literal.
-std::unique_ptr<HostStream> make_queue_stream(const char* purpose);
+std::unique_ptr<HostStream> make_inline_stream(trace::Track track = {});
+// A queue with a thread, which starts with the first task and sleeps while the queue is empty.
+std::unique_ptr<HostStream> make_queue_stream(const char* purpose, trace::Track track = {});
 std::unique_ptr<Event> make_host_event();
 
 }  // namespace sw

@@ -1,0 +1,88 @@
+#include "device/limits.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <vector>
+
+namespace sw {
+namespace {
+
+// The file's word number `position`, or the word after `key`. "max" and -1 mean no limit.
+std::optional<double> read_number(const std::string& path, const std::string& key = "",
+                                  int position = 0) {
+  std::ifstream file(path);
+  std::string word;
+  while (!key.empty() && file >> word && word != key) {
+  }
+  for (int i = 0; i < position; ++i) file >> word;
+  long long value = 0;
+  if (!(file >> value) || value < 0) return std::nullopt;
+  return static_cast<double>(value);
+}
+
+// The folders of this process's cgroup and of its ancestors, each of which may set a limit. In a
+// container some don't exist, and the last is the container's own.
+std::vector<std::string> cgroup_folders(const std::string& root, const std::string& controller) {
+  std::vector<std::string> folders;
+  std::ifstream file(root + "/proc/self/cgroup");
+  for (std::string line; std::getline(file, line);) {  // id:controllers:path
+    const std::size_t first = line.find(':');
+    const std::size_t second = line.find(':', first + 1);
+    if (second == std::string::npos) continue;
+    const std::string controllers = "," + line.substr(first + 1, second - first - 1) + ",";
+    std::string mount = root + "/sys/fs/cgroup";
+    if (controllers.find("," + controller + ",") != std::string::npos) {
+      mount += "/" + controller;
+    } else if (controllers != ",,") {
+      continue;
+    }
+    const std::string path = line.substr(second + 1) + "/";
+    for (std::size_t end = path.find('/'); end != std::string::npos;
+         end = path.find('/', end + 1)) {
+      folders.push_back(mount + path.substr(0, end + 1));
+    }
+  }
+  return folders;
+}
+
+std::optional<double> room_in(const std::string& folder, const char* limit_file,
+                              const char* usage_file, const std::string& stat_prefix) {
+  const auto limit = read_number(folder + limit_file);
+  if (!limit) return std::nullopt;
+  double used = read_number(folder + usage_file).value_or(0);
+  for (const char* cache : {"inactive_file", "active_file"}) {
+    used -= read_number(folder + "memory.stat", stat_prefix + cache).value_or(0);
+  }
+  return std::clamp(*limit - used, 0.0, *limit);
+}
+
+}  // namespace
+
+std::size_t free_memory_bytes(const std::string& root) {
+  const auto kib = read_number(root + "/proc/meminfo", "MemAvailable:");
+  double bytes = kib ? *kib * 1024 : static_cast<double>(sysconf(_SC_PHYS_PAGES) * getpagesize());
+  for (const std::string& folder : cgroup_folders(root, "memory")) {
+    auto room = room_in(folder, "memory.max", "memory.current", "");
+    if (!room) room = room_in(folder, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_");
+    bytes = std::min(bytes, room.value_or(bytes));
+  }
+  return static_cast<std::size_t>(bytes);
+}
+
+std::optional<double> cpu_quota(const std::string& root) {
+  std::optional<double> least;
+  for (const std::string& folder : cgroup_folders(root, "cpu")) {
+    auto quota = read_number(folder + "cpu.max");
+    if (!quota) quota = read_number(folder + "cpu.cfs_quota_us");
+    if (!quota) continue;
+    auto period = read_number(folder + "cpu.max", "", 1);
+    if (!period) period = read_number(folder + "cpu.cfs_period_us");
+    if (!period || *period == 0) continue;
+    if (!least || *quota / *period < *least) least = *quota / *period;
+  }
+  return least;
+}
+
+}  // namespace sw

@@ -1,0 +1,185 @@
+#include "device/workers.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/error.hpp"
+#include "device/limits.hpp"
+#include "device/thread_pool.hpp"
+
+namespace sw {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+// Waking a thread takes about as long as moving this much.
+constexpr std::size_t kLeastSharedBytes = std::size_t{1} << 20;
+// In elements; a multiple of kNormBlock.
+constexpr std::size_t kGrain = std::size_t{1} << 16;
+// More pieces than threads, so that a thread that lost its core delays little.
+constexpr std::size_t kPiecesPerThread = 8;
+
+std::unique_ptr<ThreadPool> make_pool(int threads, int local_rank, int local_size) {
+  require(threads != 0 && threads <= kMaxThreads, "threads is ", threads, "; it must be from 1 to ",
+          kMaxThreads, ", or SW_AUTO");
+  if (threads == 1) return std::make_unique<ThreadPool>(0, CpuSet{});
+  const CpuSet own = affinity_of(0);
+  CoreShare share =
+      share_of_cores(Machine::current(), own, affinity_of(getppid()), local_rank, local_size);
+  if (threads < 0) {
+    threads = share.cores;
+    if (const auto quota = cpu_quota()) {
+      threads = std::clamp(static_cast<int>(std::ceil(*quota / local_size)), 1, threads);
+    }
+  }
+  // A caller that asks for more than its share knows that the other cores are free.
+  if (static_cast<std::size_t>(threads) > share.cpus.size()) share.cpus = own;
+  return std::make_unique<ThreadPool>(threads - 1, std::move(share.cpus));
+}
+
+template <class T>
+T* advanced(T* pointer, std::size_t count, DType type) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>;
+  if (pointer == nullptr) return nullptr;
+  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(pointer) + count * size_of(type));
+}
+
+UpdateSegment slice(UpdateSegment segment, std::size_t begin, std::size_t end) {
+  segment.weight += begin;
+  segment.gradient += begin;
+  segment.moment1 = advanced(segment.moment1, begin, DType::float32);
+  segment.moment2 = advanced(segment.moment2, begin, DType::float32);
+  segment.rounded = advanced(segment.rounded, begin, segment.rounded_type);
+  segment.count = end - begin;
+  return segment;
+}
+
+// Spans laid end to end in blocks, so that one range covers many small ones or part of a large one.
+template <class Span>
+class Blocks {
+ public:
+  Blocks(std::span<const Span> spans, std::size_t block) : spans_(spans), block_(block) {
+    starts_.reserve(spans.size() + 1);
+    starts_.push_back(0);
+    for (const Span& span : spans) starts_.push_back(starts_.back() + ceil_div(span.count, block));
+  }
+
+  [[nodiscard]] std::size_t count() const { return starts_.back(); }
+
+  // Calls body(span, its first element, its end, the first block) for blocks [begin, end).
+  template <class Body>
+  void visit(std::size_t begin, std::size_t end, const Body& body) const {
+    const auto after = std::upper_bound(starts_.begin(), starts_.end(), begin);
+    for (auto i = static_cast<std::size_t>(after - starts_.begin()) - 1; begin < end; ++i) {
+      const std::size_t stop = std::min(end, starts_[i + 1]);
+      body(spans_[i], (begin - starts_[i]) * block_,
+           std::min((stop - starts_[i]) * block_, spans_[i].count), begin);
+      begin = stop;
+    }
+  }
+
+ private:
+  std::span<const Span> spans_;
+  std::size_t block_;
+  std::vector<std::size_t> starts_;
+};
+
+}  // namespace
+
+Workers::Workers(int threads, int local_rank, int local_size)
+    : pool_(make_pool(threads, local_rank, local_size)), cache_bytes_(cache_bytes()) {}
+
+Workers::~Workers() = default;
+
+int Workers::threads() const { return pool_->helpers() + 1; }
+
+cpu::Stores Workers::stores_for(std::size_t bytes) const {
+  return bytes >= cache_bytes_ ? cpu::Stores::streaming : cpu::Stores::cached;
+}
+
+bool Workers::alone(std::size_t bytes) const {
+  return pool_->helpers() == 0 || bytes < kLeastSharedBytes;
+}
+
+void Workers::for_ranges(std::size_t count, std::size_t grain,
+                         const std::function<void(std::size_t, std::size_t)>& body) {
+  if (count == 0) return;
+  if (pool_->helpers() == 0 || count <= grain) return body(0, count);
+  const std::size_t pieces = static_cast<std::size_t>(threads()) * kPiecesPerThread;
+  const std::size_t length = round_up(ceil_div(count, pieces), std::max<std::size_t>(grain, 1));
+  pool_->run(ceil_div(count, length), [&](std::size_t piece) {
+    body(piece * length, std::min(count, (piece + 1) * length));
+  });
+}
+
+void Workers::copy(const void* source, void* destination, std::size_t bytes) {
+  const cpu::Stores stores = stores_for(2 * bytes);
+  if (alone(2 * bytes)) return cpu::copy(source, destination, bytes, stores);
+  for_ranges(bytes, kGrain, [&](std::size_t begin, std::size_t end) {
+    cpu::copy(advanced(source, begin, DType::uint8), advanced(destination, begin, DType::uint8),
+              end - begin, stores);
+  });
+}
+
+void Workers::zero(void* destination, std::size_t bytes) {
+  for_ranges(bytes, kLeastSharedBytes, [destination](std::size_t begin, std::size_t end) {
+    std::memset(advanced(destination, begin, DType::uint8), 0, end - begin);
+  });
+}
+
+void Workers::reduce(const cpu::Reduction& work) {
+  const std::size_t bytes = work.count * (work.sources.size() * size_of(work.source_type) +
+                                          size_of(work.destination_type));
+  if (alone(bytes)) return cpu::reduce(work, stores_for(bytes));
+  for_ranges(work.count, kGrain, [&](std::size_t begin, std::size_t end) {
+    std::vector<const void*> sources(work.sources.begin(), work.sources.end());
+    for (const void*& source : sources) source = advanced(source, begin, work.source_type);
+    cpu::Reduction part = work;
+    part.sources = sources;
+    part.destination = advanced(work.destination, begin, work.destination_type);
+    part.count = end - begin;
+    cpu::reduce(part, stores_for(bytes));
+  });
+}
+
+void Workers::convert(const Conversion& work) {
+  const std::size_t bytes =
+      work.count * (size_of(work.source_type) + size_of(work.destination_type));
+  if (alone(bytes)) return cpu::convert(work, stores_for(bytes));
+  for_ranges(work.count, kGrain, [&](std::size_t begin, std::size_t end) {
+    Conversion part = work;
+    part.source = advanced(work.source, begin, work.source_type);
+    part.destination = advanced(work.destination, begin, work.destination_type);
+    part.count = end - begin;
+    cpu::convert(part, stores_for(bytes));
+  });
+}
+
+std::vector<double> Workers::sum_squares(std::span<const FloatSpan> values) {
+  const Blocks blocks(values, kNormBlock);
+  std::vector<double> sums(blocks.count());
+  constexpr std::size_t kGrainBlocks = kLeastSharedBytes / sizeof(float) / kNormBlock;
+  for_ranges(blocks.count(), kGrainBlocks, [&](std::size_t first, std::size_t last) {
+    blocks.visit(first, last,
+                 [&](const FloatSpan& span, std::size_t begin, std::size_t end, std::size_t block) {
+                   cpu::sum_squares({span.data + begin, end - begin}, &sums[block]);
+                 });
+  });
+  return sums;
+}
+
+void Workers::update(std::span<const UpdateSegment> segments) {
+  constexpr std::size_t kBlock = 64;  // Threads then share no cache line of an aligned segment.
+  constexpr std::size_t kBytesPerElement = 16;
+  const Blocks blocks(segments, kBlock);
+  const cpu::Stores stores = stores_for(blocks.count() * kBlock * kBytesPerElement);
+  for_ranges(blocks.count(), kGrain / kBlock, [&](std::size_t first, std::size_t last) {
+    blocks.visit(first, last,
+                 [&](const UpdateSegment& segment, std::size_t begin, std::size_t end,
+                     std::size_t) { cpu::update(slice(segment, begin, end), stores); });
+  });
+}
+
+}  // namespace sw
