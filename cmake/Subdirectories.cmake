@@ -1,0 +1,12 @@
+# Adds every folder below this one that has a CMakeLists.txt, beginning with those that are named.
+function(sw_add_subdirectories)
+  file(GLOB found CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */CMakeLists.txt)
+  list(TRANSFORM found REPLACE "/CMakeLists.txt$" "")
+  set(ordered ${ARGN} ${found})
+  list(REMOVE_DUPLICATES ordered)
+  foreach(folder IN LISTS ordered)
+    if(folder IN_LIST found)
+      add_subdirectory(${folder})
+    endif()
+  endforeach()
+endfunction()

@@ -1,0 +1,15 @@
+add_library(perf_bare_loop STATIC bare_loop.cpp)
+target_compile_options(perf_bare_loop PRIVATE -O3 -march=native)
+target_link_libraries(perf_bare_loop PUBLIC perf_bench)
+
+# FindMPI knows one MPI at a time, and the comparison wants both.
+pkg_check_modules(openmpi QUIET ompi-c)
+pkg_check_modules(mpich QUIET mpich)
+foreach(mpi openmpi mpich)
+  if(${mpi}_FOUND)
+    add_executable(${mpi}_round mpi_round.cpp)
+    target_compile_definitions(${mpi}_round PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+    target_include_directories(${mpi}_round SYSTEM PRIVATE ${${mpi}_INCLUDE_DIRS})
+    target_link_libraries(${mpi}_round PRIVATE perf_bare_loop ${${mpi}_LINK_LIBRARIES})
+  endif()
+endforeach()
