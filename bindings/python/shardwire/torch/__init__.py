@@ -1,0 +1,8 @@
+"""Shards PyTorch models and optimizers with Shardwire."""
+
+from ._optimizer import ShardedOptimizer
+from ._shard import shard
+from ._weights import load_weights
+from ._whole import full_state_dict, gathered
+
+__all__ = ["ShardedOptimizer", "full_state_dict", "gathered", "load_weights", "shard"]

@@ -1,0 +1,62 @@
+"""The communicator for a model, and PyTorch's streams as the library's."""
+
+from __future__ import annotations
+
+import datetime
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import shardwire as sw
+
+
+def connect(device: torch.device | str, timeout: float | None = None) -> sw.Communicator:
+    """Joins the ranks of the default process group, or without one, those of the launcher."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return sw.Communicator.from_env(device=device, timeout=timeout)
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    allgather = _store_allgather(rank, world_size, timeout)
+    return sw.Communicator(rank, world_size, device=device, timeout=timeout, allgather=allgather)
+
+
+def _store_allgather(
+    rank: int, world_size: int, timeout: float | None
+) -> Callable[[bytes], list[bytes]]:
+    store: Any = dist.distributed_c10d._get_default_store()
+    # Ranks make their communicators in the same order, so each can count them alone.
+    generation = store.add(f"shardwire/count/{rank}", 1)
+    rounds = itertools.count()
+
+    def allgather(mine: bytes) -> list[bytes]:
+        prefix = f"shardwire/{generation}/{next(rounds)}"
+        keys = [f"{prefix}/{peer}" for peer in range(world_size)]
+        store.set(keys[rank], mine)
+        try:
+            store.wait(keys, store.timeout if timeout is None else datetime.timedelta(0, timeout))
+        except dist.DistStoreError as error:
+            absent = [peer for peer, key in enumerate(keys) if not store.check([key])]
+            raise sw.Error(f"ranks {absent} did not join in time", sw.Status.TIMEOUT) from error
+        return [store.get(key) for key in keys]
+
+    return allgather
+
+
+class CurrentStream:
+    """Gives PyTorch's current stream; on the CPU None, which makes the library's calls block."""
+
+    def __init__(self, comm: sw.Communicator) -> None:
+        self._comm = comm
+        self._device = None if comm.device == "cpu" else torch.device(comm.device)
+        self._wrapped: dict[int, sw.Stream] = {}
+
+    def __call__(self) -> sw.Stream | None:
+        if self._device is None:
+            return None
+        # PyTorch never destroys its streams, so a wrapper stays valid.
+        handle = torch.cuda.current_stream(self._device).cuda_stream
+        if handle not in self._wrapped:
+            self._wrapped[handle] = self._comm.stream(handle)
+        return self._wrapped[handle]

@@ -1,0 +1,125 @@
+"""Which modules are units, and which unit owns each parameter. Changes nothing in the model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+UnitChoice = nn.Module | type[nn.Module]
+ROOT = 0
+
+
+@dataclass
+class Placement:
+    """A parameter, with every name it goes by."""
+
+    parameter: nn.Parameter
+    names: list[str]
+    unit: int
+
+
+@dataclass
+class Site:
+    """A module whose calls need weights: those of its own unit, and those it borrows from above."""
+
+    module: nn.Module
+    unit: int | None
+    borrowed: set[int] = field(default_factory=set)
+
+
+@dataclass
+class Layout:
+    unit_names: list[str]
+    placements: list[Placement]
+    sites: list[Site]
+
+
+def lay_out(model: nn.Module, units: UnitChoice | Iterable[UnitChoice] | None) -> Layout:
+    chosen = set(_repeated_blocks(model) if units is None else _named_units(model, units))
+    unit_names = ["root"]
+    sites = {model: Site(model, ROOT)}
+    uses: dict[nn.Parameter, list[tuple[str, tuple[Site, ...]]]] = {}
+
+    def visit(module: nn.Module, prefix: str, chain: tuple[Site, ...]) -> None:
+        if module in chosen and module is not model:
+            if module not in sites:
+                sites[module] = Site(module, len(unit_names))
+                unit_names.append(prefix[:-1])
+            chain = (*chain, sites[module])
+        elif chain[-1].unit in (None, ROOT) and module is not model and _has_parameters(module):
+            # Callers reach into a model (model.transformer(x)), so these must enter the root too.
+            chain = (*chain, sites.setdefault(module, Site(module, None)))
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            uses.setdefault(parameter, []).append((prefix + name, chain))
+        for name, child in module._modules.items():
+            if child is not None:
+                visit(child, f"{prefix}{name}.", chain)
+
+    visit(model, "", (sites[model],))
+    placements = []
+    for parameter, places in uses.items():
+        chains = [chain for _, chain in places]
+        owner = _common_unit(chains)
+        for chain in chains:
+            below = [site.unit for site in chain].index(owner) + 1
+            for site in chain[below:]:
+                site.borrowed.add(owner)
+        placements.append(Placement(parameter, [name for name, _ in places], owner))
+    return Layout(unit_names, placements, list(sites.values()))
+
+
+def _common_unit(chains: list[tuple[Site, ...]]) -> int:
+    """The innermost unit that encloses every use of a parameter."""
+    shared = set.intersection(*({site.unit for site in chain} for chain in chains))
+    return [site.unit for site in chains[0] if site.unit is not None and site.unit in shared][-1]
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that share a container with another of their class."""
+    children = [child for child in module.children() if _has_parameters(child)]
+    is_container = isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential))
+    kinds = Counter(type(child) for child in children)
+    for child in children:
+        if is_container and kinds[type(child)] > 1 and _is_callable(child):
+            yield child
+        else:
+            yield from _repeated_blocks(child)
+
+
+def _named_units(model: nn.Module, units: Any) -> Iterator[nn.Module]:
+    if isinstance(units, (type, str)) or (isinstance(units, nn.Module) and _is_callable(units)):
+        units = [units]
+    elif isinstance(units, nn.ModuleDict):
+        units = units.values()
+    names = {module: name for name, module in model.named_modules()}
+    for choice in units:
+        if isinstance(choice, type):
+            matches = [module for module in names if isinstance(module, choice)]
+            if not matches:
+                raise ValueError(f"units names the class {choice.__name__}, but the model has none")
+        elif not isinstance(choice, nn.Module):
+            raise TypeError(f"units takes modules or classes of modules, not {choice!r}")
+        elif choice not in names:
+            raise ValueError(f"units holds a {type(choice).__name__} that is not part of the model")
+        else:
+            matches = [choice]
+        for module in matches:
+            if not _is_callable(module):
+                raise ValueError(
+                    f"{names[module]!r} can't be a unit: a {type(module).__name__} is never called."
+                    " Give the modules that it holds"
+                )
+            if _has_parameters(module):
+                yield module

@@ -1,0 +1,97 @@
+"""Memory for gathered buffers.
+
+Autograd saves views of weights in forward and reads them in backward, after the unit was released
+and gathered again. So each buffer keeps one storage for good, and only the memory behind it comes
+and goes.
+"""
+
+from __future__ import annotations
+
+import torch
+
+
+def _new_storage(size: int, device: torch.device) -> torch.UntypedStorage:
+    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+
+
+class Buffer:
+    """One of the library's partitioned buffers, as PyTorch sees it when gathered."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.storage = _new_storage(0, device)
+        # Set when an alias that no guard watches may outlive the gather.
+        self.escaped = False
+        self._views: dict[int, torch.Tensor] = {}
+
+    def view(self, tensor: int, offset_bytes: int, like: torch.Tensor) -> torch.Tensor:
+        """A tensor's place in the buffer, which must be gathered."""
+        view = self._views.get(tensor)
+        if view is None:
+            with torch.inference_mode(False):
+                whole = torch.empty(0, dtype=like.dtype, device=like.device).set_(self.storage)
+                begin = offset_bytes // like.element_size()
+                view = whole[begin : begin + like.numel()].view(like.shape)
+            self._views[tensor] = view
+        return view
+
+    def abandon(self) -> None:
+        """Leaves the storage and its values to whoever still refers to them."""
+        self.storage = _new_storage(0, self.storage.device)
+        self.escaped = False
+        self._views.clear()
+
+
+class GatherMemory:
+    """The library's acquire and release callbacks."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._buffers: dict[int, Buffer] = {}
+        # Faulting fresh pages in costs more than the gather. CUDA's allocator caches by itself.
+        self._recycles = device.type == "cpu" and hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+        self._spares: list[torch.UntypedStorage] = []
+        self._bytes_in_use = 0
+        self._bytes_peak = 0
+
+    def buffer(self, index: int) -> Buffer:
+        if index not in self._buffers:
+            self._buffers[index] = Buffer(self._device)
+        return self._buffers[index]
+
+    def acquire(self, index: int, size: int) -> int:
+        storage = self.buffer(index).storage
+        spare = next((spare for spare in self._spares if spare.nbytes() == size), None)
+        if spare is None:
+            self._trim_spares(size)
+            storage.resize_(size)
+        else:
+            self._spares.remove(spare)
+            storage._swap_data_ptr_(spare)  # type: ignore[attr-defined]
+        self._bytes_in_use += size
+        return storage.data_ptr()
+
+    def release(self, index: int, _address: int) -> None:
+        buffer = self._buffers[index]
+        self._bytes_peak = max(self._bytes_peak, self._bytes_in_use)
+        self._bytes_in_use -= buffer.storage.nbytes()
+        if buffer.escaped or not buffer.storage.resizable():
+            buffer.abandon()
+        elif self._recycles:
+            spare = _new_storage(0, self._device)
+            buffer.storage._swap_data_ptr_(spare)  # type: ignore[attr-defined]
+            self._spares.append(spare)
+        else:
+            buffer.storage.resize_(0)
+
+    def drop_spares(self) -> None:
+        """Forgets a peak that training will not reach again, such as a gather of every unit."""
+        self._spares.clear()
+        self._bytes_peak = 0
+
+    def _trim_spares(self, incoming: int) -> None:
+        """Keeps units of many sizes from collecting a spare each, which is the whole model."""
+        needed = self._bytes_in_use + incoming
+        room = max(self._bytes_peak * 5 // 4 - needed, 0)
+        excess = sum(spare.nbytes() for spare in self._spares) - room
+        while excess > 0:
+            excess -= self._spares.pop(0).nbytes()

@@ -1,0 +1,266 @@
+"""shard(): describes a model to the library, moves its weights there, and hooks it up."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, Literal, TypeVar, overload
+
+import torch
+from torch import nn
+
+import shardwire as sw
+
+from ._buffers import compute_meta_buffers, place_buffers
+from ._connect import connect
+from ._core import Core
+from ._hooks import ModuleHooks, hook_gradient
+from ._layout import ROOT, Layout, Placement, UnitChoice, lay_out
+from ._optimizer import ShardedOptimizer, algorithm_of, no_sync, take_over
+from ._parameters import GuardedParameter, ShardedParameter, Tag
+from ._sources import Weights
+from ._state import State
+from ._transfer import Broadcaster
+from ._unit import Slot, Unit
+from ._weights import Loader, listing, write_tensor
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_TRAINED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_FROZEN_DTYPES = (*_TRAINED_DTYPES, torch.float64, torch.int32, torch.int64, torch.uint8)
+
+
+@overload
+def shard(
+    model: Model, optimizer: torch.optim.Optimizer, **options: Any
+) -> tuple[Model, ShardedOptimizer]: ...
+
+
+@overload
+def shard(model: Model, optimizer: None = None, **options: Any) -> tuple[Model, None]: ...
+
+
+def shard(  # type: ignore[misc]
+    model: Model,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    stage: int = 3,
+    units: UnitChoice | Iterable[UnitChoice] | None = None,
+    weights: Weights | None = None,
+    dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    clip_norm: float | None = None,
+    accumulation_steps: int | None = None,
+    offload_ratio: float | Literal["auto"] = 0.0,
+    offload_params: bool = False,
+    bucket_bytes: int | None = None,
+    prefetch_bytes: int | None = None,
+    keep_bytes: int | None = None,
+    comm: sw.Communicator | None = None,
+    timeout: float | None = None,
+    device: torch.device | str | None = None,
+    overlap: bool = True,
+    loss_scale: float | None = None,
+    loss_scale_window: int | None = None,
+    hysteresis: int | None = None,
+    consecutive_hysteresis: bool = False,
+    min_loss_scale: float | None = None,
+) -> tuple[Model, ShardedOptimizer | None]:
+    """Shards a model and its optimizer in place, from rank 0's weights. Collective.
+
+    Args:
+        optimizer: torch.optim.AdamW, Adam or SGD, or None for a model that is only run.
+        stage: 1 shards optimizer state, 2 also gradients, and 3 also parameters.
+        units: The modules, or classes of modules, that are gathered together. None picks the
+            repeated blocks. The rest of the model is the root unit.
+        weights: A safetensors file, model folder or state dict, for a model on the meta device.
+        dtype: Converts the model, as Module.to() does. Master weights stay in float32.
+        clip_norm: Clips the norm of the whole gradient at every step.
+        accumulation_steps: The backward passes in a step, so that stage 1 can reduce during the
+            last. Every pass counts, however many there are.
+        comm: The ranks to shard over. None: those of the process group, or else of the launcher.
+        timeout: Seconds to wait for an absent rank.
+        device: Where to train. None: where the parameters are; from the meta device, CUDA if any.
+
+    The other settings are those of shardwire.OptimizerConfig.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if dtype is not None and dtype not in _TRAINED_DTYPES:
+        raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
+    if accumulation_steps is not None and accumulation_steps < 1:
+        raise ValueError(f"accumulation_steps must be at least 1, not {accumulation_steps}")
+    if comm is not None and timeout is not None:
+        raise ValueError("timeout is a setting of the communicator; give either comm or timeout")
+    config = sw.OptimizerConfig(
+        stage=stage,
+        algorithm=algorithm_of(optimizer),
+        groups=None if optimizer is None else len(optimizer.param_groups),
+        clip_norm=clip_norm,
+        bucket_bytes=bucket_bytes,
+        prefetch_bytes=prefetch_bytes,
+        keep_bytes=keep_bytes,
+        reduce_dtype=reduce_dtype,
+        overlap=overlap,
+        offload_ratio=offload_ratio,
+        offload_params=offload_params,
+        loss_scale=loss_scale,
+        loss_scale_window=loss_scale_window,
+        hysteresis=hysteresis,
+        consecutive_hysteresis=consecutive_hysteresis,
+        min_loss_scale=min_loss_scale,
+    )
+    layout = lay_out(model, units)
+    groups = _groups(model, optimizer)
+    description = _describe(layout, groups, dtype)
+    device = _choose_device(layout, device, comm)
+    if weights is not None:
+        compute_meta_buffers(model)
+
+    core = Core(comm or connect(device, timeout), description, config)
+    core.accumulation_steps = accumulation_steps
+    broadcaster = Broadcaster(core.comm)
+    loader = None
+    if broadcaster.decision(lambda: _has_source(model, weights)):
+        loader = Loader(broadcaster, model, weights, required=lambda target: target.tensor.is_meta)
+
+    # Nothing above has changed the model, and nothing below refuses it.
+    state = State(core)
+    core.units += [Unit(index, name) for index, name in enumerate(layout.unit_names)]
+    with torch.inference_mode(False), torch.no_grad():
+        for tensor, placement in enumerate(layout.placements):
+            parameter = placement.parameter
+            like = torch.empty(parameter.shape, dtype=_dtype_of(parameter, dtype), device="meta")
+            source = loader.read(parameter) if loader and loader.has(parameter) else parameter
+            write_tensor(core, broadcaster, tensor, like, source)
+            _adopt(state, tensor, placement, like, trained=parameter in groups)
+        place_buffers(model, broadcaster, loader, core.device, dtype)
+    for site in layout.sites:
+        ModuleHooks(state, site)
+    vars(model)["zero_grad"] = state.zero_grad
+    if not hasattr(model, "no_sync"):
+        vars(model)["no_sync"] = partial(no_sync, state)
+    return model, None if optimizer is None else take_over(optimizer, state)
+
+
+def _groups(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[nn.Parameter, int]:
+    """The trained parameters, with their groups."""
+    known = set(model.parameters())
+    groups = {}
+    for index, group in enumerate([] if optimizer is None else optimizer.param_groups):
+        for parameter in group["params"]:
+            if parameter not in known:
+                raise ValueError(
+                    f"the optimizer's group {index} has a tensor of shape {tuple(parameter.shape)}"
+                    " that is not a parameter of the model"
+                )
+            if parameter.requires_grad:
+                groups[parameter] = index
+    for name, module in model.named_modules():
+        is_embedding = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+        if is_embedding and module.sparse and module.weight in groups:
+            raise NotImplementedError(f"{name!r} has sparse gradients; build it with sparse=False")
+    return groups
+
+
+def _dtype_of(parameter: nn.Parameter, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype if dtype is not None and parameter.is_floating_point() else parameter.dtype
+
+
+def _describe(
+    layout: Layout, groups: dict[nn.Parameter, int], dtype: torch.dtype | None
+) -> sw.Model:
+    if not layout.placements:
+        raise ValueError("the model has no parameters")
+    description = sw.Model()
+    for index, name in enumerate(layout.unit_names):
+        description.add_unit(name, outer=index == ROOT)
+    for placement in layout.placements:
+        parameter, (name, *aliases) = placement.parameter, placement.names
+        if isinstance(parameter, ShardedParameter):
+            raise ValueError(f"{name!r} is already sharded")
+        if type(parameter) is not nn.Parameter or parameter.layout is not torch.strided:
+            kind = f"{type(parameter).__name__} of layout {parameter.layout}"
+            raise NotImplementedError(f"{name!r} is a {kind}; only plain parameters can be sharded")
+        group, element = groups.get(parameter), _dtype_of(parameter, dtype)
+        if element not in (_FROZEN_DTYPES if group is None else _TRAINED_DTYPES):
+            role = "frozen" if group is None else "trained"
+            raise NotImplementedError(f"{name!r} is {element}, which a {role} parameter can't be")
+        tensor = description.add_tensor(placement.unit, name, parameter.shape, element, group=group)
+        for alias in aliases:
+            description.add_alias(tensor, alias)
+    return description
+
+
+def _choose_device(
+    layout: Layout, asked: torch.device | str | None, comm: sw.Communicator | None
+) -> torch.device:
+    found = {placement.parameter.device for placement in layout.placements}
+    found = {device for device in found if device.type != "meta"}
+    if comm is not None:
+        device = torch.device(comm.device)
+        if asked is not None and str(asked) not in (device.type, str(device)):
+            raise ValueError(f"device is {asked}, but comm is on {device}")
+        return device
+    if asked is not None:
+        return torch.device(asked)
+    if len(found) > 1:
+        raise ValueError(
+            f"the parameters are on {sorted(map(str, found))}; give device= to pick one"
+        )
+    return found.pop() if found else torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _has_source(model: nn.Module, weights: Weights | None) -> bool:
+    named = (*model.named_parameters(), *model.named_buffers())
+    empty = [name for name, tensor in named if tensor.is_meta]
+    if empty and weights is None:
+        raise ValueError(f"{listing(empty)}: tensors on the meta device need shard(weights=...)")
+    return weights is not None
+
+
+def _adopt(
+    state: State, tensor: int, placement: Placement, like: torch.Tensor, trained: bool
+) -> None:
+    """Frees a parameter's own memory and points it at the library's. It stays the same object."""
+    core, parameter = state.core, placement.parameter
+    unit = core.units[placement.unit]
+    info = core.partition.tensor_info(tensor)
+    placeholder = buffer = None
+    if like.numel() == 0:
+        values = torch.empty_like(like, device=core.device)
+    elif info.resident:
+        values = torch.from_dlpack(core.partition.data(tensor))  # type: ignore[attr-defined]
+    else:
+        # Code that gets past the guard reads NaN, rather than numbers that look like weights.
+        filler = float("nan") if like.is_floating_point() else 0
+        scalar = torch.full((), filler, dtype=like.dtype, device=core.device)
+        values = placeholder = scalar.expand(like.shape)
+        buffer = core.memory.buffer(info.buffer)
+        unit.resident = False
+    differentiable = parameter.requires_grad
+    if parameter.is_meta:
+        torch._C._swap_tensor_impl(parameter, nn.Parameter(values, differentiable))
+    else:
+        parameter.grad = None
+        parameter.data = values
+    version = parameter._version
+    parameter.__class__ = ShardedParameter if buffer is None else GuardedParameter
+    assert isinstance(parameter, ShardedParameter)
+    name, owner = placement.names[0], weakref.ref(state)
+    parameter._tag = Tag(tensor, name, differentiable, unit.presence, core.gradients, buffer, owner)
+    slot = Slot(
+        tensor,
+        parameter,
+        placement.names,
+        trained,
+        unit.index,
+        info.offset_bytes,
+        placeholder,
+        version,
+    )
+    unit.slots.append(slot)
+    core.slots.append(slot)
+    if differentiable:
+        hook_gradient(state.passes, slot)

@@ -1,0 +1,138 @@
+"""Named weights, from a state dict or safetensors files, and how they match a model's names."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+Weights = Mapping[str, torch.Tensor] | str | os.PathLike[str]
+
+_INDEX = "model.safetensors.index.json"
+_MAX_INDEX_BYTES = 256 << 20
+# Pages of a mapped file count as the process's memory until the file is closed.
+_REOPEN_BYTES = 32 << 20
+_OLD_SPELLINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+
+
+class DictSource:
+    def __init__(self, weights: Mapping[str, Any]) -> None:
+        self.label = "the state dict"
+        self._tensors = {k: v for k, v in weights.items() if isinstance(v, torch.Tensor)}
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+        for name, tensor in self._tensors.items():
+            if tensor.is_meta:
+                raise ValueError(f"{name!r} of the state dict is on the meta device")
+
+    def read(self, name: str) -> torch.Tensor:
+        return self._tensors[name]
+
+
+class FileSource:
+    def __init__(self, path: Path) -> None:
+        self.label = str(path)
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._paths: dict[str, Path] = {}
+        for file in _files(path):
+            reader = _open(file)
+            for name in reader.keys():  # noqa: SIM118
+                self.shapes[name] = tuple(reader.get_slice(name).get_shape())
+                self._paths[name] = file
+        self._reader: Any = None
+        self._reader_path: Path | None = None
+        self._bytes_read = 0
+
+    def read(self, name: str) -> torch.Tensor:
+        path = self._paths[name]
+        if path != self._reader_path or self._bytes_read > _REOPEN_BYTES:
+            self._reader, self._reader_path, self._bytes_read = _open(path), path, 0
+        tensor: torch.Tensor = self._reader.get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        return tensor
+
+
+Source = DictSource | FileSource
+
+
+def open_source(weights: Weights | None) -> Source:
+    if isinstance(weights, Mapping):
+        return DictSource(weights)
+    if isinstance(weights, (str, os.PathLike)):
+        return FileSource(Path(weights))
+    raise TypeError(f"weights must be a state dict or a path, not {type(weights).__name__}")
+
+
+def _open(path: Path) -> Any:
+    from safetensors import SafetensorError, safe_open
+
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {path}")
+    try:
+        return safe_open(path, framework="pt")
+    except SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return _indexed_files(path) if path.name.endswith(".index.json") else [path]
+    if (path / "model.safetensors").exists():
+        return [path / "model.safetensors"]
+    if (path / _INDEX).exists():
+        return _indexed_files(path / _INDEX)
+    files = list(path.glob("*.safetensors"))
+    if len(files) != 1:
+        raise FileNotFoundError(
+            f"{path} holds neither model.safetensors nor {_INDEX}."
+            " For a checkpoint made by save(), use shardwire.torch.load()"
+        )
+    return files
+
+
+def _indexed_files(index: Path) -> list[Path]:
+    if index.stat().st_size > _MAX_INDEX_BYTES:
+        raise ValueError(f"{index} is larger than the limit of {_MAX_INDEX_BYTES >> 20} MiB")
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{index} is not JSON with a weight_map of file names: {error}") from None
+    for name in names:
+        if not isinstance(name, str) or Path(name).name != name:
+            raise ValueError(f"{index} lists {name!r}, which is not a file in its folder")
+    return [index.parent / name for name in names]
+
+
+class Spellings:
+    """The names that Transformers may have saved a model's tensors under."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # A pretrained model may be saved without its head, with one, or from inside a wrapper.
+        self._parts: list[tuple[str, str]] = []
+        self._ignored: list[str] = []
+        for path, module in model.named_modules():
+            base = getattr(type(module), "base_model_prefix", None)
+            if isinstance(base, str):
+                self._parts.append((f"{path}." if path else "", f"{base}."))
+                self._ignored += getattr(module, "_keys_to_ignore_on_load_unexpected", None) or []
+
+    def of(self, name: str) -> Iterator[str]:
+        """The likeliest first."""
+        yield name
+        name = name.replace(".base_layer.", ".")  # Where PEFT moves the layer that it adapts.
+        olds = [name.replace(new, old) for new, old in _OLD_SPELLINGS.items() if new in name]
+        for spelling in (name, *olds):
+            yield spelling
+            for prefix, base in self._parts:
+                if spelling.startswith(prefix):
+                    yield spelling.removeprefix(prefix)
+                    yield base + spelling.removeprefix(prefix)
+
+    def is_leftover(self, name: str) -> bool:
+        """Whether the model declares that it no longer has this tensor."""
+        return any(re.search(pattern, name) for pattern in self._ignored)

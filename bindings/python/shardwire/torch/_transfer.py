@@ -1,0 +1,78 @@
+"""Sends what rank 0 has to every rank."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+import shardwire as sw
+
+from ._connect import CurrentStream
+
+_CHUNK_BYTES = 16 << 20
+_SHARED_ERRORS = (FileNotFoundError, OSError, TypeError, ValueError, RuntimeError)
+
+
+class Broadcaster:
+    """Each method is collective, and uses its source on rank 0 alone."""
+
+    def __init__(self, comm: sw.Communicator) -> None:
+        self.is_source = comm.rank == 0
+        self._comm = comm
+        self._stream = CurrentStream(comm)
+        self._staging = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device=comm.device)
+
+    def chunks(
+        self, source: torch.Tensor | None, count: int, dtype: torch.dtype
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Pieces of the flattened source, each with its offset and valid until the next."""
+        flat = source.detach().reshape(-1) if self.is_source and source is not None else None
+        step = _CHUNK_BYTES // dtype.itemsize
+        for begin in range(0, count, step):
+            raw = self._staging[: min(step, count - begin) * dtype.itemsize]
+            if flat is not None:
+                raw.view(dtype).copy_(flat[begin : begin + step])
+            self._comm.broadcast(raw, stream=self._stream())
+            yield begin, raw.view(dtype)
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor | None) -> None:
+        values = torch.empty(target.numel(), dtype=target.dtype, device=target.device)
+        for begin, chunk in self.chunks(source, target.numel(), target.dtype):
+            values[begin : begin + len(chunk)] = chunk
+        self._wait()
+        # An expanded buffer, such as position ids, can't be written to, and needn't be.
+        if not torch.equal(target.reshape(-1), values):
+            target.detach().copy_(values.view(target.shape))
+
+    def decision(self, decide: Callable[[], Any]) -> Any:
+        """What `decide` gives on rank 0, as JSON holds it. If it raises, every rank does."""
+        text, failure = b"", None
+        if self.is_source:
+            try:
+                text = json.dumps({"value": decide()}).encode()
+            except _SHARED_ERRORS as error:
+                kind = next(i for i, kind in enumerate(_SHARED_ERRORS) if isinstance(error, kind))
+                text, failure = json.dumps({"kind": kind, "error": str(error)}).encode(), error
+        size = int(self._receive(torch.tensor([len(text)], device="cpu"), 1, torch.int64))
+        source = torch.frombuffer(bytearray(text), dtype=torch.uint8) if text else None
+        outcome = json.loads(self._receive(source, size, torch.uint8).numpy().tobytes())
+        if failure is not None:
+            raise failure
+        if "error" in outcome:
+            raise _SHARED_ERRORS[outcome["kind"]](f"on rank 0: {outcome['error']}")
+        return outcome["value"]
+
+    def _receive(self, source: torch.Tensor | None, count: int, dtype: torch.dtype) -> torch.Tensor:
+        pieces = []
+        for _, chunk in self.chunks(source, count, dtype):
+            self._wait()
+            pieces.append(chunk.to("cpu", copy=True))
+        return torch.cat(pieces)
+
+    def _wait(self) -> None:
+        """PyTorch's own waits would hang on a failed peer."""
+        if (stream := self._stream()) is not None:
+            stream.synchronize()
