@@ -28,6 +28,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 # Contraction is off so that every loop computes exactly the operations that its source names.
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow;-ffp-contract=off>")
 
+include(cmake/Sanitize.cmake)
+
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 add_subdirectory(src)
@@ -38,6 +40,7 @@ foreach(module Cuda Ucx Hwloc)
   endif()
 endforeach()
 sw_settle_features()
+include(cmake/Install.cmake)
 
 if(SHARDWIRE_PROGRAMS)
   add_subdirectory(examples)

@@ -8,3 +8,6 @@ target_link_libraries(byte_lm PRIVATE local_ranks m)
 set_source_files_properties(byte_lm/network.c PROPERTIES COMPILE_OPTIONS -O3)
 set_source_files_properties(byte_lm/text.c PROPERTIES COMPILE_DEFINITIONS
                                                       PROJECT_FOLDER="${PROJECT_SOURCE_DIR}")
+
+add_executable(quickstart quickstart.c)
+target_link_libraries(quickstart PRIVATE Shardwire::shardwire)

@@ -1,0 +1,6 @@
+set(SHARDWIRE_SANITIZE "" CACHE STRING "The value of -fsanitize=, such as address,undefined")
+if(SHARDWIRE_SANITIZE)
+  set(flags -fsanitize=${SHARDWIRE_SANITIZE} -fno-sanitize-recover=all -g1 -D_GLIBCXX_ASSERTIONS)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>")
+  add_link_options(-fsanitize=${SHARDWIRE_SANITIZE})
+endif()

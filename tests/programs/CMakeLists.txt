@@ -1,0 +1,13 @@
+# The examples and the perf binaries, run as their users run them.
+if(NOT SHARDWIRE_PROGRAMS)
+  return()
+endif()
+
+sw_add_test(programs_test
+  SOURCES demo_test.cpp perf_test.cpp ${PROJECT_SOURCE_DIR}/examples/byte_lm/network.c
+          ${PROJECT_SOURCE_DIR}/perf/collectives/case.cpp
+  LABELS programs)
+target_compile_definitions(programs_test PRIVATE PROJECT_FOLDER="${PROJECT_SOURCE_DIR}"
+                                                 BUILD_FOLDER="${PROJECT_BINARY_DIR}")
+add_dependencies(programs_test byte_lm all_gather_perf reduce_scatter_perf all_reduce_perf
+                 broadcast_perf)

@@ -1,0 +1,14 @@
+# A sanitized library is not one that users get.
+if(SHARDWIRE_SANITIZE)
+  return()
+endif()
+
+set(here ${CMAKE_CURRENT_SOURCE_DIR})
+add_test(NAME release/InterfaceIsPinned
+         COMMAND ${here}/abi.py --library $<TARGET_FILE:shardwire> --compiler ${CMAKE_C_COMPILER})
+add_test(NAME release/InstalledLibraryTrains
+         COMMAND ${here}/install.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${CMAKE_C_COMPILER})
+add_test(NAME release/NoLayerIncludesOneAbove
+         COMMAND ${here}/layers.sh ${PROJECT_SOURCE_DIR}/scripts/check-layers)
+get_directory_property(tests TESTS)
+set_tests_properties(${tests} PROPERTIES LABELS release TIMEOUT 300)
