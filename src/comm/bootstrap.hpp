@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -56,6 +57,9 @@ class Bootstrap {
 
 // Each rank's bytes, of any length.
 std::vector<std::string> gather_texts(Bootstrap& bootstrap, int size, const std::string& mine);
+
+// Runs `work`. If it throws on any rank, every rank throws the lowest such rank's error.
+void agree_on(Bootstrap& bootstrap, int size, const std::function<void()>& work);
 
 template <class Plain>
 std::vector<Plain> gather_values(Bootstrap& bootstrap, int size, const Plain& mine) {

@@ -15,15 +15,15 @@ namespace sw {
 // Plain bytes that may cross processes and machines. Two ranks made the same call if matches();
 // the other fields only serve to describe it.
 struct Signature {
-  static constexpr std::int8_t kRefused = -1;
+  static constexpr std::uint8_t kRefused = 255;
 
   std::uint64_t number = 0;  // From 1.
   std::uint64_t digest = 0;  // Of every collective's shape, and of the label's subject.
   std::uint64_t count = 0;   // This field and the next four are of the first collective.
   std::int32_t root = 0;
-  std::int8_t kind = 0;  // A CollectiveKind, or kRefused.
-  std::int8_t type = 0;
-  std::int8_t op = 0;
+  std::uint8_t kind = 0;  // A CollectiveKind, or kRefused.
+  std::uint8_t type = 0;
+  std::uint8_t op = 0;
   bool uneven = false;
   std::uint32_t members = 0;
   std::uint32_t detail_size = 0;
@@ -52,9 +52,13 @@ struct Call {
   // Checked already. It holds no collective, or only barriers, when there is nothing to move.
   std::span<const Collective> group;
   const char* advice = nullptr;
+  bool background = false;  // On a stream's thread, which may share its core with compute.
 };
 
 const char* name_of(CollectiveKind kind);
+
+// The same on every machine. It guards against accidents, not against forgery.
+std::uint64_t digest_of(std::string_view bytes);
 
 // Elements of rank `rank` in an all-gather or a reduce-scatter, and those of all ranks before it.
 std::size_t count_of(const Collective& collective, int rank);

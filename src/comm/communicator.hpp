@@ -62,11 +62,19 @@ class Communicator {
   void abort(const Error& error) noexcept;
   // Throws the poison, if there is any. Any thread.
   void check() const;
+  // As check(), and also finds a rank that has died while no call waits for it.
+  void probe() const;
   // Lets queued calls end and leaves the job. Later calls throw; buffers stay valid.
   void close() noexcept;
 
   [[nodiscard]] sw_comm_info info() const;
   [[nodiscard]] Counters counters() const;
+
+ private:
+  struct State;
+  explicit Communicator(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace sw

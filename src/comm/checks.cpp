@@ -1,0 +1,134 @@
+#include "comm/checks.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include "comm/call.hpp"
+
+namespace sw {
+namespace {
+
+constexpr std::size_t kMaxBytes = std::size_t{1} << 56U;
+
+struct Extent {
+  Extent(const void* data, std::size_t bytes)
+      : begin(reinterpret_cast<std::uintptr_t>(data)), end(begin + bytes) {}
+  [[nodiscard]] bool empty() const { return begin == end; }
+
+  std::uintptr_t begin;
+  std::uintptr_t end;
+};
+
+struct Footprint {
+  Extent send;
+  Extent recv;
+  bool in_place;
+};
+
+Footprint footprint_of(const Collective& collective, int rank, int size) {
+  const std::size_t element = size_of(collective.type);
+  const std::size_t own = count_of(collective, rank) * element;
+  if (collective.kind == CollectiveKind::all_reduce ||
+      collective.kind == CollectiveKind::broadcast) {
+    const bool sends = collective.kind == CollectiveKind::all_reduce || collective.root == rank;
+    return {{collective.send, sends ? own : 0},
+            {collective.recv, own},
+            collective.send == collective.recv};
+  }
+  const std::size_t all = offset_of(collective, size) * element;
+  const std::size_t before = offset_of(collective, rank) * element;
+  const bool gathers = collective.kind == CollectiveKind::all_gather;
+  const Extent send(collective.send, gathers ? own : all);
+  const Extent recv(collective.recv, gathers ? all : own);
+  return {send, recv,
+          gathers ? send.begin == recv.begin + before : recv.begin == send.begin + before};
+}
+
+void check_size(const Collective& collective, int size) {
+  const bool has_parts = collective.kind == CollectiveKind::all_gather ||
+                         collective.kind == CollectiveKind::reduce_scatter;
+  __uint128_t total = __uint128_t{collective.count} * static_cast<unsigned>(has_parts ? size : 1);
+  for (const std::size_t count : collective.counts) total += count;
+  require(total * size_of(collective.type) <= kMaxBytes, "the size of this ",
+          name_of(collective.kind), " overflows the limit of 2^56 bytes");
+}
+
+void check_buffer(const Extent& extent, std::size_t alignment, const char* name) {
+  if (extent.empty()) return;
+  require(extent.begin != 0, name, " is null");
+  require(extent.begin < extent.end, name, " runs past the end of the address space");
+  require((extent.begin & (alignment - 1)) == 0, name, " is not aligned to its elements of ",
+          alignment, " bytes");
+}
+
+const char* in_place_rule(CollectiveKind kind) {
+  if (kind == CollectiveKind::all_gather) return "send is this rank's part of recv";
+  if (kind == CollectiveKind::reduce_scatter) return "recv is this rank's part of send";
+  return "send == recv";
+}
+
+}  // namespace
+
+void check_collective(const Collective& collective, int rank, int size) {
+  const CollectiveKind kind = collective.kind;
+  if (kind == CollectiveKind::barrier) return;
+  if (kind == CollectiveKind::broadcast) {
+    require(collective.root >= 0 && collective.root < size, "root ", collective.root,
+            " is outside a world of ", size);
+  }
+  const bool reduces = kind == CollectiveKind::reduce_scatter || kind == CollectiveKind::all_reduce;
+  if (reduces && collective.op == ReduceOp::avg && !is_float(collective.type)) {
+    fail(SW_ERROR_ARGUMENT, "avg needs a floating-point type, not ", name_of(collective.type));
+  }
+  check_size(collective, size);
+
+  const auto [send, recv, in_place] = footprint_of(collective, rank, size);
+  const std::size_t alignment = reduces ? size_of(collective.type) : 1;
+  check_buffer(send, alignment, "send");
+  check_buffer(recv, alignment, "recv");
+  if (!in_place && std::max(send.begin, recv.begin) < std::min(send.end, recv.end)) {
+    fail(SW_ERROR_ARGUMENT, "send and recv overlap; ", name_of(kind), " is in place only when ",
+         in_place_rule(kind));
+  }
+}
+
+void check_independent(std::span<const Collective> group, int rank, int size) {
+  struct Use {
+    Extent extent;
+    std::size_t member;
+    bool writes;
+  };
+  std::vector<Use> uses;
+  for (std::size_t member = 0; member < group.size(); ++member) {
+    const auto [send, recv, in_place] = footprint_of(group[member], rank, size);
+    const auto add = [&](Extent extent, bool writes) {
+      if (extent.begin < extent.end) uses.push_back({extent, member, writes});
+    };
+    add(recv, true);
+    // What is read in place counts as written, so that no member's uses overlap each other.
+    Extent before = send;
+    Extent after = send;
+    before.end = in_place ? recv.begin : send.end;
+    after.begin = in_place ? recv.end : send.end;
+    if (send.empty()) continue;
+    add(before, false);
+    add(after, false);
+  }
+  std::sort(uses.begin(), uses.end(),
+            [](const Use& a, const Use& b) { return a.extent.begin < b.extent.begin; });
+
+  const Use* farthest = nullptr;
+  const Use* farthest_write = nullptr;
+  for (const Use& use : uses) {
+    const Use* rival = use.writes ? farthest : farthest_write;
+    if (rival != nullptr && use.extent.begin < rival->extent.end) {
+      fail(SW_ERROR_ARGUMENT, "the buffers of collectives ", std::min(use.member, rival->member),
+           " and ", std::max(use.member, rival->member),
+           " of the group overlap; none may write what another reads or writes");
+    }
+    if (farthest == nullptr || use.extent.end > farthest->extent.end) farthest = &use;
+    if (use.writes) farthest_write = &use;
+  }
+}
+
+}  // namespace sw

@@ -1,0 +1,261 @@
+// A communicator's calls and waits. Making one is in creation.cpp.
+#include "comm/communicator.hpp"
+
+#include <optional>
+
+#include "comm/communicator_state.hpp"
+#include "device/workers.hpp"
+
+namespace sw {
+namespace {
+
+constexpr double kPollSeconds = std::chrono::duration<double>(kPollInterval).count();
+// Below this, asking the system for its free memory would cost more than the allocation.
+constexpr std::size_t kCheckedAllocation = std::size_t{16} << 20U;
+
+class HostChannel final : public Bootstrap {
+ public:
+  HostChannel(Communicator& comm, const Label& label) : comm_(comm), label_(label) {}
+  void all_gather(const void* mine, void* all, std::size_t bytes) override {
+    comm_.host_all_gather(mine, all, bytes, label_);
+  }
+
+ private:
+  Communicator& comm_;
+  const Label& label_;
+};
+
+void enqueue_call(HostStream& stream, const std::shared_ptr<Channel>& channel, std::uint64_t ticket,
+                  const Call& call) {
+  stream.enqueue(
+      [channel, ticket, signature = call.signature, advice = call.advice,
+       group = std::vector(call.group.begin(), call.group.end())] {
+        channel->run(ticket, {signature, group, advice, true});
+      },
+      // Peers and later calls would wait for this one for ever.
+      [channel](const Error& error) { channel->health().poison(error); });
+}
+
+}  // namespace
+
+std::uint64_t Communicator::State::admit(Signature& signature, std::span<const Collective> group,
+                                         bool control) {
+  check();
+  signature.number = bump(calls);
+  channel->health().remember(signature);
+  traffic.count(group, membership.rank, membership.size, control);
+  return bump(tickets) - 1;
+}
+
+void Communicator::State::run_now(std::span<const Collective> group, const Label& label,
+                                  bool control) {
+  Signature signature = sign(group, label);
+  std::unique_lock lock(submit_mutex);
+  const std::uint64_t ticket = admit(signature, group, control);
+  lock.unlock();
+  std::optional<trace::ThreadRange> range;
+  if (trace::Timeline* timeline = membership.device.timeline.get()) {
+    range.emplace(timeline, control ? "wait" : "collective", describe(signature));
+  }
+  channel->run(ticket, {signature, group, label.advice});
+}
+
+void Communicator::State::check_failure() {
+  // The cancel word need not outlive a communicator that has been closed.
+  if (!closed || channel->health().poisoned()) channel->health().check();
+}
+
+void Communicator::State::check() {
+  check_failure();
+  if (closed) fail(SW_ERROR_ABORTED, "the communicator has been destroyed");
+}
+
+Communicator::Communicator(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+Communicator::~Communicator() { close(); }
+
+int Communicator::rank() const { return state_->membership.rank; }
+int Communicator::size() const { return state_->membership.size; }
+Device& Communicator::device() const { return *state_->device; }
+
+Buffer Communicator::allocate(std::size_t bytes) {
+  if (bytes == 0) return {};
+  if (device().kind() == DeviceKind::cuda) {
+    const std::lock_guard lock(state_->submit_mutex);
+    return state_->device_transport ? state_->device_transport->allocate(bytes)
+                                    : device().allocate(bytes, Tier::device);
+  }
+  // Shared memory is not refused when it runs out: the kernel kills some process instead.
+  const std::size_t available =
+      bytes < kCheckedAllocation ? bytes : device().available_bytes(Tier::device);
+  if (bytes > available) {
+    fail(SW_ERROR_MEMORY, "a buffer needs ", format_bytes(bytes), " of memory but ",
+         format_bytes(available), " is available");
+  }
+  auto shared = std::make_shared<Buffer>();
+  state_->channel->with_transport([&](HostTransport& host) { *shared = host.allocate(bytes); });
+  if (shared->data() == nullptr) return device().allocate(bytes, Tier::device);
+
+  Buffer counted(shared->data(), bytes, [shared, bytes, ledger = device().ledger()] {
+    (*ledger)[Tier::device].subtract(bytes);
+  });
+  (*device().ledger())[Tier::device].add(bytes);
+  return counted;
+}
+
+void Communicator::submit(std::span<const Collective> group, Stream& stream, const Label& label) {
+  State& state = *state_;
+  if (stream.runs_inline()) {
+    state.run_now(group, label, false);
+    return;
+  }
+  Signature signature = sign(group, label);
+  const std::lock_guard lock(state.submit_mutex);
+  const std::uint64_t ticket = state.admit(signature, group, false);
+  try {
+    std::optional<StreamRange> range;
+    if (state.membership.device.timeline || state.device_transport) {
+      range.emplace(stream, "collective", describe(signature));
+    }
+    const Call call{signature, group, label.advice};
+    if (state.device_transport) {
+      // The check goes first, because a mismatch may make the device's call block.
+      enqueue_call(*state.checker, state.channel, ticket, {signature, {}, label.advice});
+      state.device_transport->enqueue(call, stream);
+    } else {
+      enqueue_call(HostStream::of(stream), state.channel, ticket, call);
+    }
+  } catch (...) {
+    state.channel->health().raise(current_error());
+  }
+}
+
+void Communicator::refuse(const std::string& reason) noexcept {
+  Signature refusal = sign_refusal(reason);
+  const std::lock_guard lock(state_->submit_mutex);
+  refusal.number = bump(state_->calls);
+  state_->channel->health().remember(refusal);
+  state_->channel->with_transport([&](HostTransport& host) { host.announce_refusal(refusal); });
+}
+
+void Communicator::host_all_gather(const void* mine, void* all, std::size_t bytes,
+                                   const Label& label) {
+  const Collective gather{.kind = CollectiveKind::all_gather,
+                          .send = mine,
+                          .recv = all,
+                          .count = bytes,
+                          .type = DType::uint8};
+  state_->run_now({&gather, 1}, label, true);
+}
+
+void Communicator::host_all_reduce(void* values, std::size_t count, DType type, ReduceOp op,
+                                   const Label& label) {
+  const Collective reduce{.kind = CollectiveKind::all_reduce,
+                          .send = values,
+                          .recv = values,
+                          .count = count,
+                          .type = type,
+                          .op = op};
+  state_->run_now({&reduce, 1}, label, true);
+}
+
+std::vector<std::string> Communicator::host_all_gather(const std::string& mine,
+                                                       const Label& label) {
+  HostChannel channel(*this, label);
+  return gather_texts(channel, size(), mine);
+}
+
+void Communicator::agree(const Label& label, const std::function<void()>& work) {
+  HostChannel channel(*this, label);
+  agree_on(channel, size(), work);
+}
+
+void Communicator::wait(Event& event) {
+  State& state = *state_;
+  try {
+    state.check_failure();
+    if (!event.done()) {
+      const trace::ThreadRange range(state.membership.device.timeline.get(), "wait", "stream");
+      while (!event.wait_for(kPollSeconds)) state.check_failure();
+    }
+    // A device's work also ends when it is aborted, or paired with the wrong call.
+    if (device().kind() == DeviceKind::cuda) {
+      state.channel->wait_for_calls(state.tickets);
+      state.check_failure();
+    }
+  } catch (...) {
+    if (state.channel->health().poisoned()) {
+      state.channel->settle();
+      state.check_failure();
+    }
+    throw;
+  }
+}
+
+void Communicator::synchronize(Stream& stream) {
+  if (stream.runs_inline()) return;
+  const std::unique_ptr<Event> end = device().create_event();
+  stream.record(*end);
+  wait(*end);
+}
+
+void Communicator::drain(Stream& stream) noexcept {
+  if (stream.runs_inline()) return;
+  try {
+    const std::unique_ptr<Event> end = device().create_event();
+    stream.record(*end);
+    while (!end->wait_for(kPollSeconds)) {
+    }
+  } catch (...) {
+    // A stream that has failed runs nothing more.
+    log_debug("drained a failed stream: ", current_error().what());
+  }
+}
+
+void Communicator::abort(const Error& error) noexcept { state_->channel->health().poison(error); }
+
+void Communicator::check() const { state_->check(); }
+
+void Communicator::probe() const {
+  state_->channel->with_transport([](HostTransport& host) { host.probe(); });
+  check();
+}
+
+void Communicator::close() noexcept {
+  State& state = *state_;
+  const std::lock_guard lock(state.submit_mutex);
+  if (state.closed.exchange(true)) return;
+  try {
+    state.channel->wait_for_calls(state.tickets);
+  } catch (...) {
+    log_debug("rank ", rank(), " leaves a failed job");
+  }
+  state.disconnect();
+}
+
+sw_comm_info Communicator::info() const {
+  const Roster& roster = state_->channel->health().roster();
+  return {.size = sizeof(sw_comm_info),
+          .rank = rank(),
+          .world_size = size(),
+          .local_rank = roster.local_rank(),
+          .local_size = roster.local_size(),
+          .device = static_cast<sw_device_kind>(device().kind()),
+          .device_index = device().index(),
+          .threads = device().workers().threads(),
+          .transport = state_->transport_name};
+}
+
+Counters Communicator::counters() const {
+  Counters all{counter("calls", state_->calls.load())};
+  const auto append = [&all](const Counters& more) {
+    all.insert(all.end(), more.begin(), more.end());
+  };
+  append(state_->traffic.counters());
+  state_->channel->with_transport([&](const HostTransport& host) { append(host.counters()); });
+  const std::lock_guard lock(state_->submit_mutex);
+  if (state_->device_transport) append(state_->device_transport->counters());
+  return all;
+}
+
+}  // namespace sw

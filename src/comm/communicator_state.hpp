@@ -1,0 +1,61 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "base/settings.hpp"
+#include "base/trace.hpp"
+#include "comm/channel.hpp"
+#include "comm/communicator.hpp"
+#include "comm/traffic.hpp"
+#include "device/host/host_stream.hpp"
+
+namespace sw {
+
+// What a rank brings to a communicator. A split child starts from its parent's.
+struct Membership {
+  int rank = 0;
+  int size = 1;
+  Patience patience;
+  TransportChoice transport = TransportChoice::automatic;
+  DeviceOptions device;
+  bool placed = false;  // Whether `device` has its local rank and size already.
+  void* borrowed_nccl = nullptr;
+};
+
+struct Communicator::State {
+  explicit State(Membership joining) : membership(std::move(joining)) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() { disconnect(); }
+
+  // Collective.
+  void connect(Bootstrap& bootstrap);
+  void disconnect() noexcept;
+
+  // Numbers and counts a call, and returns its ticket. Needs submit_mutex.
+  std::uint64_t admit(Signature& signature, std::span<const Collective> group, bool control);
+  // Runs a call on host memory, on this thread. A `control` call is one of the host channel.
+  void run_now(std::span<const Collective> group, const Label& label, bool control);
+
+  void check_failure();
+  // Also throws once closed.
+  void check();
+
+  Membership membership;
+  std::shared_ptr<Device> device;
+  std::shared_ptr<Channel> channel;
+  const char* transport_name = nullptr;
+
+  // On CUDA only.
+  std::unique_ptr<DeviceTransport> device_transport;
+  std::unique_ptr<HostStream> checker;  // Compares the signatures of the device's calls.
+
+  std::mutex submit_mutex;              // Held to change what follows, and device_transport.
+  std::atomic<std::uint64_t> calls{0};  // Refused ones too.
+  std::atomic<std::uint64_t> tickets{0};
+  std::atomic<bool> closed{false};
+  Traffic traffic;
+};
+
+}  // namespace sw

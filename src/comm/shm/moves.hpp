@@ -1,0 +1,38 @@
+// Every collective as one or two moves, in which each rank only reads what its peers offer.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "comm/collective.hpp"
+
+namespace sw::shm {
+
+struct Move {
+  enum class Kind {
+    gather,      // Each rank offers its part, and copies every part.
+    scatter,     // Each rank offers all parts, and reduces its own.
+    everywhere,  // Each rank offers one part, and reduces all of it.
+  };
+
+  Kind kind;
+  const Collective* collective;
+  const std::byte* offer;
+  std::byte* result;
+  std::size_t element;  // In bytes. The rest are in elements.
+  std::size_t longest;  // Of the parts.
+  std::size_t own_offset;
+  std::size_t offered;
+
+  [[nodiscard]] std::size_t part(int rank) const;
+};
+
+// The moves of `late` need the results of `early`. The vectors are reused, to spare allocations.
+struct Plan {
+  std::vector<Move> early;
+  std::vector<Move> late;
+
+  void make(std::span<const Collective> group, int rank, int size);
+};
+
+}  // namespace sw::shm

@@ -1,0 +1,184 @@
+#include "comm/shm/rounds.hpp"
+
+#include <algorithm>
+
+#include "comm/traffic.hpp"
+
+#if defined(__has_feature)
+#if __has_feature(thread_sanitizer)
+#define SHARDWIRE_TSAN
+#endif
+#endif
+#if defined(__SANITIZE_THREAD__) || defined(SHARDWIRE_TSAN)
+#include <sanitizer/tsan_interface.h>
+#endif
+
+namespace sw::shm {
+namespace {
+
+// Ranks that are threads map the board at different addresses, so ThreadSanitizer has to be told
+// that they meet.
+#if defined(__SANITIZE_THREAD__) || defined(SHARDWIRE_TSAN)
+void* meeting_point() {
+  static char point = 0;
+  return &point;
+}
+void finish_reading() { __tsan_release(meeting_point()); }
+void start_reading() { __tsan_acquire(meeting_point()); }
+#else
+void finish_reading() { std::atomic_thread_fence(std::memory_order_acquire); }
+void start_reading() {}
+#endif
+
+// Seconds into a wait at which a rank stops spinning, and at which it stops yielding and sleeps.
+struct Stamina {
+  double spin;
+  double yield;
+};
+// The caller has nothing else to do, and waking takes tens of microseconds.
+constexpr Stamina kOwnCore{20e-6, 500e-6};
+// Yielding to compute would cost a whole time slice, while a sleeper is let in when it wakes.
+constexpr Stamina kBesideCompute{10e-6, 0};
+// The rank that is awaited may need this very core.
+constexpr Stamina kCrowded{0, 50e-6};
+
+constexpr int kSpinsPerClockReading = 16;
+// A longer gap means that this rank was suspended too, which is no fault of its peers.
+constexpr double kLongestNap = 1;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+bool is_crowded(const Board& board, int ranks) {
+  cpu_set_t all;
+  CPU_ZERO(&all);
+  for (int rank = 0; rank < ranks; ++rank) CPU_OR(&all, &all, &board.seat(rank).cpus);
+  return CPU_COUNT(&all) < ranks;
+}
+
+}  // namespace
+
+Rounds::Rounds(const Board& board, const Presence& presence, Health& health)
+    : board_(board),
+      presence_(presence),
+      health_(health),
+      rank_(health.roster().rank),
+      size_(health.roster().size()),
+      crowded_(is_crowded(board, size_)) {}
+
+void Rounds::meet(const Call& call, bool first) {
+  // A peer that has failed returns early, and may have reused the memory that was just read.
+  finish_reading();
+  if (presence_.any_failed()) check_failure();
+
+  Slot& mine = slot_of(rank_);
+  if (first) mine.signature.assign(call.signature);
+  // This store and the loads that follow are sequentially consistent, as are a sleeper's. So the
+  // last rank to arrive sees all the others, and sees a sleeper unless that sleeper sees it.
+  mine.round = round_;
+  awaited_ = 0;
+  if (all_arrived()) {
+    Notices& notices = board_.notices();
+    if (notices.someone_sleeps != 0 && notices.someone_sleeps.exchange(0) != 0) ring(notices.bell);
+  } else if (!spin(call.background)) {
+    sleep(call, first);
+  }
+  start_reading();
+  bump(rounds_);
+  for (int rank = 0; first && rank < size_; ++rank) compare(call, rank);
+}
+
+bool Rounds::all_arrived() {
+  while (awaited_ < size_ && (awaited_ == rank_ || arrived(awaited_))) ++awaited_;
+  return awaited_ == size_;
+}
+
+bool Rounds::spin(bool background) {
+  const Stamina own = crowded_ ? kCrowded : kOwnCore;
+  const Stamina stamina = background ? Stamina{std::min(own.spin, kBesideCompute.spin), 0} : own;
+  const auto spin_once = [this] {
+    for (int i = 0; i < kSpinsPerClockReading; ++i) {
+      relax();
+      if (all_arrived()) return true;
+    }
+    return false;
+  };
+  if (!crowded_ && spin_once()) return true;
+  const Deadline clock(0);
+  while (clock.elapsed() < stamina.spin) {
+    if (spin_once()) return true;
+  }
+  while (clock.elapsed() < stamina.yield) {
+    sched_yield();
+    if (all_arrived()) return true;
+  }
+  return false;
+}
+
+void Rounds::sleep(const Call& call, bool first) {
+  bump(sleeps_);
+  Notices& notices = board_.notices();
+  for (double waited = 0;;) {
+    const Deadline nap(0);
+    const std::uint32_t seen = notices.bell;
+    if (all_arrived()) return;
+    notices.someone_sleeps = 1;
+    const std::vector<int> absent = find_absent(call, first);
+    if (absent.empty()) return;
+    check_failure();
+    if (waited >= health_.patience().timeout) throw health_.timeout_error(absent, call.signature);
+    sleep_on(notices.bell, seen, kPollInterval);
+    waited += std::min(nap.elapsed(), kLongestNap);
+  }
+}
+
+void Rounds::compare(const Call& call, int rank) const {
+  const Signature& theirs = slot_of(rank).signature;
+  if (rank == rank_ || theirs.matches(call.signature)) return;
+  throw mismatch_error(rank_, call.signature, rank,
+                       presence_.refusal_of(rank, call.signature.number).value_or(theirs),
+                       call.advice);
+}
+
+std::vector<int> Rounds::find_absent(const Call& call, bool first) const {
+  std::vector<int> absent;
+  for (int rank = 0; rank < size_; ++rank) {
+    // A rank may arrive and then leave, so its fate counts only if it is absent afterwards.
+    const Fate fate = arrived(rank) ? Fate::present : presence_.fate_of(rank);
+    if (arrived(rank)) {
+      if (first) compare(call, rank);
+      continue;
+    }
+    if (const auto refusal = presence_.refusal_of(rank, call.signature.number)) {
+      throw mismatch_error(rank_, call.signature, rank, *refusal, nullptr);
+    }
+    if (fate != Fate::present) {
+      check_failure();  // It may have said why.
+      throw health_.peer_error(rank, fate == Fate::died ? "exited" : "left the job",
+                               &call.signature);
+    }
+    absent.push_back(rank);
+  }
+  return absent;
+}
+
+void Rounds::check_failure() const {
+  presence_.adopt_failure();
+  health_.check();
+  // Another thread of this rank has told the peers, and is about to record the reason here.
+  if (presence_.any_failed()) {
+    presence_.adopt_failure();
+    fail(SW_ERROR_ABORTED, "aborted");
+  }
+}
+
+Counters Rounds::counters() const {
+  return {counter("shm_rounds", rounds_.load()), counter("shm_sleeps", sleeps_.load())};
+}
+
+}  // namespace sw::shm
