@@ -44,7 +44,7 @@ Collective parse(const Arguments& given, const Communicator& comm) {
       collective.counts.push_back(sw::api::to_size(count, "an entry of counts"));
     }
   }
-  sw::check_collective(collective, comm.rank(), comm.size());
+  sw::check_collective(collective, comm.rank(), comm.size(), comm.device());
   return collective;
 }
 

@@ -53,12 +53,14 @@ void check_size(const Collective& collective, int size) {
           name_of(collective.kind), " overflows the limit of 2^56 bytes");
 }
 
-void check_buffer(const Extent& extent, std::size_t alignment, const char* name) {
+void check_buffer(const void* data, const Extent& extent, std::size_t alignment, Device& device,
+                  const char* name) {
   if (extent.empty()) return;
   require(extent.begin != 0, name, " is null");
   require(extent.begin < extent.end, name, " runs past the end of the address space");
   require((extent.begin & (alignment - 1)) == 0, name, " is not aligned to its elements of ",
           alignment, " bytes");
+  device.require_reachable(data, name);
 }
 
 const char* in_place_rule(CollectiveKind kind) {
@@ -69,7 +71,7 @@ const char* in_place_rule(CollectiveKind kind) {
 
 }  // namespace
 
-void check_collective(const Collective& collective, int rank, int size) {
+void check_collective(const Collective& collective, int rank, int size, Device& device) {
   const CollectiveKind kind = collective.kind;
   if (kind == CollectiveKind::barrier) return;
   if (kind == CollectiveKind::broadcast) {
@@ -84,8 +86,8 @@ void check_collective(const Collective& collective, int rank, int size) {
 
   const auto [send, recv, in_place] = footprint_of(collective, rank, size);
   const std::size_t alignment = reduces ? size_of(collective.type) : 1;
-  check_buffer(send, alignment, "send");
-  check_buffer(recv, alignment, "recv");
+  check_buffer(collective.send, send, alignment, device, "send");
+  check_buffer(collective.recv, recv, alignment, device, "recv");
   if (!in_place && std::max(send.begin, recv.begin) < std::min(send.end, recv.end)) {
     fail(SW_ERROR_ARGUMENT, "send and recv overlap; ", name_of(kind), " is in place only when ",
          in_place_rule(kind));
@@ -105,7 +107,7 @@ void check_independent(std::span<const Collective> group, int rank, int size) {
       if (extent.begin < extent.end) uses.push_back({extent, member, writes});
     };
     add(recv, true);
-    // What is read in place counts as written, so that no member's uses overlap each other.
+    // In place, only the rest of `send` is added, so that no member's uses overlap each other.
     Extent before = send;
     Extent after = send;
     before.end = in_place ? recv.begin : send.end;

@@ -247,7 +247,9 @@ sw_comm_info Communicator::info() const {
 }
 
 Counters Communicator::counters() const {
-  Counters all{counter("calls", state_->calls.load())};
+  Counters all{counter("calls", state_->calls.load()),
+               counter("pinned_bytes", device().ledger()->pinned().in_use()),
+               counter("pageable_bytes", device().ledger()->pageable().in_use())};
   const auto append = [&all](const Counters& more) {
     all.insert(all.end(), more.begin(), more.end());
   };

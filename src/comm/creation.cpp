@@ -3,6 +3,7 @@
 #include <cstring>
 #include <optional>
 
+#include "base/config.hpp"
 #include "comm/communicator_state.hpp"
 #include "comm/launcher.hpp"
 #include "device/workers.hpp"

@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "base/error.hpp"
+#include "base/thread.hpp"
 
 namespace sw::local {
 namespace {
@@ -88,7 +89,7 @@ class FileServer {
  public:
   FileServer(const std::string& name, int file) : listener_(listen_on(name)), file_(file) {
     if (!listener_) fail(SW_ERROR_SYSTEM, "the socket ", name, " is taken");
-    thread_ = std::thread([this] { serve(); });
+    thread_ = start_thread("sw-handover", [this] { serve(); });
   }
   FileServer(const FileServer&) = delete;
   FileServer& operator=(const FileServer&) = delete;

@@ -1,8 +1,8 @@
 #include "comm/shm/presence.hpp"
 
 #include <cerrno>
-#include <csignal>
-#include <cstring>
+
+#include "base/thread.hpp"
 
 namespace sw::shm {
 
@@ -17,9 +17,9 @@ Presence::Presence(const Board& board, Health& health)
   if (errno != 0) fail_errno("can't make a robust mutex");
   sched_getaffinity(0, sizeof seat_.cpus, &seat_.cpus);
 
-  std::promise<void> seated;
-  const std::future<void> ready = seated.get_future();
-  keeper_ = std::thread([this, seated = std::move(seated)]() mutable { keep(seated); });
+  const auto seated = std::make_shared<std::promise<void>>();
+  const std::future<void> ready = seated->get_future();
+  keeper_ = start_thread("sw-keeper", [this, seated] { keep(*seated); });
   ready.wait();
 }
 
@@ -32,10 +32,6 @@ Presence::~Presence() {
 }
 
 void Presence::keep(std::promise<void>& seated) noexcept {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  pthread_setname_np(pthread_self(), "sw-keeper");
   pthread_mutex_lock(&seat_.life);
   seated.set_value();
   for (std::uint32_t seen = seat_.keeper_bell; !leaving_; seen = seat_.keeper_bell) {
