@@ -1,5 +1,6 @@
 find_package(nlohmann_json 3.9 REQUIRED)
 pkg_check_modules(HWY REQUIRED IMPORTED_TARGET GLOBAL libhwy)
+pkg_check_modules(SODIUM REQUIRED IMPORTED_TARGET GLOBAL libsodium)
 
 # The modules in cmake/ add the sources of the optional parts.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp ../kernels/cpu/*.cpp)
@@ -10,7 +11,7 @@ add_library(shardwire_core STATIC ${sources})
 target_include_directories(
   shardwire_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src
                         ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}/generated)
-target_link_libraries(shardwire_core PUBLIC Threads::Threads PkgConfig::HWY
+target_link_libraries(shardwire_core PUBLIC Threads::Threads PkgConfig::HWY PkgConfig::SODIUM
                                             nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 # What the archive needs on real hardware, and a simulator replaces: the CUDA runtime and kernels.

@@ -51,6 +51,7 @@ Settings Settings::from_environment() {
   settings.transport = read_choice<TransportChoice>("SHARDWIRE_TRANSPORT", kTransports);
   settings.address = environment("SHARDWIRE_ADDR");
   settings.token = environment("SHARDWIRE_TOKEN");
+  settings.interface = environment("SHARDWIRE_INTERFACE");
   settings.timeout = read_seconds("SHARDWIRE_TIMEOUT", settings.timeout);
   settings.log = read_choice<LogLevel>("SHARDWIRE_LOG", kLogLevels);
   settings.trace = environment("SHARDWIRE_TRACE");

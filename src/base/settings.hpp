@@ -16,6 +16,8 @@ struct Settings {
   std::string address;
   // SHARDWIRE_TOKEN: the secret that admits a rank at that address. It is never printed.
   std::string token;
+  // SHARDWIRE_INTERFACE: the network interface for a job on several machines.
+  std::string interface;
   // SHARDWIRE_TIMEOUT: seconds to wait for a rank that is alive but absent, above 0 and up to 1e9.
   double timeout = 600;
   // SHARDWIRE_LOG: off, warn, info or debug. Lines go to standard error.

@@ -242,8 +242,4 @@ std::unique_ptr<Bootstrap> meet_on_this_machine(const JobOptions& job) {
   return std::make_unique<Star>(job);
 }
 
-[[gnu::weak]] std::unique_ptr<Bootstrap> meet_at_address(const JobOptions& /*job*/) {
-  fail(SW_ERROR_UNAVAILABLE, "this build can't meet at an address");
-}
-
 }  // namespace sw

@@ -1,0 +1,102 @@
+// News of a running job that must travel whether or not a rank is in a call.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "comm/health.hpp"
+#include "comm/net/door.hpp"
+#include "comm/net/wakeup.hpp"
+
+namespace sw::net {
+
+// A thread on each rank that sleeps on its link to rank 0, where the news is passed on. Failures go
+// to Health. A departure fails nothing by itself, because the rank may have made its last call.
+// Every function may be called from any thread.
+class Liveness {
+ public:
+  struct Death {
+    int rank;
+    Link::State state;
+    Deadline since{0};
+  };
+  struct Refusal {
+    int rank;
+    Signature signature;
+  };
+
+  // `links` are a Star's. `door`, if any, is served until the first rank departs.
+  Liveness(Health& health, std::vector<Link> links, std::shared_ptr<Door> door);
+  Liveness(const Liveness&) = delete;
+  Liveness& operator=(const Liveness&) = delete;
+  // Tells the others that this rank has left.
+  ~Liveness();
+
+  // A failure that came after its rank had ended this rank's current call is held back until
+  // end_call(), because the call can still succeed.
+  void enter_call(std::uint64_t number);
+  void end_call();
+  [[nodiscard]] std::optional<Error> held_failure() const;
+
+  // The first rank that went without leaving.
+  [[nodiscard]] std::optional<Death> death() const;
+  // A rank that left without making call `number`.
+  [[nodiscard]] std::optional<int> left_before(std::uint64_t number) const;
+  [[nodiscard]] std::optional<Refusal> refusal_of(std::uint64_t number) const;
+
+  void announce_refusal(const Signature& refusal);
+  // Poisons the other ranks.
+  void spread(const Error& error);
+  // These two poison every rank, this one included, once rank 0 has dealt with them. They return
+  // false if it is gone.
+  bool complain(const Error& error);
+  // Rank 0 calls the roll, to name the ranks that are not in `call`.
+  bool report_overdue(const Signature& call);
+
+ private:
+  struct RollCall {
+    Signature call;
+    Deadline deadline;
+    std::vector<std::optional<std::uint64_t>> entered;
+  };
+  struct Leaver {
+    int rank;
+    std::uint64_t last_call;
+  };
+
+  void watch() noexcept;
+  void read_link(int rank);
+  bool report(const Frame& frame);
+  void handle(int from, const Frame& frame);
+  void handle_failure(int from, const Frame& frame);
+  void handle_departure(int from, const Frame& frame);
+  void handle_refusal(const Frame& frame);
+  void start_roll_call(const Signature& call);
+  void end_roll_call();
+  void pass_on(const Frame& frame, int excepted = 0);
+
+  Health& health_;
+  const int rank_;
+  Wakeup wakeup_;
+
+  mutable std::mutex mutex_;
+  std::vector<Link> links_;  // By rank.
+  std::shared_ptr<Door> door_;
+  std::uint64_t entered_ = 0;
+  std::uint64_t ended_ = 0;
+  std::optional<Error> held_failure_;
+  std::optional<Death> death_;
+  std::optional<Leaver> leaver_;  // The one that made the fewest calls.
+  std::map<std::uint64_t, Refusal> refusals_;
+  std::optional<RollCall> roll_call_;
+  bool failed_ = false;
+  bool stopping_ = false;
+
+  std::thread thread_;
+};
+
+// How long rank 0 waits for answers to a roll call.
+inline constexpr double kRollCallSeconds = 1;
+
+}  // namespace sw::net

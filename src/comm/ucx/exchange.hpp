@@ -1,0 +1,38 @@
+#pragma once
+
+#include "comm/health.hpp"
+#include "comm/net/liveness.hpp"
+#include "comm/ucx/worker.hpp"
+
+namespace sw::ucx {
+
+// The transfers of one call. Its waits turn whatever stops them into an error that names the cause.
+class Exchange {
+ public:
+  Exchange(Worker& worker, net::Liveness& liveness, Health& health, const Call& call);
+
+  [[nodiscard]] int rank() const { return health_.roster().rank; }
+  [[nodiscard]] int size() const { return health_.roster().size(); }
+  [[nodiscard]] const Call& call() const { return call_; }
+  [[nodiscard]] Worker& worker() const { return worker_; }
+
+  void wait(Ticket ticket);
+  // Fails unless `peer` has made the same call.
+  void compare(int peer, const Signature& theirs);
+  // Every rank is in the call. From here on the timeout counts only time in which nothing moves.
+  void all_arrived() { arrived_ = true; }
+
+ private:
+  void explain_stall(double seconds);
+  void check_refusal(std::uint64_t number, int caller, const Signature& made);
+  [[noreturn]] void await_verdict(bool asked, const Error& otherwise);
+
+  Worker& worker_;
+  net::Liveness& liveness_;
+  Health& health_;
+  const Call& call_;
+  Deadline arrival_;
+  bool arrived_ = false;
+};
+
+}  // namespace sw::ucx

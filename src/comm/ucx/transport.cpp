@@ -1,0 +1,160 @@
+#include "comm/transport.hpp"
+
+#include <algorithm>
+
+#include "base/log.hpp"
+#include "base/settings.hpp"
+#include "comm/net/interfaces.hpp"
+#include "comm/net/star.hpp"
+#include "comm/ucx/algorithms.hpp"
+
+namespace sw::ucx {
+namespace {
+
+// All ranks are known to be running when they link up, so a long wait means a blocked port.
+constexpr double kLinkUpSeconds = 30;
+// How long a rank that leaves waits for peers to take what it has sent them.
+constexpr double kFlushSeconds = 2;
+
+// What a rank tells the others about itself.
+struct Card {
+  std::string failure;  // Why it can't take part, if it can't.
+  net::Key public_key{};
+  std::string worker_address;
+  std::string door_address;  // Only rank 0's.
+};
+
+std::vector<Card> swap_cards(Bootstrap& bootstrap, const Roster& roster, const Card& mine) {
+  net::FieldWriter written;
+  written.text(mine.failure).text(std::string(mine.public_key.begin(), mine.public_key.end()));
+  written.text(mine.worker_address).text(mine.door_address);
+
+  std::vector<Card> cards;
+  for (const std::string& text : gather_texts(bootstrap, roster.size(), written.bytes())) {
+    net::FieldReader fields(text);
+    if (const std::string_view failure = fields.text(); !failure.empty()) {
+      const Error error = net::read_error(failure);
+      fail(error.status(), roster.describe(static_cast<int>(cards.size())), ": ", error.what());
+    }
+    Card& card = cards.emplace_back();
+    std::ranges::copy(fields.text().substr(0, card.public_key.size()), card.public_key.begin());
+    card.worker_address = fields.text();
+    card.door_address = fields.text();
+  }
+  return cards;
+}
+
+class UcxTransport final : public HostTransport {
+ public:
+  UcxTransport(const TransportContext& context, Bootstrap& bootstrap)
+      : health_(context.health),
+        device_(context.device),
+        agreement_(health_.roster().size()),
+        pipeline_(health_.roster().size()) {
+    const Roster& roster = health_.roster();
+    const net::Introduction self = net::introduce(roster.rank, roster.size(), {});
+    const net::KeyPair keys;
+    std::vector<Card> cards;
+    const auto key_of = [&](int rank) {
+      return keys.shared_with(cards[rank < roster.size() ? rank : 0].public_key);
+    };
+
+    Card mine{{}, keys.public_key(), {}, {}};
+    std::shared_ptr<net::Door> door;
+    try {
+      const net::Interface interface = net::choose_interface(Settings::from_environment().interface,
+                                                             roster.local_size() == roster.size());
+      mine.worker_address = worker_.emplace(roster.rank, interface.name).address();
+      log_info("rank ", roster.rank, " uses UCX ", library().ucp_get_version_string(), " on ",
+               interface.name, " (", interface.address, ")");
+      if (roster.rank == 0) {
+        door = std::make_shared<net::Door>(net::resolve({interface.address, 0})[0], self, key_of);
+        mine.door_address = door->address().text();
+      }
+    } catch (const Error& error) {
+      mine.failure = net::write_error(error);
+    }
+    cards = swap_cards(bootstrap, roster, mine);
+
+    const Patience patience{std::min(health_.patience().timeout, kLinkUpSeconds),
+                            health_.patience().cancel};
+    net::Star star =
+        door ? net::Star(std::move(door), patience)
+             : net::Star({.addresses = net::resolve(net::parse_address(cards[0].door_address)),
+                          .patience = patience,
+                          .door_is_open = true,
+                          .advice = "if it is running, set SHARDWIRE_INTERFACE there to one that "
+                                    "all machines reach, with no firewall on it"},
+                         self, key_of(0));
+    liveness_.emplace(health_, star.take_links(), bootstrap.door());
+
+    std::vector<std::string> addresses;
+    addresses.reserve(cards.size());
+    for (Card& card : cards) addresses.push_back(std::move(card.worker_address));
+    worker_->start(std::move(addresses));
+  }
+
+  UcxTransport(const UcxTransport&) = delete;
+  UcxTransport& operator=(const UcxTransport&) = delete;
+  ~UcxTransport() override {
+    const auto lock = worker_->lock();
+    if (!health_.poisoned()) worker_->flush(kFlushSeconds);
+  }
+
+  [[nodiscard]] const char* name() const override { return "ucx"; }
+
+  void run(const Call& call) override {
+    const auto lock = worker_->lock();
+    try {
+      Exchange exchange(*worker_, *liveness_, health_, call);
+      if (!agreement_.run(exchange, device_.workers())) {
+        for (const Collective& collective : call.group) {
+          pipeline_.run(exchange, device_.workers(), collective);
+        }
+      }
+      liveness_->end_call();
+    } catch (...) {
+      // Peers must hear the cause before they see the connections break.
+      health_.poison(current_error());
+      worker_->close();
+      throw;
+    }
+  }
+
+  void announce_refusal(const Signature& refusal) noexcept override {
+    liveness_->announce_refusal(refusal);
+  }
+
+  void spread(const Error& error) noexcept override { liveness_->spread(error); }
+
+  void probe() noexcept override {
+    if (const auto death = liveness_->death()) {
+      health_.poison(health_.peer_error(death->rank, fate_of(death->state), nullptr));
+    }
+  }
+
+  [[nodiscard]] Counters counters() const override {
+    return {counter("connections", worker_->connections()),
+            counter("scratch_bytes", agreement_.scratch_bytes() + pipeline_.scratch_bytes())};
+  }
+
+ private:
+  Health& health_;
+  Device& device_;
+  Agreement agreement_;
+  Pipeline pipeline_;
+  std::optional<Worker> worker_;
+  std::optional<net::Liveness> liveness_;  // Last, so that its goodbye precedes the worker's end.
+};
+
+}  // namespace
+}  // namespace sw::ucx
+
+namespace sw {
+
+std::unique_ptr<HostTransport> make_ucx_transport(const TransportContext& context,
+                                                  Bootstrap& bootstrap) {
+  return std::make_unique<ucx::UcxTransport>(context, bootstrap);
+}
+
+}  // namespace sw
