@@ -1,0 +1,78 @@
+#include <nlohmann/json.hpp>
+
+#include "api/boundary.hpp"
+#include "base/config.hpp"
+#include "device/limits.hpp"
+#include "device/topology.hpp"
+#include "kernels/cpu/kernels.hpp"
+
+#ifdef SHARDWIRE_WITH_CUDA
+#include "device/cuda/cuda_device.hpp"
+#endif
+
+namespace sw::api {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+const std::string& version() {
+  static const std::string kVersion =
+      cat(SW_VERSION_MAJOR, ".", SW_VERSION_MINOR, ".", SW_VERSION_PATCH);
+  return kVersion;
+}
+
+Json built(const std::string& why_unavailable) {
+  Json part{{"built", true}, {"available", why_unavailable.empty()}};
+  if (!why_unavailable.empty()) part["reason"] = why_unavailable;
+  return part;
+}
+
+Json not_built(const char* dependency) {
+  return {{"built", false}, {"available", false}, {"reason", cat("built without ", dependency)}};
+}
+
+Json backends() {
+  Json parts{{"shm", built("")},
+             {"cuda", not_built("the CUDA Toolkit")},
+             {"ucx", not_built("UCX")},
+             {"hwloc", not_built("hwloc")}};
+#ifdef SHARDWIRE_WITH_CUDA
+  parts["cuda"] = built(cuda_unavailable_reason());
+#endif
+#ifdef SHARDWIRE_WITH_UCX
+  parts["ucx"] = built("");
+#endif
+#ifdef SHARDWIRE_WITH_HWLOC
+  parts["hwloc"] = built("");
+#endif
+  return parts;
+}
+
+Json topology() {
+  const Machine& machine = Machine::current();
+  return {{"packages", machine.packages},
+          {"numa_nodes", std::max<std::size_t>(machine.nodes.size(), 1)},
+          {"cores", machine.cores.size()},
+          {"allowed_cpus", affinity_of(0).size()},
+          {"free_memory_bytes", free_memory_bytes()}};
+}
+
+const std::string& description() {
+  static const std::string kText = Json{
+      {"version", version()},
+      {"backends", backends()},
+      {"vector_target", cpu::target_name()},
+      {"topology", topology()}}.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return kText;
+}
+
+}  // namespace
+}  // namespace sw::api
+
+sw_status sw_version(const char** version) {
+  return sw::api::guard([&] { sw::api::output(version, "version") = sw::api::version().c_str(); });
+}
+
+sw_status sw_describe(const char** json) {
+  return sw::api::guard([&] { sw::api::output(json, "json") = sw::api::description().c_str(); });
+}
