@@ -1,0 +1,284 @@
+#include "checkpoint/manifest.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <limits>
+#include <unordered_set>
+
+#include "checkpoint/checksum.hpp"
+#include "checkpoint/file.hpp"
+#include "checkpoint/json.hpp"
+
+namespace sw::checkpoint {
+namespace {
+
+constexpr std::string_view kSealBegin = R"("checksum": ")";
+constexpr std::string_view kSealEnd = "\"}\n";
+// A manifest that fails its checksum is parsed only to name the cause, and only up to this size.
+constexpr std::size_t kMaxDiagnosedBytes = std::size_t{1} << 20;
+constexpr std::size_t kMinChunkBytes = 8;
+constexpr std::size_t kMaxChunkBytes = std::size_t{16} << 20;
+constexpr std::size_t kMaxCount = std::numeric_limits<std::int64_t>::max();
+constexpr std::size_t kMaxScalerCount = std::numeric_limits<std::int32_t>::max();
+
+// In the order of Field, and of sw_algorithm.
+constexpr std::array kFieldNames{"weights", "master", "moment1", "moment2"};
+constexpr std::array<std::string_view, 4> kAlgorithmNames{"adamw", "adam", "sgd", "sgd_momentum"};
+
+constexpr std::array kGroupNumbers{
+    std::pair{"lr", &sw_group_settings::lr},
+    std::pair{"weight_decay", &sw_group_settings::weight_decay},
+    std::pair{"beta1", &sw_group_settings::beta1},
+    std::pair{"beta2", &sw_group_settings::beta2},
+    std::pair{"eps", &sw_group_settings::eps},
+    std::pair{"momentum", &sw_group_settings::momentum},
+    std::pair{"dampening", &sw_group_settings::dampening},
+};
+
+const char* truth(bool value) { return value ? "true" : "false"; }
+
+// An array with an item on each line.
+template <class Items, class Write>
+std::string lines(const Items& items, const Write& write) {
+  return items.empty() ? "[]" : cat("[\n  ", joined(items, ",\n  ", write), "]");
+}
+
+std::string encode_file(const FileRecord& file) {
+  return cat(R"({"name": )", to_json(file.name), R"(, "bytes": )", file.bytes,
+             R"(, "header_checksum": )", to_json(file.header_checksum), "}");
+}
+
+std::string encode_group(const sw_group_settings& group) {
+  std::string text = "{";
+  for (const auto& [key, member] : kGroupNumbers) {
+    text += cat("\"", key, "\": ", to_json(group.*member), ", ");
+  }
+  return cat(text, R"("nesterov": )", truth(group.nesterov != 0), R"(, "maximize": )",
+             truth(group.maximize != 0), "}");
+}
+
+std::string encode_optimizer(const OptimizerRecord& optimizer) {
+  const LossScaleRecord& scale = optimizer.loss_scale;
+  return cat(R"({"algorithm": )", to_json(algorithm_name(optimizer.algorithm)),
+             R"(, "loss_scale": {"dynamic": )", truth(scale.dynamic), R"(, "scale": )",
+             to_json(scale.scale), R"(, "clean_steps": )", scale.clean_steps, R"(, "overflows": )",
+             scale.overflows, R"(}, "groups": )", lines(optimizer.groups, encode_group), "}");
+}
+
+std::string encode_range(const RangeRecord& range) {
+  return cat(R"({"rank": )", range.rank, R"(, "begin": )", range.begin, R"(, "count": )",
+             range.count, "}");
+}
+
+std::string encode_tensor(const TensorRecord& tensor) {
+  const auto name = [](const std::string& text) { return to_json(text); };
+  const std::string state =
+      tensor.group ? cat(R"(, "group": )", *tensor.group, R"(, "steps": )", tensor.steps) : "";
+  return cat(R"({"name": )", name(tensor.name), R"(, "aliases": [)",
+             joined(tensor.aliases, ", ", name), "], ", tensor.type.json_members(), state,
+             R"(, "ranges": [)", joined(tensor.ranges, ", ", encode_range), "]}");
+}
+
+std::string encode_buffer(const BufferRecord& buffer) {
+  return cat(R"({"name": )", to_json(buffer.name), ", ", buffer.type.json_members(), "}");
+}
+
+FileRecord decode_file(const Json& object) {
+  const std::string& name = object["name"].text();
+  if (name.empty() || name == "." || name == ".." || name.find('/') != std::string::npos ||
+      name.find('\0') != std::string::npos) {
+    object.reject(cat("names ", quote(name), ", which is outside the checkpoint's folder"));
+  }
+  return {name, object["bytes"].count(kMaxCount), object["header_checksum"].text()};
+}
+
+sw_group_settings decode_group(const Json& object) {
+  sw_group_settings group{};
+  group.size = sizeof group;
+  for (const auto& [key, member] : kGroupNumbers) group.*member = object[key].number();
+  group.nesterov = object["nesterov"].flag() ? 1 : 0;
+  group.maximize = object["maximize"].flag() ? 1 : 0;
+  return group;
+}
+
+OptimizerRecord decode_optimizer(const Json& object) {
+  OptimizerRecord optimizer;
+  const std::string& name = object["algorithm"].text();
+  const auto* found = std::find(kAlgorithmNames.begin(), kAlgorithmNames.end(), name);
+  if (found == kAlgorithmNames.end()) object.reject(cat("has the unknown algorithm ", quote(name)));
+  optimizer.algorithm = static_cast<sw_algorithm>(found - kAlgorithmNames.begin());
+  object["groups"].for_items([&](const Json& it) { optimizer.groups.push_back(decode_group(it)); });
+  const Json scale = object["loss_scale"];
+  optimizer.loss_scale = {scale["dynamic"].flag(), scale["scale"].number(),
+                          scale["clean_steps"].count(kMaxScalerCount),
+                          scale["overflows"].count(kMaxScalerCount)};
+  if (optimizer.loss_scale.scale <= 0) scale.reject("is not positive");
+  return optimizer;
+}
+
+void decode_ranges(const Json& list, std::size_t files, TensorRecord& tensor) {
+  const std::size_t total = tensor.type.count();
+  std::size_t end = 0;
+  std::unordered_set<std::size_t> ranks;
+  list.for_items([&](const Json& object) {
+    const RangeRecord range{object["rank"].count(files - 1), object["begin"].count(total),
+                            object["count"].count(total)};
+    const char* fault = nullptr;
+    if (range.count == 0) fault = "is empty";
+    if (!ranks.insert(range.rank).second) fault = "repeats a rank";
+    if (range.begin + range.count > total) fault = "passes the end";
+    if (range.begin > end) fault = "leaves a gap";
+    if (range.begin < end) fault = "overlaps the range before it";
+    if (fault != nullptr) object.reject(cat(fault, ", in ", quote(tensor.name)));
+    end += range.count;
+    tensor.ranges.push_back(range);
+  });
+  if (end != total) {
+    list.reject(cat("cover ", end, " of the ", total, " elements of ", quote(tensor.name)));
+  }
+}
+
+TensorRecord decode_tensor(const Json& object, const Manifest& manifest) {
+  TensorRecord tensor;
+  tensor.name = object["name"].text();
+  object["aliases"].for_items([&](const Json& alias) { tensor.aliases.push_back(alias.text()); });
+  tensor.type = ArrayType::from_json(object);
+  if (object.has("group")) {
+    tensor.group = object["group"].count(kMaxCount);
+    tensor.steps = object["steps"].count(kMaxCount / 2);  // Room to go on counting.
+    if (!manifest.optimizer || *tensor.group >= manifest.optimizer->groups.size()) {
+      object.reject("is in a group that does not exist");
+    }
+    const std::optional<DType> dtype = tensor.type.element.dtype;
+    if (!dtype || !is_trainable(*dtype)) object.reject("has a group, but no type that is trained");
+  }
+  decode_ranges(object["ranges"], manifest.files.size(), tensor);
+  return tensor;
+}
+
+void check_version(const Json& root, const std::string& source, bool sealed) {
+  if (!root.has("format") || root["format"].text() != kFormatName) {
+    refuse(source, " is not the manifest of a Shardwire checkpoint");
+  }
+  const std::size_t version = root["version"].count(kMaxCount);
+  if (version != kFormatVersion) {
+    refuse(source, " has format version ", version, ", but this release reads version ",
+           kFormatVersion, "; it needs a newer Shardwire", sealed ? "" : ", or is damaged");
+  }
+}
+
+void check_totals(const Manifest& manifest, const std::string& source) {
+  std::unordered_set<std::string_view> names;
+  std::size_t elements = 0;
+  const auto add = [&](const std::string& name, const ArrayType& type) {
+    if (!names.insert(name).second) refuse(source, " lists ", quote(name), " twice");
+    elements += type.count();
+    // Far above any model, and low enough that no sum of bytes wraps.
+    if (elements > kMaxElements * 16) refuse(source, " lists more than 2^52 elements");
+  };
+  for (const TensorRecord& tensor : manifest.tensors) {
+    add(tensor.name, tensor.type);
+    for (const std::string& alias : tensor.aliases) add(alias, tensor.type);
+  }
+  for (const BufferRecord& buffer : manifest.buffers) add(buffer.name, buffer.type);
+}
+
+Manifest decode_body(const Json& root) {
+  Manifest manifest;
+  manifest.chunk_bytes = root["chunk_bytes"].count(kMaxChunkBytes);
+  if (manifest.chunk_bytes < kMinChunkBytes || !std::has_single_bit(manifest.chunk_bytes)) {
+    root["chunk_bytes"].reject("is not a power of two from 8 on");
+  }
+  root["files"].for_items([&](const Json& file) { manifest.files.push_back(decode_file(file)); });
+  if (manifest.files.empty()) root["files"].reject("is empty");
+  if (root.has("optimizer")) manifest.optimizer = decode_optimizer(root["optimizer"]);
+  root["tensors"].for_items(
+      [&](const Json& tensor) { manifest.tensors.push_back(decode_tensor(tensor, manifest)); });
+  root["buffers"].for_items([&](const Json& buffer) {
+    manifest.buffers.push_back({buffer["name"].text(), ArrayType::from_json(buffer)});
+  });
+  return manifest;
+}
+
+}  // namespace
+
+std::string key_of(Field field, const std::string& tensor) {
+  return cat(kFieldNames.at(static_cast<std::size_t>(field)), "/", tensor);
+}
+
+std::string buffer_key(const std::string& buffer) { return "buffer/" + buffer; }
+
+std::string_view algorithm_name(sw_algorithm algorithm) {
+  return kAlgorithmNames.at(static_cast<std::size_t>(algorithm));
+}
+
+ElementType TensorRecord::element_of(Field field) const {
+  return field == Field::weights ? type.element : element_type(DType::float32);
+}
+
+std::vector<Field> Manifest::fields_of(const TensorRecord& tensor) const {
+  std::vector<Field> fields{Field::weights};
+  if (!tensor.group || !optimizer) return fields;
+  if (tensor.has_master()) fields.push_back(Field::master);
+  if (optimizer->algorithm != SW_SGD) fields.push_back(Field::moment1);
+  if (optimizer->algorithm == SW_ADAMW || optimizer->algorithm == SW_ADAM) {
+    fields.push_back(Field::moment2);
+  }
+  return fields;
+}
+
+std::string Manifest::encode() const {
+  return seal(cat(R"({"format": ")", kFormatName, R"(", "version": )", kFormatVersion,
+                  R"(, "chunk_bytes": )", chunk_bytes, ",\n \"files\": ", lines(files, encode_file),
+                  optimizer ? ",\n \"optimizer\": " + encode_optimizer(*optimizer) : "",
+                  ",\n \"tensors\": ", lines(tensors, encode_tensor),
+                  ",\n \"buffers\": ", lines(buffers, encode_buffer), ",\n "));
+}
+
+Manifest Manifest::decode(std::string_view text, const std::string& path) {
+  const std::string source = cat("\"", path, "\"");
+  if (text.size() > kMaxJsonBytes) refuse(source, " passes the limit of 64 MiB");
+  const bool sealed = is_sealed(text);
+  if (sealed || text.size() <= kMaxDiagnosedBytes) {
+    const Json root = Json::parse(text, source);
+    check_version(root, source, sealed);
+    Manifest manifest = decode_body(root);
+    check_totals(manifest, source);
+    if (sealed) return manifest;
+  }
+  refuse(source, " is damaged, truncated or edited: it fails its checksum");
+}
+
+std::string read_manifest_text(const std::string& folder) {
+  const std::string path = join(folder, kManifestName);
+  if (kind_of(path) == PathKind::absent) {
+    const PathKind kind = kind_of(folder);
+    refuse("there is no checkpoint at \"", folder, "\": ",
+           kind == PathKind::folder   ? "the folder has no manifest.json, so no save to it finished"
+           : kind == PathKind::absent ? "it does not exist"
+                                      : "it is not a folder");
+  }
+  const File file = File::open(path);
+  const std::size_t size = file.size();
+  if (size > kMaxJsonBytes) {
+    refuse("\"", path, "\" is too large: it has ", format_bytes(size), ", above the limit of ",
+           format_bytes(kMaxJsonBytes));
+  }
+  return file.read(0, size);
+}
+
+std::string seal(std::string body) {
+  body += kSealBegin;
+  return cat(body, checksum(body), kSealEnd);
+}
+
+bool is_sealed(std::string_view text) {
+  const std::size_t tail = kChecksumDigits + kSealEnd.size();
+  if (text.size() < tail || !text.ends_with(kSealEnd)) return false;
+  const std::string_view covered = text.substr(0, text.size() - tail);
+  return covered.ends_with(kSealBegin) &&
+         text.substr(covered.size(), kChecksumDigits) == checksum(covered);
+}
+
+}  // namespace sw::checkpoint

@@ -1,0 +1,143 @@
+#include "checkpoint/rank_file.hpp"
+
+#include <algorithm>
+#include <memory>
+
+#include "checkpoint/checksum.hpp"
+#include "checkpoint/json.hpp"
+
+namespace sw::checkpoint {
+namespace {
+
+// Page-aligned, which the kernel's copies and the vector loads of the checksum both prefer.
+auto allocate_chunk(std::size_t bytes) {
+  constexpr std::align_val_t kAlignment{4096};
+  const auto free = [](std::byte* data) { ::operator delete(data, kAlignment); };
+  return std::unique_ptr<std::byte, decltype(free)>(
+      static_cast<std::byte*>(::operator new(bytes, kAlignment)), free);
+}
+
+// Passes each chunk to visit(offset, data, bytes), and returns their checksums.
+template <class Visit>
+std::string for_chunks(const Source& source, const Visit& visit) {
+  const std::size_t total = source.type.bytes();
+  const std::size_t width = source.type.element.bytes;
+  const auto chunk = allocate_chunk(std::min(kChunkBytes, total));
+  std::string checksums;
+  for (std::size_t offset = 0; offset < total; offset += kChunkBytes) {
+    const std::size_t bytes = std::min(kChunkBytes, total - offset);
+    source.read(offset / width, bytes / width, chunk.get());
+    checksums += checksum(chunk.get(), bytes);
+    visit(offset, chunk.get(), bytes);
+  }
+  return checksums;
+}
+
+std::size_t checksum_digits(const Entry& entry, std::size_t chunk_bytes) {
+  return ceil_div(entry.type.bytes(), chunk_bytes) * kChecksumDigits;
+}
+
+FileRecord fill(File& file, const std::string& name, std::span<const Source> sources) {
+  // The header is written last, but its size is known now: checksums have a fixed length.
+  Header header;
+  for (const Source& source : sources) {
+    const Entry& entry = header.entries.emplace_back(Entry{source.key, source.type});
+    header.metadata[entry.key].assign(checksum_digits(entry, kChunkBytes), '0');
+  }
+  const std::vector<std::size_t> order = header.place();
+  const std::size_t data_offset = header.encode().size();
+  for (const std::size_t index : order) {
+    const Entry& entry = header.entries[index];
+    header.metadata[entry.key] =
+        for_chunks(sources[index], [&](std::size_t offset, const void* data, std::size_t bytes) {
+          file.write(data_offset + entry.offset + offset, data, bytes);
+        });
+  }
+  const std::string encoded = header.encode();
+  file.write(0, encoded.data(), encoded.size());
+  file.sync();
+  return {name, data_offset + header.data_bytes(), checksum(encoded)};
+}
+
+}  // namespace
+
+std::string fingerprint(const Source& source) {
+  return checksum(for_chunks(source, [](std::size_t, const void*, std::size_t) {}));
+}
+
+FileRecord write_rank_file(const std::string& folder, const std::string& name,
+                           std::span<const Source> sources) {
+  File file = File::create(join(folder, name));
+  try {
+    return fill(file, name, sources);
+  } catch (...) {
+    try_remove(file.path());
+    throw;
+  }
+}
+
+RankFile::RankFile(const std::string& folder, const FileRecord& record, std::size_t chunk_bytes)
+    : path_(join(folder, record.name)), chunk_bytes_(chunk_bytes) {
+  const std::string source = cat("\"", path_, "\"");
+  const File file = File::open(path_);
+  const std::size_t size = file.size();
+  if (size != record.bytes) {
+    refuse(source, size < record.bytes ? " is truncated" : " is damaged", ": it has ", size,
+           " bytes, but ", record.bytes, " were saved");
+  }
+  const std::string encoded = Header::read(file);
+  if (checksum(encoded) != record.header_checksum) {
+    refuse(source, " is damaged: its header fails its checksum");
+  }
+  data_offset_ = encoded.size();
+  header_ = Header::decode(encoded, size, source);
+  for (const Entry& entry : header_.entries) {
+    if (header_.metadata[entry.key].size() != checksum_digits(entry, chunk_bytes)) {
+      refuse(source, " lacks the checksums of ", quote(entry.key));
+    }
+    indices_.emplace(entry.key, indices_.size());
+  }
+}
+
+const Entry* RankFile::find(const std::string& key) const {
+  const auto found = indices_.find(key);
+  return found == indices_.end() ? nullptr : &header_.entries[found->second];
+}
+
+const Entry& RankFile::expect(const std::string& key, const ArrayType& type) const {
+  const Entry* entry = find(key);
+  if (entry == nullptr) refuse("\"", path_, "\" lacks ", quote(key));
+  if (entry->type != type) {
+    refuse("\"", path_, "\" holds ", quote(key), " as ", entry->type.describe(),
+           ", but the manifest calls for ", type.describe());
+  }
+  return *entry;
+}
+
+void RankFile::read(const Entry& entry, std::size_t begin, std::size_t count,
+                    const Sink& sink) const {
+  const File file = File::open(path_);
+  const std::string& checksums = header_.metadata.at(entry.key);
+  const std::size_t total = entry.type.count();
+  const std::size_t width = entry.type.element.bytes;
+  const std::size_t per_chunk = chunk_bytes_ / width;
+  const auto chunk = allocate_chunk(std::min(per_chunk, total) * width);
+  for (std::size_t at = begin; at < begin + count;) {
+    const std::size_t index = at / per_chunk;
+    const std::size_t first = index * per_chunk;
+    const std::size_t last = std::min(first + per_chunk, total);
+    const std::size_t offset = data_offset_ + entry.offset + first * width;
+    const std::size_t bytes = (last - first) * width;
+    file.read(offset, chunk.get(), bytes);
+    if (checksums.compare(index * kChecksumDigits, kChecksumDigits, checksum(chunk.get(), bytes)) !=
+        0) {
+      refuse("\"", path_, "\" is damaged: ", quote(entry.key), " fails its checksum in bytes ",
+             offset, " to ", offset + bytes, " of the file");
+    }
+    const std::size_t end = std::min(last, begin + count);
+    sink(at, end - at, chunk.get() + (at - first) * width);
+    at = end;
+  }
+}
+
+}  // namespace sw::checkpoint

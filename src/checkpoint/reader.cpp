@@ -1,0 +1,71 @@
+#include "checkpoint/reader.hpp"
+
+#include <algorithm>
+
+#include "checkpoint/checksum.hpp"
+
+namespace sw::checkpoint {
+
+void Piece::read(const Sink& sink) const {
+  file->read(*entry, begin, count, [&](std::size_t at, std::size_t length, const void* values) {
+    sink(origin + at, length, values);
+  });
+}
+
+Reader::Reader(const std::string& folder) : folder_(folder) {
+  const std::string text = read_manifest_text(folder);
+  manifest_ = Manifest::decode(text, join(folder, kManifestName));
+  identity_ = checksum(text);
+  files_.resize(manifest_.files.size());
+}
+
+const RankFile& Reader::file(std::size_t rank) {
+  std::unique_ptr<RankFile>& file = files_.at(rank);
+  if (!file) {
+    file = std::make_unique<RankFile>(folder_, manifest_.files[rank], manifest_.chunk_bytes);
+  }
+  return *file;
+}
+
+const RankFile& Reader::holder(const std::string& key, std::size_t rank) {
+  return file(rank < files_.size() && file(rank).find(key) != nullptr ? rank : 0);
+}
+
+std::vector<Piece> Reader::pieces(const TensorRecord& tensor, Field field, std::size_t begin,
+                                  std::size_t count) {
+  const std::string key = key_of(field, tensor.name);
+  std::vector<Piece> pieces;
+  for (const RangeRecord& range : tensor.ranges) {
+    const std::size_t first = std::max(begin, range.begin);
+    const std::size_t last = std::min(begin + count, range.begin + range.count);
+    if (first >= last) continue;
+    const RankFile& source = file(range.rank);
+    const Entry& entry = source.expect(key, {tensor.element_of(field), {range.count}});
+    pieces.push_back({&source, &entry, first - range.begin, last - first, range.begin});
+  }
+  return pieces;
+}
+
+Piece Reader::piece(const BufferRecord& buffer, std::size_t rank) {
+  const std::string key = buffer_key(buffer.name);
+  const RankFile& source = holder(key, rank);
+  return {&source, &source.expect(key, buffer.type), 0, buffer.type.count()};
+}
+
+std::string Reader::read_extra(std::size_t rank) {
+  const RankFile& source = holder(kExtraKey, rank);
+  const Entry* found = source.find(kExtraKey);
+  const std::size_t bytes = found != nullptr ? found->type.count() : 0;
+  const Entry& entry = source.expect(kExtraKey, {element_type(DType::uint8), {bytes}});
+  std::string data;
+  source.read(entry, 0, bytes, [&](std::size_t, std::size_t count, const void* values) {
+    data.append(static_cast<const char*>(values), count);
+  });
+  return data;
+}
+
+Field best_field(const TensorRecord& tensor, const ElementType& type) {
+  return tensor.has_master() && type != tensor.type.element ? Field::master : Field::weights;
+}
+
+}  // namespace sw::checkpoint

@@ -1,0 +1,54 @@
+// A checkpoint that is open for reading, by any process and in any order.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "checkpoint/manifest.hpp"
+#include "checkpoint/rank_file.hpp"
+
+namespace sw::checkpoint {
+
+// Consecutive elements of one entry of one file.
+struct Piece {
+  const RankFile* file = nullptr;
+  const Entry* entry = nullptr;
+  std::size_t begin = 0;
+  std::size_t count = 0;
+  std::size_t origin = 0;  // Where the entry starts in its tensor.
+
+  // The sink's positions count from the start of the tensor. Any thread.
+  void read(const Sink& sink) const;
+};
+
+// Opens a rank's file when a piece of it is first asked for. Pieces last as long as the reader.
+class Reader {
+ public:
+  explicit Reader(const std::string& folder);
+
+  [[nodiscard]] const std::string& folder() const { return folder_; }
+  [[nodiscard]] const Manifest& manifest() const { return manifest_; }
+  // Tells this checkpoint from any other.
+  [[nodiscard]] const std::string& identity() const { return identity_; }
+
+  std::vector<Piece> pieces(const TensorRecord& tensor, Field field, std::size_t begin,
+                            std::size_t count);
+  // The copy that belongs to `rank`.
+  Piece piece(const BufferRecord& buffer, std::size_t rank);
+  std::string read_extra(std::size_t rank);
+
+ private:
+  const RankFile& file(std::size_t rank);
+  const RankFile& holder(const std::string& key, std::size_t rank);
+
+  std::string folder_;
+  Manifest manifest_;
+  std::string identity_;
+  std::vector<std::unique_ptr<RankFile>> files_;
+};
+
+// The most exact stored values of a tensor that is wanted as `type`.
+Field best_field(const TensorRecord& tensor, const ElementType& type);
+
+}  // namespace sw::checkpoint
