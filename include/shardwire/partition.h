@@ -64,7 +64,7 @@ SW_API sw_status sw_partition_tensor_info(sw_partition* partition, int32_t tenso
                                           sw_tensor_info* info, size_t size);
 
 /** Sets the elements [begin, begin + count) of a tensor from `values`, in host or device memory,
- *  converting between floating-point types. This rank keeps what it holds of them: its shard, any
+ *  converting among fp32, fp16 and bf16. This rank keeps what it holds of them: its shard, any
  *  whole copy, and an optimizer's master weights (unrounded). So either every rank writes the same
  *  values, or each writes its shard and then all publish. Waits for `stream`, and blocks. */
 SW_API sw_status sw_partition_write(sw_partition* partition, int32_t tensor, int64_t begin,

@@ -1,0 +1,167 @@
+#include "api/optimizer_config.hpp"
+
+using namespace sw;
+using namespace sw::api;
+
+namespace {
+
+Optimizer& optimizer_of(sw_optimizer* handle) { return *checked(handle, "optimizer").optimizer; }
+
+template <class Body>
+sw_status call(sw_optimizer* handle, Refusal refusal, sw_stream* stream, Body body) {
+  return guard([&] { together(optimizer_of(handle).comm(), refusal, stream, body); });
+}
+
+template <class Step>
+sw_status take_step(sw_optimizer* handle, sw_step_result* result, size_t size, sw_stream* stream,
+                    Step step) {
+  return call(handle, Refusal::numbered, stream, [&](Stream& on) {
+    if (result != nullptr) check_struct_size(size, sizeof *result, "result");
+    const StepResult taken = step(on);
+    if (result != nullptr) {
+      write_struct(sw_step_result{0, taken.grad_norm, taken.skipped ? 1 : 0}, result, size,
+                   "result");
+    }
+  });
+}
+
+sw_group_settings to_settings(const GroupSettings& g) {
+  return {0,          g.lr,        g.weight_decay,     g.beta1,           g.beta2, g.eps,
+          g.momentum, g.dampening, g.nesterov ? 1 : 0, g.maximize ? 1 : 0};
+}
+
+}  // namespace
+
+sw_status sw_optimizer_create(sw_comm* comm, const sw_model* model,
+                              const sw_optimizer_config* config, sw_optimizer** optimizer) {
+  return guard([&] {
+    const std::shared_ptr<Communicator>& ranks = checked(comm, "comm").comm;
+    std::shared_ptr<const Model> copy;
+    OptimizerOptions options;
+    auto handle = std::make_unique<sw_optimizer>();
+    ranks->agree({"creating an optimizer"}, [&] {
+      output(optimizer, "optimizer") = nullptr;
+      copy = copy_model(model);
+      options = to_options(config, *copy);
+    });
+    handle->optimizer = Optimizer::create(ranks, copy, options);
+    handle->partition.partition = &handle->optimizer->partition();
+    handle->partition.prefetcher = &handle->optimizer->prefetcher();
+    handle->reducer.reducer = &handle->optimizer->reducer();
+    *optimizer = handle.release();
+  });
+}
+
+sw_status sw_optimizer_destroy(sw_optimizer* optimizer) { return destroy(optimizer); }
+
+sw_status sw_optimizer_partition(sw_optimizer* optimizer, sw_partition** partition) {
+  return guard(
+      [&] { output(partition, "partition") = &checked(optimizer, "optimizer").partition; });
+}
+
+sw_status sw_optimizer_reducer(sw_optimizer* optimizer, sw_reducer** reducer) {
+  return guard([&] { output(reducer, "reducer") = &checked(optimizer, "optimizer").reducer; });
+}
+
+sw_status sw_optimizer_get_plan(sw_optimizer* optimizer, sw_memory_plan* plan, size_t size) {
+  return guard([&] { write_plan(optimizer_of(optimizer).plan(), plan, size); });
+}
+
+sw_status sw_group_settings_init(sw_group_settings* settings, size_t size) {
+  return guard([&] { write_struct(to_settings({}), settings, size, "settings"); });
+}
+
+sw_status sw_optimizer_set_group(sw_optimizer* optimizer, int32_t group,
+                                 const sw_group_settings* settings) {
+  return guard([&] {
+    Optimizer& target = optimizer_of(optimizer);
+    require(settings != nullptr, "settings is null");
+    const sw_group_settings s = read_struct(settings, to_settings({}), "settings");
+    target.set_group(to_id(group, "group"),
+                     {s.lr, s.weight_decay, s.beta1, s.beta2, s.eps, s.momentum, s.dampening,
+                      s.nesterov != 0, s.maximize != 0});
+  });
+}
+
+sw_status sw_optimizer_get_group(sw_optimizer* optimizer, int32_t group,
+                                 sw_group_settings* settings, size_t size) {
+  return guard([&] {
+    write_struct(to_settings(optimizer_of(optimizer).group(to_id(group, "group"))), settings, size,
+                 "settings");
+  });
+}
+
+sw_status sw_optimizer_begin_pass(sw_optimizer* optimizer, sw_pass pass, sw_sync sync,
+                                  sw_stream* stream) {
+  return call(optimizer, Refusal::local, stream, [&](Stream& on) {
+    optimizer->optimizer->begin_pass(to_pass(pass), to_sync(sync), on);
+  });
+}
+
+sw_status sw_optimizer_enter(sw_optimizer* optimizer, int32_t unit, sw_stream* stream) {
+  return call(optimizer, Refusal::local, stream,
+              [&](Stream& on) { optimizer->optimizer->enter(to_id(unit, "unit"), on); });
+}
+
+sw_status sw_optimizer_leave(sw_optimizer* optimizer, int32_t unit, sw_stream* stream) {
+  return call(optimizer, Refusal::local, stream,
+              [&](Stream& on) { optimizer->optimizer->leave(to_id(unit, "unit"), on); });
+}
+
+sw_status sw_optimizer_add_gradient(sw_optimizer* optimizer, int32_t tensor, const void* gradient,
+                                    sw_dtype dtype, sw_stream* stream) {
+  sw_reducer* reducer = nullptr;
+  const sw_status status = sw_optimizer_reducer(optimizer, &reducer);
+  return status == SW_OK ? sw_reducer_add_gradient(reducer, tensor, gradient, dtype, stream)
+                         : status;
+}
+
+sw_status sw_optimizer_end_pass(sw_optimizer* optimizer, sw_stream* stream) {
+  return call(optimizer, Refusal::local, stream,
+              [&](Stream& on) { optimizer->optimizer->end_pass(on); });
+}
+
+sw_status sw_optimizer_loss_scale(sw_optimizer* optimizer, double* scale) {
+  return guard([&] { output(scale, "scale") = optimizer_of(optimizer).loss_scale().scale; });
+}
+
+sw_status sw_optimizer_step(sw_optimizer* optimizer, sw_step_result* result, size_t size,
+                            sw_stream* stream) {
+  return take_step(optimizer, result, size, stream,
+                   [&](Stream& on) { return optimizer->optimizer->step(on); });
+}
+
+sw_status sw_optimizer_local_norm(sw_optimizer* optimizer, double* sum_of_squares,
+                                  sw_stream* stream) {
+  return call(optimizer, Refusal::local, stream, [&](Stream& on) {
+    double& sum = output(sum_of_squares, "sum_of_squares");
+    sum = optimizer->optimizer->local_norm(on);
+  });
+}
+
+sw_status sw_optimizer_apply(sw_optimizer* optimizer, double scale, sw_step_result* result,
+                             size_t size, sw_stream* stream) {
+  return take_step(optimizer, result, size, stream,
+                   [&](Stream& on) { return optimizer->optimizer->apply(scale, on); });
+}
+
+sw_status sw_optimizer_read_state(sw_optimizer* optimizer, int32_t tensor, sw_state state,
+                                  float* values, int64_t* steps, sw_stream* stream) {
+  return call(optimizer, Refusal::local, stream, [&](Stream& on) {
+    Optimizer& source = *optimizer->optimizer;
+    const Id id = to_id(tensor, "tensor");
+    const Range owned = source.partition().shard(id).elements;
+    require(state >= SW_STATE_MASTER && state <= SW_STATE_MOMENT2, state, " is not an sw_state");
+    if (values != nullptr)
+      source.state().read(id, static_cast<StateKind>(state), owned, values, on);
+    if (steps != nullptr) *steps = source.tensor_steps()[id];
+  });
+}
+
+sw_status sw_optimizer_counter(sw_optimizer* optimizer, const char* key, int64_t* value) {
+  return guard([&] { read_counter(optimizer_of(optimizer).counters(), key, value); });
+}
+
+sw_status sw_optimizer_counter_key(sw_optimizer* optimizer, int32_t index, const char** key) {
+  return guard([&] { read_counter_key(optimizer_of(optimizer).counters(), index, key); });
+}

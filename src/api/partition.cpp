@@ -1,0 +1,160 @@
+#include "api/training.hpp"
+#include "partition/agreement.hpp"
+
+using namespace sw;
+using namespace sw::api;
+
+namespace {
+
+constexpr sw_partition_config kDefaults{sizeof(sw_partition_config), SW_AUTO, SW_AUTO, 0, 1, {}};
+
+Partition& partition_of(sw_partition* handle) { return *checked(handle, "partition").partition; }
+
+std::vector<Id> to_units(const int32_t* units, int32_t count) {
+  require(units != nullptr || count == 0, "units is null");
+  std::vector<Id> ids(to_size(count, "count"));
+  for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = to_id(units[i], "a unit");
+  return ids;
+}
+
+template <class Body>
+sw_status call(sw_partition* handle, Refusal refusal, sw_stream* stream, Body body) {
+  return guard([&] { together(partition_of(handle).comm(), refusal, stream, body); });
+}
+
+Counters counters_of(sw_partition* handle) {
+  Counters all = partition_of(handle).counters();
+  for (const Counter& entry : handle->prefetcher->counters()) all.push_back(entry);
+  all.push_back(counter("spill_bytes", handle->partition->footprint().spill));
+  return all;
+}
+
+}  // namespace
+
+sw_status sw_partition_config_init(sw_partition_config* config, size_t size) {
+  return guard([&] { write_struct(kDefaults, config, size, "config"); });
+}
+
+sw_status sw_partition_create(sw_comm* comm, const sw_model* model,
+                              const sw_partition_config* config, sw_partition** partition) {
+  return guard([&] {
+    const std::shared_ptr<Communicator>& ranks = checked(comm, "comm").comm;
+    const Label label{"creating a partition"};
+    std::shared_ptr<const Model> copy;
+    PartitionOptions options;
+    ranks->agree(label, [&] {
+      output(partition, "partition") = nullptr;
+      copy = copy_model(model);
+      options = to_options(read_struct(config, kDefaults, "config"));
+    });
+    require_same_everywhere(*ranks, options.describe() + copy->describe(), label);
+    auto handle = std::make_unique<sw_partition>();
+    ranks->agree(label, [&] {
+      handle->own_partition = std::make_unique<Partition>(ranks, copy, options);
+      handle->own_prefetcher = std::make_unique<Prefetcher>(*handle->own_partition);
+    });
+    handle->partition = handle->own_partition.get();
+    handle->prefetcher = handle->own_prefetcher.get();
+    *partition = handle.release();
+  });
+}
+
+sw_status sw_partition_destroy(sw_partition* partition) {
+  const sw_status status = guard([&] {
+    require(partition == nullptr || partition->own_partition,
+            "this partition belongs to an optimizer");
+  });
+  return status == SW_OK ? destroy(partition) : status;
+}
+
+sw_status sw_partition_tensor_info(sw_partition* partition, int32_t tensor, sw_tensor_info* info,
+                                   size_t size) {
+  return guard([&] {
+    const Partition& target = partition_of(partition);
+    const TensorSpec& spec = target.model().tensor(to_id(tensor, "tensor"));
+    const sw_tensor_info found{0,
+                               static_cast<int32_t>(spec.unit),
+                               static_cast<int32_t>(spec.part),
+                               target.resident(spec.unit) ? 1 : 0,
+                               static_cast<int64_t>(spec.place.begin * size_of(spec.type)),
+                               static_cast<int64_t>(target.part_bytes(spec.part))};
+    write_struct(found, info, size, "info");
+  });
+}
+
+sw_status sw_partition_write(sw_partition* partition, int32_t tensor, int64_t begin, int64_t count,
+                             const void* values, sw_dtype dtype, sw_stream* stream) {
+  return call(partition, Refusal::local, stream, [&](Stream& on) {
+    const std::size_t first = to_size(begin, "begin");
+    partition->partition->write(to_id(tensor, "tensor"), {first, first + to_size(count, "count")},
+                                values, to_dtype(dtype), on);
+  });
+}
+
+sw_status sw_partition_read(sw_partition* partition, int32_t tensor, void* values,
+                            sw_stream* stream) {
+  return call(partition, Refusal::numbered, stream,
+              [&](Stream& on) { partition->partition->read(to_id(tensor, "tensor"), values, on); });
+}
+
+sw_status sw_partition_shard(sw_partition* partition, int32_t tensor, sw_shard* shard) {
+  return guard([&] {
+    output(shard, "shard") = to_shard(partition_of(partition).shard(to_id(tensor, "tensor")));
+  });
+}
+
+sw_status sw_partition_publish(sw_partition* partition, sw_stream* stream) {
+  return call(partition, Refusal::numbered, stream,
+              [&](Stream& on) { partition->partition->publish(on); });
+}
+
+sw_status sw_partition_gather(sw_partition* partition, const int32_t* units, int32_t count,
+                              sw_stream* stream) {
+  return call(partition, Refusal::numbered, stream,
+              [&](Stream& on) { partition->partition->gather(to_units(units, count), on); });
+}
+
+sw_status sw_partition_data(sw_partition* partition, int32_t tensor, void** data) {
+  return guard(
+      [&] { output(data, "data") = partition_of(partition).data(to_id(tensor, "tensor")); });
+}
+
+sw_status sw_partition_commit(sw_partition* partition, const int32_t* units, int32_t count,
+                              int32_t root, sw_stream* stream) {
+  return call(partition, Refusal::numbered, stream,
+              [&](Stream& on) { partition->partition->commit(to_units(units, count), root, on); });
+}
+
+sw_status sw_partition_release(sw_partition* partition, const int32_t* units, int32_t count,
+                               sw_stream* stream) {
+  return call(partition, Refusal::local, stream,
+              [&](Stream& on) { partition->partition->release(to_units(units, count), on); });
+}
+
+sw_status sw_partition_counter(sw_partition* partition, const char* key, int64_t* value) {
+  return guard([&] { read_counter(counters_of(partition), key, value); });
+}
+
+sw_status sw_partition_counter_key(sw_partition* partition, int32_t index, const char** key) {
+  return guard([&] { read_counter_key(counters_of(partition), index, key); });
+}
+
+sw_status sw_prefetch_begin_pass(sw_partition* partition, sw_pass pass, sw_stream* stream) {
+  return call(partition, Refusal::local, stream,
+              [&](Stream& on) { partition->prefetcher->begin_pass(to_pass(pass), on); });
+}
+
+sw_status sw_prefetch_enter(sw_partition* partition, int32_t unit, sw_stream* stream) {
+  return call(partition, Refusal::local, stream,
+              [&](Stream& on) { partition->prefetcher->enter(to_id(unit, "unit"), on); });
+}
+
+sw_status sw_prefetch_leave(sw_partition* partition, int32_t unit, sw_stream* stream) {
+  return call(partition, Refusal::local, stream,
+              [&](Stream& on) { partition->prefetcher->leave(to_id(unit, "unit"), on); });
+}
+
+sw_status sw_prefetch_end_pass(sw_partition* partition, sw_stream* stream) {
+  return call(partition, Refusal::local, stream,
+              [&](Stream& on) { partition->prefetcher->end_pass(on); });
+}

@@ -1,0 +1,109 @@
+#include "api/training.hpp"
+#include "partition/agreement.hpp"
+
+using namespace sw;
+using namespace sw::api;
+
+namespace {
+
+constexpr sw_reducer_config kDefaults{sizeof(sw_reducer_config), SW_AUTO, SW_FLOAT32, SW_AVG, 0, 1};
+
+Reducer& reducer_of(sw_reducer* handle) { return *checked(handle, "reducer").reducer; }
+
+template <class Body>
+sw_status call(sw_reducer* handle, Refusal refusal, sw_stream* stream, Body body) {
+  return guard([&] { together(reducer_of(handle).comm(), refusal, stream, body); });
+}
+
+Counters counters_of(sw_reducer* handle) {
+  Counters all = reducer_of(handle).counters();
+  all.push_back(counter("spill_bytes", handle->reducer->footprint().spill));
+  return all;
+}
+
+}  // namespace
+
+sw_status sw_reducer_config_init(sw_reducer_config* config, size_t size) {
+  return guard([&] { write_struct(kDefaults, config, size, "config"); });
+}
+
+sw_status sw_reducer_create(sw_comm* comm, const sw_model* model, const sw_reducer_config* config,
+                            sw_reducer** reducer) {
+  return guard([&] {
+    const std::shared_ptr<Communicator>& ranks = checked(comm, "comm").comm;
+    const Label label{"creating a reducer"};
+    std::shared_ptr<const Model> copy;
+    ReducerOptions options;
+    ranks->agree(label, [&] {
+      output(reducer, "reducer") = nullptr;
+      copy = copy_model(model);
+      options = to_options(read_struct(config, kDefaults, "config"));
+    });
+    require_same_everywhere(*ranks, options.describe() + copy->describe(), label);
+    auto handle = std::make_unique<sw_reducer>();
+    ranks->agree(label,
+                 [&] { handle->own_reducer = std::make_unique<Reducer>(ranks, copy, options); });
+    handle->reducer = handle->own_reducer.get();
+    *reducer = handle.release();
+  });
+}
+
+sw_status sw_reducer_destroy(sw_reducer* reducer) {
+  const sw_status status = guard([&] {
+    require(reducer == nullptr || reducer->own_reducer, "this reducer belongs to an optimizer");
+  });
+  return status == SW_OK ? destroy(reducer) : status;
+}
+
+sw_status sw_reducer_begin_pass(sw_reducer* reducer, sw_pass pass, sw_sync sync,
+                                sw_stream* stream) {
+  return call(reducer, Refusal::local, stream,
+              [&](Stream&) { reducer->reducer->begin_pass(to_pass(pass), to_sync(sync)); });
+}
+
+sw_status sw_reducer_enter(sw_reducer* reducer, int32_t unit) {
+  return guard([&] { reducer_of(reducer).enter(to_id(unit, "unit")); });
+}
+
+sw_status sw_reducer_leave(sw_reducer* reducer, int32_t unit, sw_stream* stream) {
+  return call(reducer, Refusal::local, stream,
+              [&](Stream& on) { reducer->reducer->leave(to_id(unit, "unit"), on); });
+}
+
+sw_status sw_reducer_add_gradient(sw_reducer* reducer, int32_t tensor, const void* gradient,
+                                  sw_dtype dtype, sw_stream* stream) {
+  return call(reducer, Refusal::local, stream, [&](Stream& on) {
+    reducer->reducer->add_gradient(to_id(tensor, "tensor"), gradient, to_dtype(dtype), on);
+  });
+}
+
+sw_status sw_reducer_end_pass(sw_reducer* reducer, sw_stream* stream) {
+  return call(reducer, Refusal::local, stream, [&](Stream& on) { reducer->reducer->end_pass(on); });
+}
+
+sw_status sw_reducer_finish(sw_reducer* reducer, sw_stream* stream) {
+  return call(reducer, Refusal::numbered, stream,
+              [&](Stream& on) { reducer->reducer->finish(on); });
+}
+
+sw_status sw_reducer_shard(sw_reducer* reducer, int32_t tensor, sw_tier tier, sw_shard* shard,
+                           int32_t* used) {
+  return guard([&] {
+    const Reducer& source = reducer_of(reducer);
+    const Id id = to_id(tensor, "tensor");
+    output(shard, "shard") = to_shard(source.shard(id, to_tier(tier)));
+    if (used != nullptr) *used = source.used(id) ? 1 : 0;
+  });
+}
+
+sw_status sw_reducer_clear(sw_reducer* reducer, sw_stream* stream) {
+  return call(reducer, Refusal::local, stream, [&](Stream& on) { reducer->reducer->clear(on); });
+}
+
+sw_status sw_reducer_counter(sw_reducer* reducer, const char* key, int64_t* value) {
+  return guard([&] { read_counter(counters_of(reducer), key, value); });
+}
+
+sw_status sw_reducer_counter_key(sw_reducer* reducer, int32_t index, const char** key) {
+  return guard([&] { read_counter_key(counters_of(reducer), index, key); });
+}

@@ -1,0 +1,66 @@
+#include "api/training.hpp"
+
+namespace sw::api {
+
+Id to_id(std::int32_t value, const char* name) { return to_size(value, name); }
+
+std::optional<std::size_t> to_setting(std::int64_t value, const char* name) {
+  if (value == SW_AUTO) return std::nullopt;
+  return to_size(value, name);
+}
+
+Pass to_pass(sw_pass value) {
+  require(value >= SW_PASS_FORWARD && value <= SW_PASS_EVALUATE, value, " is not an sw_pass");
+  return static_cast<Pass>(value);
+}
+
+Sync to_sync(sw_sync value) {
+  require(value >= SW_SYNC_DEFAULT && value <= SW_SYNC_DEFER, value, " is not an sw_sync");
+  return static_cast<Sync>(value);
+}
+
+sw_shard to_shard(const ShardView& view) {
+  return {static_cast<std::int64_t>(view.elements.begin),
+          static_cast<std::int64_t>(view.elements.size()),
+          view.elements.empty() ? nullptr : view.data, static_cast<sw_tier>(view.tier)};
+}
+
+std::shared_ptr<const Model> copy_model(const sw_model* model) {
+  return std::make_shared<const Model>(checked(model, "model").model);
+}
+
+PartitionOptions to_options(const sw_partition_config& config) {
+  require((config.memory.acquire == nullptr) == (config.memory.release == nullptr),
+          "the acquire and release callbacks come together or not at all");
+  return {to_setting(config.keep_bytes, "keep_bytes"),
+          to_setting(config.prefetch_bytes, "prefetch_bytes"), config.offload != 0,
+          config.overlap != 0, config.memory};
+}
+
+ReducerOptions to_options(const sw_reducer_config& config) {
+  const ReducerOptions options{to_setting(config.bucket_bytes, "bucket_bytes"),
+                               to_dtype(config.reduce_dtype), to_op(config.op), config.defer != 0,
+                               config.overlap != 0};
+  require(is_trainable(options.wire), "reduce_dtype is ", name_of(options.wire),
+          ", but must be float32, float16 or bfloat16");
+  require(options.op == ReduceOp::sum || options.op == ReduceOp::avg,
+          "gradients are reduced with sum or avg, not with ", name_of(options.op));
+  return options;
+}
+
+void share_failure(Communicator& comm, Refusal refusal) noexcept {
+  try {
+    const Error error = current_error();
+    const sw_status status = error.status();
+    if (status == SW_ERROR_ARGUMENT || status == SW_ERROR_STATE || status == SW_ERROR_FORKED) {
+      if (refusal == Refusal::numbered) comm.refuse(error.what());
+    } else if (status != SW_ERROR_NUMERIC && status != SW_ERROR_MISMATCH) {
+      // Every rank has those two already. Anything else left this rank halfway through the call.
+      comm.abort(error);
+    }
+  } catch (...) {
+    return;  // With no memory for a message, the peers learn of it at their timeout.
+  }
+}
+
+}  // namespace sw::api

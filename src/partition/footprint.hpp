@@ -1,0 +1,52 @@
+// Memory is planned as offsets into a few large allocations, and then allocated exactly as planned.
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "device/memory.hpp"
+
+namespace sw {
+
+template <class T>
+struct PerTier {
+  T device{};
+  T host{};
+
+  T& operator[](Tier tier) { return tier == Tier::device ? device : host; }
+  const T& operator[](Tier tier) const { return tier == Tier::device ? device : host; }
+};
+
+inline constexpr std::array kTiers{Tier::device, Tier::host};
+
+// One allocation that is being planned.
+class Extent {
+ public:
+  // Returns the offset of `bytes` more.
+  std::size_t add(std::size_t bytes) {
+    return std::exchange(bytes_, bytes_ + round_up(bytes, kBufferAlignment));
+  }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+
+ private:
+  std::size_t bytes_ = 0;
+};
+
+struct Footprint {
+  PerTier<std::size_t> bytes;
+  std::size_t state = 0;  // Of `bytes`: parameters, gradients and optimizer state.
+  std::size_t spill = 0;  // Device memory beyond `bytes`, taken by irregular passes.
+
+  Footprint operator+(const Footprint& other) const {
+    return {{bytes.device + other.bytes.device, bytes.host + other.bytes.host},
+            state + other.state,
+            spill + other.spill};
+  }
+};
+
+// A default budget: large enough for efficient transfers, and a small share of a small model.
+inline std::size_t default_budget(std::size_t total_bytes) {
+  return std::min(total_bytes / 8, std::size_t{32} << 20);
+}
+
+}  // namespace sw

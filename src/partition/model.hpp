@@ -1,0 +1,91 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "partition/layout.hpp"
+
+namespace sw {
+
+// Units, tensors and parts are numbered from zero as they are added.
+using Id = std::size_t;
+
+inline constexpr int kFrozen = -1;
+inline constexpr std::size_t kMaxGroups = std::size_t{1} << 20;
+
+struct TensorSpec {
+  std::string name;
+  std::vector<std::string> aliases;
+  std::vector<std::int64_t> shape;
+  DType type = DType::float32;
+  int group = kFrozen;
+  Id unit = 0;
+  Id part = 0;
+  Range place;  // In its part.
+
+  [[nodiscard]] bool trained() const { return group != kFrozen; }
+  [[nodiscard]] std::size_t count() const { return place.size(); }
+};
+
+// A part is one partitioned buffer: a unit's tensors of one type, all trained or all frozen.
+struct PartSpec {
+  Id unit = 0;
+  DType type = DType::float32;
+  bool trained = false;
+  std::vector<Id> tensors;
+  std::size_t count = 0;
+};
+
+struct UnitSpec {
+  std::string name;
+  bool outer = false;
+  std::vector<Id> parts;
+};
+
+// What there is to shard, for any number of ranks.
+class Model {
+ public:
+  // A negative alignment means the default.
+  explicit Model(std::int64_t alignment);
+
+  Id add_unit(const std::string& name, bool outer);
+  Id add_tensor(Id unit, const std::string& name, DType type, std::span<const std::int64_t> shape,
+                int group);
+  void add_alias(Id tensor, const std::string& name);
+
+  [[nodiscard]] const std::vector<UnitSpec>& units() const { return units_; }
+  [[nodiscard]] const std::vector<TensorSpec>& tensors() const { return tensors_; }
+  [[nodiscard]] const std::vector<PartSpec>& parts() const { return parts_; }
+
+  // These refuse a number that the model does not have.
+  void check_unit(Id id) const;
+  void check_tensor(Id id) const;
+  [[nodiscard]] const TensorSpec& tensor(Id id) const {
+    check_tensor(id);
+    return tensors_[id];
+  }
+
+  [[nodiscard]] Layout layout(Id part, int world_size) const {
+    return {parts_[part].count, world_size, alignment_};
+  }
+
+  // A line for each unit and tensor, for comparing models across ranks.
+  [[nodiscard]] std::string describe() const;
+  // The units' names, shortened if there are many, for a call's label.
+  [[nodiscard]] std::string name_units(std::span<const Id> units) const;
+
+ private:
+  void check_new_name(const std::string& name) const;
+  Id find_or_add_part(Id unit, DType type, bool trained);
+
+  std::size_t alignment_;
+  std::size_t elements_ = 0;
+  std::vector<UnitSpec> units_;
+  std::vector<TensorSpec> tensors_;
+  std::vector<PartSpec> parts_;
+  std::unordered_set<std::string> names_;
+};
+
+}  // namespace sw

@@ -1,0 +1,310 @@
+#include "partition/partition.hpp"
+
+#include "partition/transfer.hpp"
+
+namespace sw {
+namespace {
+
+constexpr const char* kSameUnits =
+    "ranks must use the same units in the same order, unless all of the parameters are held "
+    "gathered meanwhile";
+constexpr std::size_t kCallerAlignment = 16;
+
+}  // namespace
+
+Partition::Partition(std::shared_ptr<Communicator> comm, std::shared_ptr<const Model> model,
+                     const PartitionOptions& options)
+    : comm_(std::move(comm)),
+      model_(std::move(model)),
+      memory_(options.memory),
+      plan_(*model_, options, comm_->size()),
+      pool_(*comm_, plan_.pool),
+      parts_(plan_.parts.size()),
+      units_(plan_.units.size()),
+      copy_lane_(*comm_, "parameter copies", options.overlap && plan_.storage.host.bytes() > 0),
+      gather_lane_(*comm_, "gathers", options.overlap && plan_.gathered_bytes > 0) {
+  Device& device = comm_->device();
+  Stream& stream = device.default_stream();
+  storage_.host = allocate_zeroed(device, plan_.storage.host.bytes(), Tier::host, stream);
+  storage_.device = comm_->allocate(plan_.storage.device.bytes());
+  if (storage_.device.size() > 0)
+    device.zero(storage_.device.data(), storage_.device.size(), stream);
+  comm_->synchronize(stream);
+
+  for (Id id = 0; id < parts_.size(); ++id) {
+    std::byte* place = storage_[plan_.parts[id].tier].data() + plan_.parts[id].offset;
+    if (resident(model_->parts()[id].unit)) {
+      parts_[id].whole = place;
+      place = own_stretch(id);
+    }
+    parts_[id].shard = place;
+  }
+  for (Id unit = 0; unit < units_.size(); ++unit) units_unheld_ += resident(unit) ? 0 : 1;
+}
+
+Partition::~Partition() {
+  copy_lane_.drain();
+  gather_lane_.drain();
+  for (Id id = 0; id < parts_.size(); ++id) {
+    if (!resident(model_->parts()[id].unit)) let_go(id, nullptr);
+  }
+}
+
+std::size_t Partition::part_bytes(Id part) const {
+  return layout(part).padded() * size_of(model_->parts()[part].type);
+}
+
+std::byte* Partition::own_stretch(Id part) const {
+  return element(parts_[part].whole, model_->parts()[part].type,
+                 layout(part).owned_by(comm_->rank()).begin);
+}
+
+ShardView Partition::shard(Id tensor) const {
+  const TensorSpec& spec = model_->tensor(tensor);
+  const Slice slice = slice_of(spec.place, layout(spec.part).owned_by(comm_->rank()));
+  return {slice.elements, element(parts_[spec.part].shard, spec.type, slice.offset),
+          plan_.parts[spec.part].tier};
+}
+
+std::byte* Partition::data(Id tensor) const {
+  const TensorSpec& spec = model_->tensor(tensor);
+  require_state(readable(spec.unit), "tensor \"", spec.name, "\" is not whole here: its unit \"",
+                model_->units()[spec.unit].name, "\" is neither gathered nor entered");
+  return element(parts_[spec.part].whole, spec.type, spec.place.begin);
+}
+
+void Partition::write(Id tensor, Range elements, const void* values, DType type, Stream& stream) {
+  const TensorSpec& spec = model_->tensor(tensor);
+  require(elements.end <= spec.count(), "elements ", elements.begin, " to ", elements.end,
+          " lie outside tensor \"", spec.name, "\", which has ", spec.count());
+  require(type == spec.type || (is_trainable(type) && is_trainable(spec.type)), "tensor \"",
+          spec.name, "\" is ", name_of(spec.type), " and can't be written from ", name_of(type));
+  if (elements.empty()) return;
+  require(values != nullptr, "values is null");
+
+  if (present(spec.unit)) {
+    await(spec.unit, stream);
+    std::byte* whole =
+        element(parts_[spec.part].whole, spec.type, spec.place.begin + elements.begin);
+    transfer(*comm_, values, type, whole, spec.type, elements.size(), stream);
+  }
+  const ShardView view = shard(tensor);
+  const Range mine = elements.within(view.elements);
+  if (mine.empty()) return;
+  const std::byte* source = element(values, type, mine.begin - elements.begin);
+  if (!resident(spec.unit)) {
+    std::byte* target = element(view.data, spec.type, mine.begin - view.elements.begin);
+    transfer(*comm_, source, type, target, spec.type, mine.size(), stream);
+  }
+  if (follower_ != nullptr) follower_->written(tensor, mine, source, type, stream);
+}
+
+void Partition::read(Id tensor, void* values, Stream& stream) {
+  const TensorSpec& spec = model_->tensor(tensor);
+  gather({&spec.unit, 1}, stream);
+  if (values != nullptr) {
+    transfer(*comm_, data(tensor), spec.type, values, spec.type, spec.count(), stream);
+  }
+  release({&spec.unit, 1}, stream);
+}
+
+void Partition::read_shard(Id tensor, Range elements, void* values, Stream& stream) {
+  const ShardView view = shard(tensor);
+  const TensorSpec& spec = model_->tensors()[tensor];
+  if (elements.empty()) return;
+  require(elements.within(view.elements) == elements, "this rank does not own elements ",
+          elements.begin, " to ", elements.end, " of tensor \"", spec.name, "\"");
+  transfer(*comm_, element(view.data, spec.type, elements.begin - view.elements.begin), spec.type,
+           values, spec.type, elements.size(), stream);
+}
+
+void Partition::publish(Stream& stream, Scope scope) {
+  std::vector<Id> parts;
+  for (Id id = 0; id < parts_.size(); ++id) {
+    const PartSpec& spec = model_->parts()[id];
+    if (!present(spec.unit) || (scope == Scope::trained && !spec.trained)) continue;
+    await(spec.unit, stream);
+    parts.push_back(id);
+  }
+  publish_bytes_sent_ += all_gather(parts, {"new weights"}, stream, stream);
+  gather_lane_.note(stream);
+  pool_.trim();
+}
+
+void Partition::gather(std::span<const Id> units, Stream& stream) {
+  for (const Id unit : units) model_->check_unit(unit);
+  fetch(units, stream);
+  for (const Id unit : units) {
+    if (units_[unit].holds++ == 0 && !resident(unit)) --units_unheld_;
+    await(unit, stream);
+  }
+}
+
+void Partition::commit(std::span<const Id> units, int root, Stream& stream) {
+  require(root >= 0 && root < comm_->size(), "root is ", root, ", but there are ", comm_->size(),
+          " ranks");
+  std::vector<Id> parts;
+  for (const Id unit : units) {
+    model_->check_unit(unit);
+    const UnitSpec& spec = model_->units()[unit];
+    require_state(readable(unit), "unit \"", spec.name, "\" is not gathered");
+    parts.insert(parts.end(), spec.parts.begin(), spec.parts.end());
+  }
+  std::ranges::sort(parts);
+  parts.erase(std::unique(parts.begin(), parts.end()), parts.end());
+  std::erase_if(parts, [&](Id part) { return part_bytes(part) == 0; });
+
+  std::vector<Collective> group;
+  group.reserve(parts.size());
+  for (const Id part : parts) {
+    group.push_back({.kind = CollectiveKind::broadcast,
+                     .send = parts_[part].whole,
+                     .recv = parts_[part].whole,
+                     .count = part_bytes(part),
+                     .type = DType::uint8,
+                     .root = root});
+  }
+  if (!group.empty()) comm_->submit(group, stream, {model_->name_units(units)});
+  for (const Id part : parts) {
+    const DType type = model_->parts()[part].type;
+    transfer(*comm_, own_stretch(part), type, parts_[part].shard, type, layout(part).shard(),
+             stream);
+    if (follower_ != nullptr) follower_->edited(part, stream);
+  }
+  comm_->synchronize(stream);
+}
+
+void Partition::release(std::span<const Id> units, Stream& stream) {
+  std::map<Id, std::size_t> times;
+  for (const Id unit : units) {
+    model_->check_unit(unit);
+    require_state(++times[unit] <= units_[unit].holds, "unit \"", model_->units()[unit].name,
+                  "\" is released more often than it was gathered");
+  }
+  for (const Id unit : units) {
+    if (--units_[unit].holds == 0 && !resident(unit)) ++units_unheld_;
+    drop(unit, stream);
+  }
+}
+
+void Partition::fetch(std::span<const Id> units, Stream& stream) {
+  std::vector<Id> absent;
+  std::vector<Id> parts;
+  for (const Id unit : units) {
+    if (resident(unit) || units_[unit].fetches++ > 0) continue;
+    absent.push_back(unit);
+    const std::vector<Id>& own = model_->units()[unit].parts;
+    parts.insert(parts.end(), own.begin(), own.end());
+  }
+  if (absent.empty()) return;
+
+  Device& device = comm_->device();
+  for (const Id part : parts) acquire(part, stream);
+  Stream& gathers = gather_lane_.stream(stream);
+  Stream& first = storage_.host.size() > 0 ? copy_lane_.stream(stream) : gathers;
+  // The caller's stream has the last update of the shards, and the last users of the memory.
+  first.wait(*mark(device, stream));
+  gather_bytes_sent_ += all_gather(parts, {model_->name_units(absent), kSameUnits}, first, gathers);
+  gathers_ += absent.size();
+  const Mark arrival = mark(device, gathers);
+  for (const Id unit : absent) units_[unit].arrival = arrival;
+  gather_lane_.note(stream);
+}
+
+void Partition::await(Id unit, Stream& stream) {
+  if (!units_[unit].arrival) return;
+  stream.wait(*units_[unit].arrival);
+  units_[unit].awaited = true;
+}
+
+bool Partition::arrived(Id unit) const {
+  return !units_[unit].arrival || units_[unit].arrival->done();
+}
+
+void Partition::drop(Id unit, Stream& stream) {
+  if (resident(unit) || --units_[unit].fetches > 0) return;
+  await(unit, stream);  // A prefetched unit that was never used may still be arriving.
+  const Mark done = mark(comm_->device(), stream);
+  for (const Id part : model_->units()[unit].parts) let_go(part, done);
+  units_[unit] = {};
+  gather_lane_.note(stream);
+}
+
+void Partition::acquire(Id part, Stream& stream) {
+  const std::size_t bytes = part_bytes(part);
+  if (bytes == 0) return;
+  void* data = memory_.acquire == nullptr
+                   ? pool_.take(part, stream)
+                   : memory_.acquire(memory_.user, static_cast<std::int32_t>(part),
+                                     static_cast<std::int64_t>(bytes));
+  const std::string& name = model_->units()[model_->parts()[part].unit].name;
+  if (data == nullptr) {
+    fail(SW_ERROR_CALLBACK, "the acquire callback gave no memory for ", format_bytes(bytes),
+         " of unit \"", name, "\"");
+  }
+  parts_[part].whole = static_cast<std::byte*>(data);
+  gathered_.add(bytes);
+  if (reinterpret_cast<std::uintptr_t>(data) % kCallerAlignment != 0) {
+    fail(SW_ERROR_CALLBACK, "the acquire callback's memory for unit \"", name,
+         "\" is not aligned to ", kCallerAlignment, " bytes");
+  }
+}
+
+void Partition::let_go(Id part, const Mark& done) {
+  std::byte* data = std::exchange(parts_[part].whole, nullptr);
+  if (data == nullptr) return;
+  gathered_.subtract(part_bytes(part));
+  if (memory_.release == nullptr) {
+    pool_.give(data, done);
+  } else {
+    memory_.release(memory_.user, static_cast<std::int32_t>(part), data);
+  }
+}
+
+std::size_t Partition::all_gather(std::span<const Id> parts, const Label& label, Stream& copies,
+                                  Stream& gathers) {
+  Device& device = comm_->device();
+  std::vector<Collective> group;
+  std::size_t sent = 0;
+  for (const Id part : parts) {
+    const DType type = model_->parts()[part].type;
+    const std::size_t count = layout(part).shard();
+    if (count == 0) continue;
+    std::byte* source = parts_[part].shard;
+    if (plan_.parts[part].tier == Tier::host) {
+      const StreamRange range(copies, "copy", label.subject);
+      device.copy(source, own_stretch(part), count * size_of(type), copies);
+      source = own_stretch(part);
+    }
+    group.push_back({.kind = CollectiveKind::all_gather,
+                     .send = source,
+                     .recv = parts_[part].whole,
+                     .count = count,
+                     .type = type});
+    sent += layout(part).sent() * size_of(type);
+  }
+  if (group.empty()) return 0;
+  if (&copies != &gathers) gathers.wait(*mark(device, copies));
+  const StreamRange range(gathers, "gather", label.subject);
+  comm_->submit(group, gathers, label);
+  return sent;
+}
+
+Footprint Partition::footprint() const {
+  const std::size_t lent = memory_.acquire == nullptr ? 0 : gathered_.in_use();
+  const std::size_t planned = std::min(lent, plan_.gathered_bytes);
+  return {{storage_.device.size() + pool_.planned_bytes() + planned, storage_.host.size()},
+          storage_.device.size() + storage_.host.size(),
+          pool_.spill_bytes() + lent - planned};
+}
+
+Counters Partition::counters() const {
+  return {counter("parameter_bytes", footprint().state),
+          counter("gathered_bytes", gathered_.in_use()),
+          counter("gathered_bytes_peak", gathered_.peak()),
+          counter("gathers", gathers_),
+          counter("gather_bytes_sent", gather_bytes_sent_),
+          counter("publish_bytes_sent", publish_bytes_sent_)};
+}
+
+}  // namespace sw

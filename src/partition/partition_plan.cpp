@@ -1,0 +1,73 @@
+#include "partition/partition_plan.hpp"
+
+#include <set>
+
+namespace sw {
+namespace {
+
+constexpr std::size_t kDefaultKeepBytes = std::size_t{256} << 10;
+
+// Parts of one size never fragment the ring. Otherwise up to a unit's worth of it may be unusable.
+std::size_t ring_bytes(const std::vector<PoolPlan::Need>& needs, std::size_t live,
+                       std::size_t largest) {
+  std::set<std::size_t> sizes;
+  for (const PoolPlan::Need& need : needs) {
+    if (!need.home && need.bytes > 0) sizes.insert(round_up(need.bytes, kBufferAlignment));
+  }
+  return sizes.size() == 1 ? live - live % *sizes.begin() : live + largest;
+}
+
+}  // namespace
+
+std::string PartitionOptions::describe() const {
+  return cat("keep_bytes ", keep_bytes ? cat(*keep_bytes) : "auto", "\nprefetch_bytes ",
+             prefetch_bytes ? cat(*prefetch_bytes) : "auto", "\nparameter offload ",
+             offload ? "on" : "off", "\n");
+}
+
+PartitionPlan::PartitionPlan(const Model& model, const PartitionOptions& options, int world_size)
+    : units(model.units().size()), parts(model.parts().size()) {
+  std::vector<PoolPlan::Need> needs(parts.size());
+  std::size_t outer = 0;
+  std::size_t inner = 0;
+  std::size_t largest = 0;
+  for (Id id = 0; id < units.size(); ++id) {
+    const UnitSpec& spec = model.units()[id];
+    Unit& unit = units[id];
+    for (const Id part : spec.parts) {
+      needs[part] = {model.layout(part, world_size).padded() * size_of(model.parts()[part].type),
+                     spec.outer};
+      unit.bytes += round_up(needs[part].bytes, kBufferAlignment);
+    }
+    unit.resident = unit.bytes <= options.keep_bytes.value_or(kDefaultKeepBytes);
+    if (unit.resident) continue;
+    (spec.outer ? outer : inner) += unit.bytes;
+    if (!spec.outer) largest = std::max(largest, unit.bytes);
+  }
+
+  for (Id id = 0; id < parts.size(); ++id) {
+    const PartSpec& spec = model.parts()[id];
+    const Layout layout = model.layout(id, world_size);
+    const std::size_t width = size_of(spec.type);
+    if (units[spec.unit].resident) {
+      parts[id] = {Tier::device, storage.device.add(std::exchange(needs[id].bytes, 0))};
+      if (spec.trained) publish_bytes_sent += layout.sent() * width;
+    } else {
+      const Tier tier = options.offload ? Tier::host : Tier::device;
+      parts[id] = {tier, storage[tier].add(layout.shard() * width)};
+      gather_bytes_sent += layout.sent() * width;
+    }
+  }
+
+  prefetch_bytes =
+      options.prefetch_bytes.value_or(std::max(largest, default_budget(outer + inner)));
+  const std::size_t live = std::min(inner, largest + std::min(inner, prefetch_bytes));
+  gathered_bytes = outer + live;
+  const bool pooled = options.memory.acquire == nullptr;
+  if (pooled) pool = PoolPlan(needs, ring_bytes(needs, live, largest));
+  footprint = {
+      {storage.device.bytes() + (pooled ? pool.ring.end : gathered_bytes), storage.host.bytes()},
+      storage.device.bytes() + storage.host.bytes()};
+}
+
+}  // namespace sw

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <shardwire/partition.h>
+
+#include <optional>
+
+#include "partition/footprint.hpp"
+#include "partition/pool.hpp"
+
+namespace sw {
+
+struct PartitionOptions {
+  std::optional<std::size_t> keep_bytes;
+  std::optional<std::size_t> prefetch_bytes;
+  bool offload = false;
+  bool overlap = true;
+  sw_gather_memory memory{};
+
+  // The settings that ranks must share, a line each.
+  [[nodiscard]] std::string describe() const;
+};
+
+// Where a partition's memory lies, worked out without allocating.
+struct PartitionPlan {
+  PartitionPlan(const Model& model, const PartitionOptions& options, int world_size);
+
+  struct Unit {
+    std::size_t bytes = 0;  // When gathered.
+    bool resident = false;
+  };
+  struct Part {
+    Tier tier = Tier::device;
+    std::size_t offset = 0;  // Of the whole part if it is resident, otherwise of its shard.
+  };
+
+  std::vector<Unit> units;
+  std::vector<Part> parts;
+  PerTier<Extent> storage;
+  std::size_t prefetch_bytes = 0;
+  // The most that a regular pass has gathered at once.
+  std::size_t gathered_bytes = 0;
+  PoolPlan pool;  // Empty when the caller supplies that memory.
+  Footprint footprint;
+
+  std::size_t gather_bytes_sent = 0;   // To gather each unit that is not resident once.
+  std::size_t publish_bytes_sent = 0;  // To refresh the trained resident parts.
+};
+
+}  // namespace sw
