@@ -1,0 +1,57 @@
+#include "base/settings.hpp"
+
+#include "support/process.hpp"
+#include "support/status.hpp"
+
+namespace sw {
+namespace {
+
+using test::ScopedVariable;
+
+std::string refusal_of(const char* variable, const char* value) {
+  const ScopedVariable scope(variable, value);
+  try {
+    Settings::from_environment();
+  } catch (const Error& error) {
+    EXPECT_EQ(error.status(), SW_ERROR_ARGUMENT);
+    return error.what();
+  }
+  return "accepted";
+}
+
+TEST(Settings, FollowTheEnvironmentAndTakeEmptyForUnset) {
+  const ScopedVariable address("SHARDWIRE_ADDR", "node:1234");
+  for (const bool set : {true, false}) {
+    const ScopedVariable transport("SHARDWIRE_TRANSPORT", set ? "UCX" : "");
+    const ScopedVariable timeout("SHARDWIRE_TIMEOUT", set ? "2.5" : "");
+    const Settings settings = Settings::from_environment();
+    EXPECT_EQ(settings.transport, set ? TransportChoice::ucx : TransportChoice::automatic);
+    EXPECT_EQ(settings.timeout, set ? 2.5 : 600);
+    EXPECT_EQ(settings.address, "node:1234");
+  }
+}
+
+TEST(Settings, ABadValueIsNamedWithItsVariable) {
+  for (const char* value : {"0", "-1", "60s", "nan", "inf", "1e10", " ", "1,5"}) {
+    EXPECT_CONTAINS(refusal_of("SHARDWIRE_TIMEOUT", value), cat("SHARDWIRE_TIMEOUT is \"", value));
+  }
+  EXPECT_CONTAINS(refusal_of("SHARDWIRE_TRANSPORT", "tcp"), "one of auto, shm, ucx, nccl");
+  EXPECT_CONTAINS(refusal_of("SHARDWIRE_LOG", "loud"), "SHARDWIRE_LOG is \"loud\"");
+}
+
+TEST(Log, PrintsOnlyTheLevelsThatWereAskedFor) {
+  const auto printed = [](const char* level) {
+    const ScopedVariable scope("SHARDWIRE_LOG", level);
+    Settings::from_environment();
+    testing::internal::CaptureStderr();
+    log_warn("lost ", 3);
+    log_debug("detail");
+    return testing::internal::GetCapturedStderr();
+  };
+  EXPECT_EQ(printed("info"), cat("shardwire[", getpid(), "] warning: lost 3\n"));
+  EXPECT_CONTAINS(printed("debug"), "debug: detail");
+  EXPECT_EQ(printed(nullptr), "");
+}
+
+}  // namespace
+}  // namespace sw

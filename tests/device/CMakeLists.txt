@@ -1,0 +1,1 @@
+sw_add_test(device_test SOURCES host_device_test.cpp placement_test.cpp ../base/settings_test.cpp)
