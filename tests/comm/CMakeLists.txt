@@ -1,0 +1,2 @@
+sw_add_test(comm_test SOURCES arguments_test.cpp communicator_test.cpp failure_test.cpp
+                              rendezvous_test.cpp shm_test.cpp)

@@ -1,0 +1,200 @@
+#include <unistd.h>
+
+#include <array>
+#include <barrier>
+#include <cstring>
+#include <list>
+#include <map>
+#include <thread>
+
+#include "api/boundary.hpp"
+#include "comm/call.hpp"
+#include "comm/launcher.hpp"
+#include "comm/local_socket.hpp"
+#include "support/ranks.hpp"
+
+namespace sw::test {
+namespace {
+
+using Variables = std::map<std::string, std::string>;
+
+JobOptions resolve_under(const Variables& variables) {
+  std::list<ScopedVariable> scope;
+  for (const auto& [name, value] : variables) scope.emplace_back(name, value.c_str());
+  sw_comm_config config;
+  ok(sw_comm_config_init(&config, sizeof config));
+  return resolve_job(config, Settings::from_environment());
+}
+
+TEST(Launchers, AreReadFromTheInnermostOut) {
+  Variables variables{{"SLURM_PROCID", "4"}, {"SLURM_JOB_ID", "17"}};
+  EXPECT_EQ(resolve_under(variables).size, 1) << "a batch script is not a step";
+  int size = 8;
+  for (const auto& [rank_name, size_name] : {std::pair{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
+                                             {"PMI_RANK", "PMI_SIZE"},
+                                             {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+                                             {"RANK", "WORLD_SIZE"}}) {
+    variables[rank_name] = std::to_string(--size - 1);
+    variables[size_name] = std::to_string(size);
+    const JobOptions job = resolve_under(variables);
+    EXPECT_EQ(job.rank, size - 1);
+    EXPECT_EQ(job.size, size);
+  }
+}
+
+TEST(Launchers, NameEachJobStepAndRestartApart) {
+  const Variables torchrun{{"RANK", "0"}, {"WORLD_SIZE", "2"}, {"MASTER_PORT", "29500"}};
+  const Variables mpirun{{"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "2"}};
+  const Variables srun{{"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "2"}};
+  for (auto [variables, changed] : {std::pair{torchrun, "MASTER_PORT"},
+                                    {torchrun, "TORCHELASTIC_RESTART_COUNT"},
+                                    {mpirun, "PMIX_NAMESPACE"},
+                                    {srun, "SLURM_STEP_ID"}}) {
+    const std::string before = resolve_under(variables).name;
+    variables[changed] = "1";
+    EXPECT_NE(resolve_under(variables).name, before) << changed;
+  }
+}
+
+TEST(Launchers, ThatCannotWorkAreRefusedWithTheVariablesName) {
+  const auto status_under = [](const Variables& variables) {
+    return api::guard([&] { resolve_under(variables); });
+  };
+  EXPECT_FAILS(status_under({{"RANK", "1x"}, {"WORLD_SIZE", "2"}}), SW_ERROR_ARGUMENT,
+               "RANK is \"1x\"");
+  EXPECT_FAILS(status_under({{"PMI_RANK", "2"}, {"PMI_SIZE", "2"}}), SW_ERROR_ARGUMENT,
+               "from PMI_RANK and PMI_SIZE");
+  EXPECT_FAILS(status_under({{"RANK", "0"}, {"WORLD_SIZE", "4"}, {"LOCAL_WORLD_SIZE", "2"}}),
+               SW_ERROR_ARGUMENT, "set SHARDWIRE_ADDR");
+}
+
+void expect_sum_of_ones(sw_comm* comm, int size) {
+  int32_t value = 1;
+  EXPECT_OK(sw_all_reduce(&value, &value, 1, SW_INT32, SW_SUM, comm, nullptr));
+  EXPECT_EQ(value, size);
+}
+
+TEST(Rendezvous, WorksFromTheEnvironmentForSeveralCommunicatorsAndTwoJobsAtOnce) {
+  const Job names(1);
+  std::vector<Process> ranks;
+  for (const int size : {2, 3}) {
+    for (int rank = 0; rank < size; ++rank) {
+      const ScopedVariable run("TORCHELASTIC_RUN_ID", cat(names.name(), "-", size).c_str());
+      const ScopedVariable rank_variable("RANK", cat(rank).c_str());
+      const ScopedVariable size_variable("WORLD_SIZE", cat(size).c_str());
+      ranks.emplace_back([size] {
+        std::array<sw_comm*, 4> comms{};
+        for (sw_comm*& comm : comms) ASSERT_OK(sw_comm_create(nullptr, &comm));
+        for (sw_comm* comm : comms) expect_sum_of_ones(comm, size);
+        for (sw_comm* comm : comms) sw_comm_destroy(comm);
+      });
+    }
+  }
+  for (Process& rank : ranks) rank.finish();
+}
+
+// The outcome of joining, as text.
+Process try_joining(const Job& job, int rank, const Configure& configure = {}) {
+  return Process([&] {
+    try {
+      job.run(
+          rank, [](const Rank& self) { expect_sum_of_ones(self.comm, self.size); }, configure);
+      Process::reply("joined");
+    } catch (const std::exception& error) {
+      Process::reply(error.what());
+    }
+  });
+}
+
+TEST(Rendezvous, TurnsAwayAnotherJobOfTheSameNameAndGoesOn) {
+  const Job job(2);
+  Process first = try_joining(job, 0);
+  EXPECT_CONTAINS(try_joining(job, 1, [](auto& config) { config.token = "other"; }).finish(),
+                  "its token differs");
+  EXPECT_CONTAINS(try_joining(job, 1, [](auto& config) { config.world_size = 3; }).finish(),
+                  "its world size is 3, but rank 0's is 2");
+  EXPECT_CONTAINS(try_joining(job, 0).finish(), "another rank 0 is starting");
+
+  const std::string name = cat("shardwire-", geteuid(), "-", digest_of(job.name()));
+  const local::Descriptor silent = local::connect_to(name);
+  const local::Descriptor noisy = local::connect_to(name);
+  ASSERT_TRUE(silent && noisy);
+  const std::string garbage(100, 'x');
+  local::send_all(noisy, garbage.data(), garbage.size(), Deadline(deadline()), {});
+
+  EXPECT_EQ(try_joining(job, 1).finish(), "joined");
+  EXPECT_EQ(first.finish(), "joined");
+}
+
+TEST(Rendezvous, StopsWhenARankComesTwice) {
+  const Job job(3);
+  std::array ranks{try_joining(job, 0), try_joining(job, 1), try_joining(job, 1)};
+  for (Process& rank : ranks) EXPECT_CONTAINS(rank.finish(), "rank 1 joined the job");
+}
+
+TEST(Rendezvous, NamesTheRanksThatNeverCame) {
+  const Job job(4);
+  Process second = try_joining(job, 2);
+  Process first = try_joining(job, 0, [](auto& config) { config.timeout = 1.5; });
+  const Job other(2);
+  EXPECT_CONTAINS(try_joining(other, 1, [](auto& config) { config.timeout = 0.1; }).finish(),
+                  "rank 0 has not arrived");
+  EXPECT_CONTAINS(first.finish(), "rank 1, rank 3 have not arrived");
+  EXPECT_CONTAINS(second.finish(), "rank 1, rank 3 have not arrived");
+}
+
+TEST(Rendezvous, GivesEveryRankTheErrorOfOneThatCannotStart) {
+  const Job job(2);
+  Process first = try_joining(job, 0);
+  const ScopedVariable transport("SHARDWIRE_TRANSPORT", "nccl");
+  EXPECT_CONTAINS(try_joining(job, 1).finish(), "rank 1: SHARDWIRE_TRANSPORT is nccl");
+  EXPECT_CONTAINS(first.finish(), "rank 1: SHARDWIRE_TRANSPORT is nccl");
+}
+
+// An allgather among three threads.
+struct Seat {
+  int rank;
+  std::array<const void*, 3>* parts;
+  std::barrier<>* barrier;
+
+  static int32_t all_gather(void* user, const void* mine, void* all, int64_t bytes) {
+    const Seat& seat = *static_cast<Seat*>(user);
+    seat.parts->at(seat.rank) = mine;
+    seat.barrier->arrive_and_wait();
+    for (int rank = 0; rank < 3; ++rank) {
+      std::memcpy(static_cast<char*>(all) + rank * bytes, seat.parts->at(rank), bytes);
+    }
+    seat.barrier->arrive_and_wait();
+    return 0;
+  }
+};
+
+TEST(Callback, JoinsRanksThatAreThreadsAndShareNoName) {
+  Process([] {
+    std::array<const void*, 3> parts{};
+    std::barrier<> barrier(3);
+    std::array<std::jthread, 3> threads;
+    for (int rank = 0; rank < 3; ++rank) {
+      threads.at(rank) = std::jthread([&, rank] {
+        Seat seat{rank, &parts, &barrier};
+        Job(3).run(
+            rank, [](const Rank& self) { expect_sum_of_ones(self.comm, 3); },
+            [&](sw_comm_config& config) {
+              config.allgather = Seat::all_gather;
+              config.allgather_user = &seat;
+            });
+      });
+    }
+  }).finish();
+}
+
+TEST(Callback, ThatFailsIsReported) {
+  const Job job(2);
+  sw_comm_config config = job.config(0);
+  config.allgather = [](void*, const void*, void*, int64_t) { return 42; };
+  sw_comm* comm = nullptr;
+  EXPECT_FAILS(sw_comm_create(&config, &comm), SW_ERROR_CALLBACK, "returned 42");
+}
+
+}  // namespace
+}  // namespace sw::test
