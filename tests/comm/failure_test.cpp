@@ -117,7 +117,7 @@ TEST(Abort, FromAnotherThreadEndsBlockedCallsOnEveryRank) {
 std::jthread cancel_soon(int32_t& word) {
   return std::jthread([&word] {
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    std::atomic_ref(word) = 1;
+    std::atomic_ref<int32_t>(word).store(1);
   });
 }
 

@@ -197,8 +197,9 @@ void expect_mismatch(const Shape& usual, const Shape& odd, const char* usual_tex
                      const char* odd_text) {
   run_ranks(3, [&](const Rank& self) {
     Trial trial(self, self.rank == 2 ? odd : usual);
-    ASSERT_OK(sw_barrier(self.comm, nullptr));
-    const sw_status status = trial.run();
+    // The failure may reach a slow rank while it is still in the barrier.
+    sw_status status = sw_barrier(self.comm, nullptr);
+    if (status == SW_OK) status = trial.run();
     const std::string message = sw_last_error();
     EXPECT_FAILS(status, SW_ERROR_MISMATCH, "call 2 differs between ranks");
     EXPECT_CONTAINS(message, usual_text);

@@ -130,7 +130,12 @@ void Rounds::sleep(const Call& call, bool first) {
     notices.someone_sleeps = 1;
     const std::vector<int> absent = find_absent(call, first);
     if (absent.empty()) return;
-    check_failure();
+    try {
+      check_failure();
+    } catch (const Error&) {
+      if (all_arrived()) return;  // The failure came after this round, and is the next one's.
+      throw;
+    }
     if (waited >= health_.patience().timeout) throw health_.timeout_error(absent, call.signature);
     sleep_on(notices.bell, seen, kPollInterval);
     waited += std::min(nap.elapsed(), kLongestNap);
