@@ -2,6 +2,7 @@
 
 #include "api/boundary.hpp"
 #include "base/config.hpp"
+#include "comm/ucx/availability.hpp"
 #include "device/limits.hpp"
 #include "device/topology.hpp"
 #include "kernels/cpu/kernels.hpp"
@@ -40,7 +41,7 @@ Json backends() {
   parts["cuda"] = built(cuda_unavailable_reason());
 #endif
 #ifdef SHARDWIRE_WITH_UCX
-  parts["ucx"] = built("");
+  parts["ucx"] = built(ucx::unavailable_reason());
 #endif
 #ifdef SHARDWIRE_WITH_HWLOC
   parts["hwloc"] = built("");

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/error.hpp"
+#include "comm/ucx/availability.hpp"
 
 namespace sw::ucx {
 namespace {
@@ -75,6 +76,15 @@ Library load() {
 const Library& library() {
   static const Library loaded = load();
   return loaded;
+}
+
+std::string unavailable_reason() {
+  try {
+    library();
+    return {};
+  } catch (const Error& error) {
+    return error.what();
+  }
 }
 
 void check(ucs_status_t status, const char* action) {

@@ -1,0 +1,15 @@
+set(sources protocol_test.cpp rendezvous_test.cpp trace_test.cpp)
+if(SHARDWIRE_WITH_UCX)
+  list(APPEND sources hosts.cpp hosts_test.cpp ucx_test.cpp)
+endif()
+sw_add_test(net_test SOURCES ${sources} LABELS net)
+
+if(SHARDWIRE_WITH_UCX AND TARGET conformance_test)
+  sw_run_tests(conformance_test NAME ucx LABELS ucx ENVIRONMENT SHARDWIRE_TRANSPORT=ucx)
+endif()
+
+include(${PROJECT_SOURCE_DIR}/cmake/Fuzz.cmake)
+set(src ${PROJECT_SOURCE_DIR}/src)
+sw_add_fuzzer(frame_fuzzer RUNS 20000 LIBRARIES -lsodium
+              SOURCES frame_fuzzer.cpp ${src}/comm/net/frame.cpp ${src}/comm/net/handshake.cpp
+                      ${src}/base/error.cpp)

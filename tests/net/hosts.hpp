@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "support/process.hpp"
+
+namespace sw::test {
+
+// Two machines, node-0 and node-1, joined by one cable. Each has loopback, a container bridge with
+// the same address on both, and eth0 at 10.77.0.1 or .2. Their namespaces have no names, and end
+// with the processes in them.
+class TwoHosts {
+ public:
+  // Why they can't be made here, or nothing.
+  static std::string obstacle();
+
+  TwoHosts();
+
+  // Moves this process, which is a forked child, to a host.
+  void enter(int host) const;
+  void cut_cable() const;
+
+ private:
+  void run(int host, const std::string& script) const;
+
+  std::vector<Process> holders_;
+};
+
+}  // namespace sw::test
