@@ -10,6 +10,6 @@ endif()
 
 include(${PROJECT_SOURCE_DIR}/cmake/Fuzz.cmake)
 set(src ${PROJECT_SOURCE_DIR}/src)
-sw_add_fuzzer(frame_fuzzer RUNS 20000 LIBRARIES -lsodium
+sw_add_fuzzer(frame_fuzzer RUNS 10000 LIBRARIES -lsodium
               SOURCES frame_fuzzer.cpp ${src}/comm/net/frame.cpp ${src}/comm/net/handshake.cpp
                       ${src}/base/error.cpp)

@@ -49,10 +49,14 @@ TwoHosts::TwoHosts() {
   require(eventually([&] { return *ready == 2; }), "the hosts did not start");
   run(0, cat("ip link add eth0 type veth peer name eth0 netns ", holders_[1].pid()));
   for (int host = 0; host < 2; ++host) {
-    run(host, cat("ip link set lo up; ip address add 10.77.0.", host + 1, "/24 dev eth0;",
-                  "ip link set eth0 up; ip link add docker0 type bridge || ",
-                  "ip link add docker0 type veth; ip address add 172.17.0.1/16 dev docker0;",
-                  "ip link set docker0 up"));
+    run(host,
+        cat("ip link add docker0 type veth peer name container;",
+            "ip address add 172.17.0.1/16 dev docker0;", "ip address add 10.77.0.", host + 1,
+            "/24 dev eth0; for name in lo docker0 container eth0; do ip link set $name up; done"));
+  }
+  // The kernel takes up to a second to see the carrier.
+  for (int host = 0; host < 2; ++host) {
+    run(host, "until ip link show eth0 | grep -q 'state UP'; do sleep 0.05; done");
   }
 }
 

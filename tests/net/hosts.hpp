@@ -7,7 +7,7 @@
 
 namespace sw::test {
 
-// Two machines, node-0 and node-1, joined by one cable. Each has loopback, a container bridge with
+// Two machines, node-0 and node-1, joined by one cable. Each has loopback, a container link with
 // the same address on both, and eth0 at 10.77.0.1 or .2. Their namespaces have no names, and end
 // with the processes in them.
 class TwoHosts {

@@ -65,7 +65,7 @@ class Hosts : public testing::Test {
           Process::reply(cat("status ", status, ": ", sw_last_error()));
         },
         timeout);
-    ASSERT_TRUE(eventually([&] { return board_->running == kRanks; }));
+    require(eventually([&] { return board_->running == kRanks; }), "the job did not start");
   }
 
   std::string name(int rank) const {

@@ -93,7 +93,7 @@ std::vector<Interface> list_interfaces() {
 
   std::vector<Interface> table;
   for (const ifaddrs* entry = found; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
+    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_RUNNING) == 0) continue;
     if (entry->ifa_addr->sa_family != AF_INET && entry->ifa_addr->sa_family != AF_INET6) continue;
     const std::string name = entry->ifa_name;
     const std::string address = Address(*entry->ifa_addr).host();
