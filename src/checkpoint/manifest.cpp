@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <limits>
 #include <unordered_set>
 
 #include "checkpoint/checksum.hpp"
@@ -19,21 +18,21 @@ constexpr std::string_view kSealEnd = "\"}\n";
 constexpr std::size_t kMaxDiagnosedBytes = std::size_t{1} << 20;
 constexpr std::size_t kMinChunkBytes = 8;
 constexpr std::size_t kMaxChunkBytes = std::size_t{16} << 20;
-constexpr std::size_t kMaxCount = std::numeric_limits<std::int64_t>::max();
-constexpr std::size_t kMaxScalerCount = std::numeric_limits<std::int32_t>::max();
+// Leaves a counter room to go on.
+constexpr std::size_t kMaxCount = std::size_t{1} << 62;
 
-// In the order of Field, and of sw_algorithm.
+// In the order of Field, and of Algorithm.
 constexpr std::array kFieldNames{"weights", "master", "moment1", "moment2"};
 constexpr std::array<std::string_view, 4> kAlgorithmNames{"adamw", "adam", "sgd", "sgd_momentum"};
 
 constexpr std::array kGroupNumbers{
-    std::pair{"lr", &sw_group_settings::lr},
-    std::pair{"weight_decay", &sw_group_settings::weight_decay},
-    std::pair{"beta1", &sw_group_settings::beta1},
-    std::pair{"beta2", &sw_group_settings::beta2},
-    std::pair{"eps", &sw_group_settings::eps},
-    std::pair{"momentum", &sw_group_settings::momentum},
-    std::pair{"dampening", &sw_group_settings::dampening},
+    std::pair{"lr", &GroupSettings::lr},
+    std::pair{"weight_decay", &GroupSettings::weight_decay},
+    std::pair{"beta1", &GroupSettings::beta1},
+    std::pair{"beta2", &GroupSettings::beta2},
+    std::pair{"eps", &GroupSettings::eps},
+    std::pair{"momentum", &GroupSettings::momentum},
+    std::pair{"dampening", &GroupSettings::dampening},
 };
 
 const char* truth(bool value) { return value ? "true" : "false"; }
@@ -49,19 +48,19 @@ std::string encode_file(const FileRecord& file) {
              R"(, "header_checksum": )", to_json(file.header_checksum), "}");
 }
 
-std::string encode_group(const sw_group_settings& group) {
+std::string encode_group(const GroupSettings& group) {
   std::string text = "{";
   for (const auto& [key, member] : kGroupNumbers) {
     text += cat("\"", key, "\": ", to_json(group.*member), ", ");
   }
-  return cat(text, R"("nesterov": )", truth(group.nesterov != 0), R"(, "maximize": )",
-             truth(group.maximize != 0), "}");
+  return cat(text, R"("nesterov": )", truth(group.nesterov), R"(, "maximize": )",
+             truth(group.maximize), "}");
 }
 
 std::string encode_optimizer(const OptimizerRecord& optimizer) {
-  const LossScaleRecord& scale = optimizer.loss_scale;
+  const LossScale& scale = optimizer.loss_scale;
   return cat(R"({"algorithm": )", to_json(algorithm_name(optimizer.algorithm)),
-             R"(, "loss_scale": {"dynamic": )", truth(scale.dynamic), R"(, "scale": )",
+             R"(, "loss_scale": {"dynamic": )", truth(optimizer.dynamic_scale), R"(, "scale": )",
              to_json(scale.scale), R"(, "clean_steps": )", scale.clean_steps, R"(, "overflows": )",
              scale.overflows, R"(}, "groups": )", lines(optimizer.groups, encode_group), "}");
 }
@@ -93,12 +92,11 @@ FileRecord decode_file(const Json& object) {
   return {name, object["bytes"].count(kMaxCount), object["header_checksum"].text()};
 }
 
-sw_group_settings decode_group(const Json& object) {
-  sw_group_settings group{};
-  group.size = sizeof group;
+GroupSettings decode_group(const Json& object) {
+  GroupSettings group;
   for (const auto& [key, member] : kGroupNumbers) group.*member = object[key].number();
-  group.nesterov = object["nesterov"].flag() ? 1 : 0;
-  group.maximize = object["maximize"].flag() ? 1 : 0;
+  group.nesterov = object["nesterov"].flag();
+  group.maximize = object["maximize"].flag();
   return group;
 }
 
@@ -107,12 +105,13 @@ OptimizerRecord decode_optimizer(const Json& object) {
   const std::string& name = object["algorithm"].text();
   const auto* found = std::find(kAlgorithmNames.begin(), kAlgorithmNames.end(), name);
   if (found == kAlgorithmNames.end()) object.reject(cat("has the unknown algorithm ", quote(name)));
-  optimizer.algorithm = static_cast<sw_algorithm>(found - kAlgorithmNames.begin());
+  optimizer.algorithm = static_cast<Algorithm>(found - kAlgorithmNames.begin());
   object["groups"].for_items([&](const Json& it) { optimizer.groups.push_back(decode_group(it)); });
   const Json scale = object["loss_scale"];
-  optimizer.loss_scale = {scale["dynamic"].flag(), scale["scale"].number(),
-                          scale["clean_steps"].count(kMaxScalerCount),
-                          scale["overflows"].count(kMaxScalerCount)};
+  optimizer.dynamic_scale = scale["dynamic"].flag();
+  optimizer.loss_scale = {scale["scale"].number(),
+                          static_cast<std::int64_t>(scale["clean_steps"].count(kMaxCount)),
+                          static_cast<std::int64_t>(scale["overflows"].count(kMaxCount))};
   if (optimizer.loss_scale.scale <= 0) scale.reject("is not positive");
   return optimizer;
 }
@@ -146,7 +145,7 @@ TensorRecord decode_tensor(const Json& object, const Manifest& manifest) {
   tensor.type = ArrayType::from_json(object);
   if (object.has("group")) {
     tensor.group = object["group"].count(kMaxCount);
-    tensor.steps = object["steps"].count(kMaxCount / 2);  // Room to go on counting.
+    tensor.steps = object["steps"].count(kMaxCount);
     if (!manifest.optimizer || *tensor.group >= manifest.optimizer->groups.size()) {
       object.reject("is in a group that does not exist");
     }
@@ -209,7 +208,7 @@ std::string key_of(Field field, const std::string& tensor) {
 
 std::string buffer_key(const std::string& buffer) { return "buffer/" + buffer; }
 
-std::string_view algorithm_name(sw_algorithm algorithm) {
+std::string_view algorithm_name(Algorithm algorithm) {
   return kAlgorithmNames.at(static_cast<std::size_t>(algorithm));
 }
 
@@ -221,10 +220,8 @@ std::vector<Field> Manifest::fields_of(const TensorRecord& tensor) const {
   std::vector<Field> fields{Field::weights};
   if (!tensor.group || !optimizer) return fields;
   if (tensor.has_master()) fields.push_back(Field::master);
-  if (optimizer->algorithm != SW_SGD) fields.push_back(Field::moment1);
-  if (optimizer->algorithm == SW_ADAMW || optimizer->algorithm == SW_ADAM) {
-    fields.push_back(Field::moment2);
-  }
+  if (moments_of(optimizer->algorithm) >= 1) fields.push_back(Field::moment1);
+  if (moments_of(optimizer->algorithm) >= 2) fields.push_back(Field::moment2);
   return fields;
 }
 

@@ -1,14 +1,14 @@
 // manifest.json, as docs/checkpoints.md specifies it.
 #pragma once
 
-#include <shardwire/optimizer.h>
-
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "checkpoint/element.hpp"
+#include "optimizer/loss_scale.hpp"
+#include "optimizer/rule.hpp"
 
 namespace sw::checkpoint {
 
@@ -54,20 +54,14 @@ struct BufferRecord {
   ArrayType type;
 };
 
-struct LossScaleRecord {
-  bool dynamic = false;
-  double scale = 1;
-  std::size_t clean_steps = 0;
-  std::size_t overflows = 0;
-};
-
 struct OptimizerRecord {
-  sw_algorithm algorithm = SW_ADAMW;
-  std::vector<sw_group_settings> groups;
-  LossScaleRecord loss_scale;
+  Algorithm algorithm = Algorithm::adamw;
+  std::vector<GroupSettings> groups;
+  bool dynamic_scale = false;
+  LossScale loss_scale;
 };
 
-std::string_view algorithm_name(sw_algorithm algorithm);
+std::string_view algorithm_name(Algorithm algorithm);
 
 struct Manifest {
   std::size_t chunk_bytes = 0;

@@ -1,0 +1,212 @@
+// The linker routes the library's file calls through this file, which can fail, record or die in
+// any one of them.
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/file.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+
+#include "checkpoint/trainee.hpp"
+
+namespace {
+
+// Given a letter for each call that changes the disk. It returns an errno to fail with, or 0.
+std::function<int(char)> on_change;
+std::atomic<int64_t> bytes_read{0};
+std::atomic<int64_t> read_limit{INT64_MAX};
+
+bool fails(char call) {
+  const int error = on_change ? on_change(call) : 0;
+  if (error != 0) errno = error;
+  return error != 0;
+}
+
+bool is_folder(int file) {
+  struct stat status {};
+  return fstat(file, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+}  // namespace
+
+extern "C" {
+decltype(pread) __real_pread;
+decltype(pwrite) __real_pwrite;
+decltype(fsync) __real_fsync;
+decltype(linkat) __real_linkat;
+decltype(rename) __real_rename;
+decltype(unlink) __real_unlink;
+
+ssize_t __wrap_pread(int file, void* data, size_t bytes, off_t offset) {
+  if ((bytes_read += static_cast<int64_t>(bytes)) > read_limit) {
+    errno = EIO;
+    return -1;
+  }
+  return __real_pread(file, data, bytes, offset);
+}
+ssize_t __wrap_pwrite(int file, const void* data, size_t bytes, off_t offset) {
+  return fails('w') ? -1 : __real_pwrite(file, data, bytes, offset);
+}
+int __wrap_fsync(int file) { return fails(is_folder(file) ? 'F' : 's') ? -1 : __real_fsync(file); }
+int __wrap_linkat(int from_folder, const char* from, int to_folder, const char* to, int flags) {
+  return fails('l') ? -1 : __real_linkat(from_folder, from, to_folder, to, flags);
+}
+int __wrap_rename(const char* from, const char* to) {
+  return fails('r') ? -1 : __real_rename(from, to);
+}
+int __wrap_unlink(const char* path) { return fails('u') ? -1 : __real_unlink(path); }
+}
+
+namespace sw::test::checkpoints {
+namespace {
+
+const Recipe kRecipe{.units = 1, .tensors = {{"weight", {1000}, SW_FLOAT32, 0}}};
+
+// The calls of a rank that saves over a checkpoint of two ranks, when nothing goes wrong.
+std::vector<std::string> record_calls(const std::string& path) {
+  train_and_save(2, kRecipe, path);
+  return collect_ranks(2, [&](const Rank& rank) {
+    Trainee job(rank, kRecipe, 1);
+    std::string calls;
+    on_change = [&](char call) {
+      calls += call;
+      return 0;
+    };
+    ok(job.save(path));
+    on_change = {};
+    return calls;
+  });
+}
+
+TEST(CheckpointCrash, EverythingIsSyncedBeforeItIsReliedOn) {
+  const TemporaryFolder folder;
+  const std::vector<std::string> calls = record_calls(folder.path());
+  // Three entries and a header are written and synced. Then rank 0 writes the manifest, syncs the
+  // folder and the manifest, renames it, syncs the folder, and only then removes the old files.
+  EXPECT_EQ(calls[1], "wwwws");
+  const bool has_unnamed_files = calls[0].find('l') != std::string::npos;
+  EXPECT_EQ(calls[0], has_unnamed_files ? "wwwwswFslsrFuu" : "wwwwswFsrFuu");
+}
+
+// Each round resumes from what the last one left, takes a step, and is killed while it saves.
+TEST(CheckpointCrash, AKillAtAnyCallLeavesTheLastWholeSave) {
+  const TemporaryFolder folder;
+  const std::vector<std::string> calls = record_calls(folder.path());
+  int steps = 0;
+  const auto resume = [&](Trainee& job) {
+    ASSERT_OK(job.load(folder.path()));
+    ASSERT_EQ(job.steps(0), steps);
+  };
+  for (const int victim : {0, 1}) {
+    const std::string& sequence = calls[static_cast<size_t>(victim)];
+    for (size_t fatal = 0; fatal < sequence.size(); ++fatal) {
+      SCOPED_TRACE("rank " + std::to_string(victim) + " after " + sequence.substr(0, fatal));
+      const Job launch(2);
+      std::vector<Process> ranks = launch.start([&](const Rank& rank) {
+        Trainee job(rank, kRecipe, 2);
+        resume(job);
+        job.train(steps, steps + 1);
+        on_change = [&, made = size_t{0}](char call) mutable {
+          if (made == 0 && call == 'u') return 0;  // It removes what the last round left.
+          if (rank.rank == victim && made == fatal) raise(SIGKILL);
+          ++made;
+          return 0;
+        };
+        EXPECT_FAILS(job.save(folder.path()), SW_ERROR_PEER, "rank " + std::to_string(victim));
+        on_change = {};
+      });
+      ASSERT_EQ(ranks[static_cast<size_t>(victim)].wait().signal, SIGKILL);
+      ranks[static_cast<size_t>(1 - victim)].finish();
+      if (fatal > sequence.find('r')) ++steps;
+      EXPECT_LE(listing(folder.path()).size(), 6U) << "unfinished saves pile up";
+    }
+  }
+  ASSERT_GT(steps, 1);
+  run_ranks(2, [&](const Rank& rank) {
+    Trainee resumed(rank, kRecipe, 2);
+    resume(resumed);
+    Trainee unbroken(rank, kRecipe, 1);
+    unbroken.train(0, steps);
+    EXPECT_EQ(resumed.snapshot(), unbroken.snapshot());
+    EXPECT_OK(resumed.save(folder.path()));
+  });
+  EXPECT_EQ(listing(folder.path()).size(), 3U);
+}
+
+TEST(CheckpointCrash, NoSpaceAtAnyCallFailsEveryRankAndLeavesTheLastWholeSave) {
+  const TemporaryFolder folder;
+  const std::vector<std::string> calls = record_calls(folder.path());
+  run_ranks(2, [&](const Rank& rank) {
+    Trainee job(rank, kRecipe, 1);
+    for (const int victim : {1, 0}) {
+      const std::string& sequence = calls[static_cast<size_t>(victim)];
+      for (size_t fatal = 0; fatal < std::min(sequence.size(), sequence.find('u')); ++fatal) {
+        const std::string before = job.snapshot();
+        job.train(0, 1);
+        const std::string after = job.snapshot();
+        on_change = [&, made = size_t{0}](char) mutable {
+          return rank.rank == victim && made++ == fatal ? ENOSPC : 0;
+        };
+        EXPECT_FAILS(job.save(folder.path()), SW_ERROR_SYSTEM, "No space left on device");
+        on_change = {};
+        const bool renamed = fatal > sequence.find('r');
+        ASSERT_OK(job.load(folder.path()));
+        EXPECT_EQ(job.snapshot(), renamed ? after : before);
+        EXPECT_EQ(listing(folder.path()).size(), renamed ? 5U : 3U);
+      }
+    }
+  });
+}
+
+TEST(CheckpointCrash, ARealFileSystemFills) {
+  const TemporaryFolder folder;
+  Process([&] {
+    if (unshare(CLONE_NEWNS) != 0 || mount("", "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
+        mount("tmpfs", folder.path().c_str(), "tmpfs", 0, "size=1m") != 0) {
+      GTEST_SKIP() << "mounting a small file system of its own needs CAP_SYS_ADMIN";
+    }
+    const Recipe recipe{.units = 1, .tensors = {{"weight", {50'000}, SW_FLOAT32, 0}}};
+    const std::string saved = train_and_save(2, recipe, folder.path());
+    run_ranks(2, [&](const Rank& rank) {
+      Trainee job(rank, recipe, 2);
+      EXPECT_FAILS(job.save(folder.path()), SW_ERROR_SYSTEM, "No space left on device");
+      ASSERT_OK(job.load(folder.path()));
+      EXPECT_EQ(job.snapshot(), saved);
+      EXPECT_OK(job.save(folder.path(), SW_CHECKPOINT_WEIGHTS_ONLY));  // The space is back.
+    });
+  }).finish();
+}
+
+TEST(CheckpointCrash, ASecondJobCantSaveToAFolderInUse) {
+  const TemporaryFolder folder;
+  const int other_job = open(folder.path().c_str(), O_RDONLY);
+  ASSERT_EQ(flock(other_job, LOCK_EX), 0);
+  run_ranks(2, [&](const Rank& rank) {
+    EXPECT_FAILS(Trainee(rank, kRecipe, 1).save(folder.path()), SW_ERROR_STATE, "another job");
+  });
+  close(other_job);
+}
+
+TEST(CheckpointReads, ARankReadsItsShareAndSaysIfItFailsAfterVerifying) {
+  constexpr int64_t kCount = 2'000'000;
+  const Recipe recipe{.units = 1, .algorithm = SW_SGD, .tensors = {{"w", {kCount}, SW_FLOAT32, 0}}};
+  const TemporaryFolder folder;
+  run_ranks(3, [&](const Rank& rank) { ASSERT_OK(Trainee(rank, recipe, 1).save(folder.path())); });
+  run_ranks(4, [&](const Rank& rank) {
+    Trainee job(rank, recipe, 2);
+    bytes_read = 0;
+    ASSERT_OK(job.load(folder.path()));
+    // Twice its quarter, to verify and to load, and the rest of the chunks at both ends.
+    const int64_t needed = bytes_read.exchange(0);
+    EXPECT_LT(needed, 2 * (kCount + (512 << 10)) + 4096);
+    if (rank.rank == 3) read_limit = needed - 1;
+    EXPECT_FAILS(job.load(folder.path()), SW_ERROR_SYSTEM, "partly loaded");
+  });
+}
+
+}  // namespace
+}  // namespace sw::test::checkpoints
