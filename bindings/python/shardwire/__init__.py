@@ -2,6 +2,7 @@
 
 from ._library import describe, library_path, version
 from .arrays import Array
+from .checkpoint import export
 from .comm import Communicator, Group, MemoryUsage
 from .errors import ArgumentError, Error, Status
 from .model import Model, Shard
@@ -41,6 +42,7 @@ __all__ = [
     "Stream",
     "TensorInfo",
     "describe",
+    "export",
     "library_path",
     "plan_memory",
     "version",

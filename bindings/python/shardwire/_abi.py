@@ -8,6 +8,8 @@ from typing import Any
 AUTO = -1
 FROZEN = -1
 UNIT_OUTER = 1
+CHECKPOINT_WEIGHTS_ONLY = 1
+CHECKPOINT_PARTIAL = 2
 
 # An enum's names, in the order of their values.
 DTYPES = ("float32", "float16", "bfloat16", "float64", "int32", "int64", "uint8")
@@ -209,6 +211,16 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_model_add_tensor": (ptr, i32, text, i32, p_i64, i32, i32, p_i32),
     "sw_model_add_alias": (ptr, i32, text),
     "sw_model_destroy": (ptr,),
+    # checkpoint.h
+    "sw_extras_create": (out,),
+    "sw_extras_destroy": (ptr,),
+    "sw_extras_add_buffer": (ptr, text, text, p_i64, i32, ptr),
+    "sw_extras_set_data": (ptr, ptr, i64),
+    "sw_extras_get_data": (ptr, out, p_i64),
+    "sw_checkpoint_save": (ptr, text, i32, ptr, ptr),
+    "sw_checkpoint_load": (ptr, text, i32, ptr, ptr),
+    "sw_checkpoint_read_data": (text, i32, ptr),
+    "sw_checkpoint_export": (text, text, i32, ptr, ptr),
     # partition.h
     "sw_partition_config_init": (POINTER(sw_partition_config), size),
     "sw_partition_create": (ptr, ptr, POINTER(sw_partition_config), out),

@@ -1,0 +1,211 @@
+"""Checkpoints of an Optimizer, and their export. See checkpoint.h."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TextIO
+
+from . import _abi
+from ._callback import Callback
+from ._convert import DTYPE, integer, integers, text
+from ._handle import Handle, create
+from ._library import check, lib
+from .arrays import view
+from .errors import ArgumentError
+from .optimizer import Optimizer
+from .streams import Stream
+
+Path = str | os.PathLike[str]
+
+# The safetensors name and the size of each type that a buffer may have.
+_BUFFER_TYPES = {
+    "bool": ("BOOL", 1),
+    "uint8": ("U8", 1),
+    "int8": ("I8", 1),
+    "float8_e4m3fn": ("F8_E4M3", 1),
+    "float8_e5m2": ("F8_E5M2", 1),
+    "uint16": ("U16", 2),
+    "int16": ("I16", 2),
+    "float16": ("F16", 2),
+    "bfloat16": ("BF16", 2),
+    "uint32": ("U32", 4),
+    "int32": ("I32", 4),
+    "float32": ("F32", 4),
+    "uint64": ("U64", 8),
+    "int64": ("I64", 8),
+    "float64": ("F64", 8),
+    "complex64": ("C64", 8),
+}
+_SHORT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
+
+
+class Extras(Handle):
+    """What a rank keeps in a checkpoint beside the optimizer's state: buffers, and `data`."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        super().__init__(create("extras", lib.sw_extras_create))
+        self.data = data
+
+    @property
+    def data(self) -> bytes:
+        """The caller's own bytes, as last set or loaded."""
+        address, size = ctypes.c_void_p(), ctypes.c_int64()
+        check(lib.sw_extras_get_data(self._pointer, address, size))
+        if not size.value:
+            return b""
+        return bytes((ctypes.c_char * size.value).from_address(address.value or 0))
+
+    @data.setter
+    def data(self, data: bytes) -> None:
+        if not isinstance(data, bytes):
+            raise ArgumentError(f"data must be bytes, not {type(data).__name__}")
+        check(lib.sw_extras_set_data(self._pointer, data, len(data)))
+
+    def add_buffer(
+        self, name: str, array: Any, *, dtype: str | None = None, shape: Iterable[int] | None = None
+    ) -> None:
+        """Adds an array that a save reads and a load fills.
+
+        For a type that the library has no arrays of, such as "bool", give the array's bytes, and
+        its true `dtype` and `shape`.
+        """
+        label = f'the buffer "{name}"'
+        memory = view(array, label, write=True)
+        dtype = dtype or memory.dtype
+        if dtype not in _BUFFER_TYPES:
+            raise ArgumentError(f"{label} has the type {dtype}, which safetensors can't hold")
+        type_name, size = _BUFFER_TYPES[dtype]
+        extents = integers(ctypes.c_int64, memory.shape if shape is None else shape, "shape")
+        for extent in extents:
+            size *= extent
+        if size != memory.nbytes:
+            raise ArgumentError(f"{label} has {memory.nbytes} bytes, but its shape needs {size}")
+        arguments = (text(name, "name"), type_name.encode(), extents, len(extents), memory.address)
+        check(lib.sw_extras_add_buffer(self._pointer, *arguments))
+        self._resource.needs.append(memory)
+
+
+def _arguments(
+    path: Path, extras: Extras | None, weights_only: bool, partial: bool, stream: Stream | None
+) -> tuple[Any, ...]:
+    flags = (_abi.CHECKPOINT_WEIGHTS_ONLY if weights_only else 0) | (
+        _abi.CHECKPOINT_PARTIAL if partial else 0
+    )
+    return text(path, "path"), flags, extras and extras._pointer, stream and stream._pointer
+
+
+def save(
+    path: Path,
+    optimizer: Optimizer,
+    extras: Extras | None = None,
+    *,
+    weights_only: bool = False,
+    partial: bool = False,
+    stream: Stream | None = None,
+) -> None:
+    """Writes a checkpoint to the folder `path`. Collective. `partial` leaves out frozen tensors."""
+    arguments = _arguments(path, extras, weights_only, partial, stream)
+    check(lib.sw_checkpoint_save(optimizer._pointer, *arguments))
+
+
+def load(
+    path: Path,
+    optimizer: Optimizer,
+    extras: Extras | None = None,
+    *,
+    weights_only: bool = False,
+    partial: bool = False,
+    stream: Stream | None = None,
+) -> None:
+    """Restores `optimizer` and fills `extras`. Collective. `partial` loads what both sides have."""
+    arguments = _arguments(path, extras, weights_only, partial, stream)
+    check(lib.sw_checkpoint_load(optimizer._pointer, *arguments))
+
+
+def read_data(path: Path, rank: int = 0) -> bytes:
+    """The data of the Extras that rank `rank` would load. Needs no model and no communicator."""
+    with Extras() as extras:
+        arguments = (text(path, "path"), integer(rank, "rank"), extras._pointer)
+        check(lib.sw_checkpoint_read_data(*arguments))
+        return extras.data
+
+
+def export(
+    checkpoint: Path,
+    out: Path,
+    dtype: Any = None,
+    progress: Callable[[int, int], object] | None = None,
+) -> None:
+    """Streams a checkpoint's whole weights and buffers to the safetensors file `out`.
+
+    Floating-point tensors become `dtype`; None keeps each type. progress(done, total) counts bytes,
+    and may raise to end the export.
+    """
+
+    # Also with no `progress`: running Python code now and then is what lets Ctrl-C in.
+    def report(_user: int, done: int, total: int) -> int:
+        if progress is not None:
+            progress(done, total)
+        return 0
+
+    callback = Callback(report, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, failure=1)
+    code = _abi.AUTO if dtype is None else DTYPE[_SHORT_TYPES.get(dtype, dtype)]
+    paths = (text(checkpoint, "checkpoint"), text(out, "out"))
+    check(lib.sw_checkpoint_export(*paths, code, callback.address, None))
+
+
+class _ProgressBar:
+    """Redraws one line on a terminal. A log gets a new line every few seconds."""
+
+    _WIDTH = 30
+
+    def __init__(self, out: TextIO) -> None:
+        self._out = out
+        self._terminal = out.isatty()
+        self._started = self._drawn = time.monotonic()
+        self._line_open = False
+
+    def __call__(self, done: int, total: int) -> None:
+        now = time.monotonic()
+        if done < total and now - self._drawn < (0.1 if self._terminal else 5):
+            return
+        self._drawn = now
+        bar = "#" * (self._WIDTH * done // total)
+        rate = done / 1e6 / max(now - self._started, 1e-6)
+        line = f"[{bar:.<{self._WIDTH}}] {100 * done // total:3}%  "
+        line += f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB  {rate:,.0f} MB/s"
+        self._out.write(f"\r{line}\x1b[K" if self._terminal else f"{line}\n")
+        self._out.flush()
+        self._line_open = self._terminal
+
+    def close(self) -> None:
+        if self._line_open:
+            print(file=self._out)
+
+
+def _run_export(args: argparse.Namespace) -> int:
+    bar = _ProgressBar(sys.stderr)
+    try:
+        export(args.checkpoint, args.out, args.dtype, None if args.quiet else bar)
+    finally:
+        bar.close()
+    return 0
+
+
+def add_export_command(subparsers: Any) -> None:
+    summary = "write a checkpoint's whole weights to one safetensors file"
+    parser = subparsers.add_parser("export", help=summary, description=summary)
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="the checkpoint's folder")
+    parser.add_argument("out", metavar="OUT.safetensors", help="the file to write or replace")
+    parser.add_argument(
+        "--dtype",
+        choices=[*_SHORT_TYPES.values(), *_SHORT_TYPES],
+        help="the type of floating-point tensors (default: as saved)",
+    )
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress bar")
+    parser.set_defaults(run=_run_export)

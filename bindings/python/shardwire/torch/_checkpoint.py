@@ -1,0 +1,188 @@
+"""Saves and loads a sharded model with its optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+import shardwire as sw
+from shardwire import checkpoint
+
+from .._convert import text
+from . import _extra
+from ._optimizer import ShardedOptimizer
+from ._state import State, persistent_buffers, state_of
+
+_MESSAGE_BYTES = 1024
+
+
+@contextlib.contextmanager
+def _failing_together(state: State) -> Iterator[None]:
+    """Collective. An exception on one rank becomes an error on the others too."""
+
+    def exchange(message: str) -> list[str]:
+        padded = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
+        mine = torch.frombuffer(bytearray(padded), dtype=torch.uint8).to(state.device)
+        everyone = mine.new_empty(state.comm.world_size, _MESSAGE_BYTES)
+        stream = state.stream()
+        state.comm.all_gather(everyone, mine, stream=stream)
+        if stream is not None:
+            stream.synchronize()
+        rows = everyone.cpu().numpy()
+        return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
+
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(sw.Error):
+            exchange(f"{type(error).__name__}: {error}")
+        raise
+    for rank, message in enumerate(exchange("")):
+        if message:
+            raise sw.Error(f"rank {rank} failed: {message}", sw.Status.PEER)
+
+
+def _prepare(state: State, path: checkpoint.Path, model: nn.Module, optimizer: object) -> None:
+    text(path, "path")
+    if optimizer is not None and not (
+        isinstance(optimizer, ShardedOptimizer) and optimizer._state is state
+    ):
+        raise ValueError("the optimizer is not the one that shard() returned with this model")
+    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    if odd := names ^ state.ids.keys():
+        raise ValueError(
+            f"the model's parameters are not those that were sharded, such as {min(odd)!r};"
+            " give the module that shard() returned"
+        )
+    state.settle()
+
+
+def _uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _add_buffers(
+    extras: checkpoint.Extras, buffers: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """Gives the library a contiguous copy of each buffer, and returns the copies."""
+    copies = {}
+    for name, buffer in buffers.items():
+        copies[name] = copy = buffer.detach().clone(memory_format=torch.contiguous_format)
+        dtype = str(copy.dtype).removeprefix("torch.")
+        extras.add_buffer(name, _bytes_of(copy), dtype=dtype, shape=copy.shape)
+    return copies
+
+
+def _modules_with_state(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+    }
+
+
+def _options_of(group: dict[str, Any]) -> dict[str, Any]:
+    """Schedulers keep values here too. An object that code put here is left to that code."""
+    return {
+        key: value
+        for key, value in group.items()
+        if key not in ("params", "param_names") and _extra.can_encode(value)
+    }
+
+
+def _restore_groups(optimizer: ShardedOptimizer, saved: list[dict[str, Any]] | None) -> None:
+    for index, group in enumerate(optimizer.param_groups):
+        if saved is None:  # The checkpoint was saved through the C API.
+            settings = vars(optimizer._state.library.get_group(index))
+            settings = settings | {"betas": (settings["beta1"], settings["beta2"])}
+            group.update({key: value for key, value in settings.items() if key in group})
+        else:
+            group.update(saved[index])
+
+
+def save(
+    path: checkpoint.Path,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    extra: Any = None,
+    *,
+    frozen: bool = True,
+) -> None:
+    """Writes a checkpoint to the folder `path`, which every rank must be able to reach. Collective.
+
+    An earlier checkpoint there stays whole until this one is. With no optimizer, only weights and
+    buffers are saved; `frozen=False` leaves out the parameters that are not trained.
+
+    `extra` is this rank's own data, such as a scheduler's state dict and RNG state: numbers, text,
+    bytes, NumPy arrays and tensors, in lists, tuples, sets and dicts. Nothing is pickled.
+    """
+    model = _uncompiled(model)
+    state = state_of(model)
+    with checkpoint.Extras() as extras:
+        with _failing_together(state):
+            _prepare(state, path, model, optimizer)
+            modules = _modules_with_state(model).items()
+            sections = {
+                "extra": {} if extra is None else extra,
+                "module_state": {name: module.get_extra_state() for name, module in modules},
+            }
+            if isinstance(optimizer, ShardedOptimizer):
+                optimizer.push_groups()
+                sections["param_groups"] = [_options_of(group) for group in optimizer.param_groups]
+            extras.data = _extra.encode(sections)
+            _add_buffers(extras, persistent_buffers(model))
+        flags = {"weights_only": optimizer is None, "partial": not frozen}
+        checkpoint.save(path, state.library, extras, stream=state.stream(), **flags)
+
+
+def load(
+    path: checkpoint.Path,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    strict: bool = True,
+) -> Any:
+    """Restores a checkpoint, whatever layout saved it, and returns `extra`. Collective.
+
+    A rank gets the `extra` and the buffers of the rank of its number, or rank 0's if the saving job
+    had no such rank. Tensors in `extra` come back on the CPU. With no optimizer, only weights and
+    buffers are loaded. `strict=False` passes over the tensors that only one side has.
+
+    A damaged or mismatched checkpoint raises shardwire.Error on every rank, and changes nothing.
+    """
+    model = _uncompiled(model)
+    state = state_of(model)
+    buffers = persistent_buffers(model)
+    with checkpoint.Extras() as extras:
+        with _failing_together(state):
+            _prepare(state, path, model, optimizer)
+            copies = _add_buffers(extras, buffers)
+        flags = {"weights_only": optimizer is None, "partial": not strict}
+        checkpoint.load(path, state.library, extras, stream=state.stream(), **flags)
+        sections = _extra.decode(extras.data)
+    state.weights_changed()
+    for name, buffer in buffers.items():
+        # An expanded buffer, such as position ids, can't be written to, and needn't be.
+        if buffer.is_contiguous() or not torch.equal(buffer, copies[name]):
+            buffer.detach().copy_(copies[name])
+    saved = sections.get("module_state", {})
+    for name, module in _modules_with_state(model).items():
+        if name in saved:
+            module.set_extra_state(saved[name])
+    if isinstance(optimizer, ShardedOptimizer):
+        optimizer.zero_grad()
+        _restore_groups(optimizer, sections.get("param_groups"))
+    return sections["extra"]
+
+
+def read_extra(path: checkpoint.Path, rank: int = 0) -> Any:
+    """The `extra` that rank `rank` would load. Needs no model, and is not collective."""
+    return _extra.decode(checkpoint.read_data(path, rank))["extra"]
