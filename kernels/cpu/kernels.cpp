@@ -156,7 +156,7 @@ double block_sum(const float* values, std::size_t count) {
   constexpr std::size_t kLanes = hn::MaxLanes(hn::ScalableTag<double>());
   constexpr std::size_t kVectors = kPartials / kLanes;
 
-  std::array<hn::Vec<decltype(doubles)>, kVectors> sums;
+  hn::Vec<decltype(doubles)> sums[kVectors];  // std::array is not compiled for this target.
   for (auto& sum : sums) sum = hn::Zero(doubles);
   std::size_t i = 0;
   for (; i + kPartials <= count; i += kPartials) {
@@ -284,9 +284,9 @@ void convert(const Conversion& work, Stores stores) {
 void copy(const void* source, void* destination, std::size_t bytes, Stores stores) {
   if (bytes == 0 || source == destination) return;
   if (worth_streaming(stores, destination, bytes, DType::uint8)) {
-    const auto kernel = &HWY_DYNAMIC_DISPATCH(stream_copy);
-    kernel(static_cast<const std::uint8_t*>(source), static_cast<std::uint8_t*>(destination),
-           bytes);
+    const auto* from = static_cast<const std::uint8_t*>(source);
+    auto* to = static_cast<std::uint8_t*>(destination);
+    HWY_DYNAMIC_DISPATCH(stream_copy)(from, to, bytes);
     hwy::FlushStream();
   } else {
     std::memcpy(destination, source, bytes);

@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import shardwire as sw
 import torch
+
+import shardwire as sw
 
 RATE, DECAY, CLIP = 1e-3, 0.01, 1.0
 

@@ -10,4 +10,4 @@ sw_add_test(programs_test
 target_compile_definitions(programs_test PRIVATE PROJECT_FOLDER="${PROJECT_SOURCE_DIR}"
                                                  BUILD_FOLDER="${PROJECT_BINARY_DIR}")
 add_dependencies(programs_test byte_lm all_gather_perf reduce_scatter_perf all_reduce_perf
-                 broadcast_perf)
+                 broadcast_perf offload_perf)

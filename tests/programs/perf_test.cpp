@@ -111,5 +111,14 @@ TEST(Perf, ComparesWithBothMpisAndTheBareLoop) {
   }
 }
 
+TEST(OffloadPerf, PrintsARowForEachSizeDirectionAndRatio) {
+  const Output output = run_built("", "offload_perf", "--elements 2e5 --rounds 1 --ratios 0,0.3,1");
+  EXPECT_EQ(output.code, 0) << output.err;
+  for (const char* row : {" 20000 ", " 200000 ", "round trip", "\n  0.30 ", "resident bytes"}) {
+    EXPECT_CONTAINS(output.out, row);
+  }
+  EXPECT_CONTAINS(run_built("", "offload_perf", "--ratios 2").err, "--ratios");
+}
+
 }  // namespace
 }  // namespace sw::test
