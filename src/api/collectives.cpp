@@ -124,6 +124,14 @@ sw_status sw_barrier(sw_comm* comm, sw_stream* stream) {
   return run({CollectiveKind::barrier}, comm, stream);
 }
 
+sw_status sw_refuse(const char* reason, sw_comm* comm) {
+  return guard([&] {
+    Communicator& communicator = *checked(comm, "comm").comm;
+    communicator.check();
+    communicator.refuse(reason == nullptr ? "no reason was given" : reason);
+  });
+}
+
 sw_status sw_group_create(sw_comm* comm, sw_group** group) {
   return guard([&] {
     sw::api::output(group, "group") = nullptr;

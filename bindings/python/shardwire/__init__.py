@@ -16,6 +16,7 @@ from .optimizer import (
 )
 from .partition import GatherMemory, Partition, TensorInfo
 from .reducer import Reducer
+from .staging import PinnedPool, Pipeline
 from .streams import Event, Stream
 
 __version__ = "0.1.0"
@@ -35,6 +36,8 @@ __all__ = [
     "Optimizer",
     "OptimizerConfig",
     "Partition",
+    "PinnedPool",
+    "Pipeline",
     "Reducer",
     "Shard",
     "Status",

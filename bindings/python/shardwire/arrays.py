@@ -46,8 +46,12 @@ class Array:
         self.writable = writable
 
     @property
+    def itemsize(self) -> int:
+        return _ITEM_BYTES[self.dtype]
+
+    @property
     def nbytes(self) -> int:
-        return self.size * _ITEM_BYTES[self.dtype]
+        return self.size * self.itemsize
 
     def __repr__(self) -> str:
         return f"Array(shape={self.shape}, dtype={self.dtype}, device={self.device})"
@@ -122,7 +126,7 @@ def view(value: Any, name: str, *, device: str | None = None, write: bool = Fals
         raise ArgumentError(f"{name} is read-only, but the call writes to it")
     if device is not None and array.device != device:
         raise ArgumentError(f"{name} is on {array.device}, but must be on {device}")
-    if array.size and array.address % _ITEM_BYTES[array.dtype]:
+    if array.size and array.address % array.itemsize:
         raise ArgumentError(f"{name} is not aligned to its {array.dtype} elements")
     return array
 

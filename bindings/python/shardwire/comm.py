@@ -181,14 +181,14 @@ class Communicator(Counted):
         try:
             name, arguments, arrays = describe(self, *values)
             queue = holding(stream, arrays)
-        except Exception:
-            self._refuse()
+        except Exception as error:
+            self._refuse(error)
             raise
         check(getattr(lib, f"sw_{name}")(*arguments, self._pointer, queue))
 
-    def _refuse(self) -> None:
+    def _refuse(self, error: Exception) -> None:
         """Takes a refused collective's call number, so that peers can't pair with the next call."""
-        lib.sw_all_reduce(None, None, -1, 0, 0, self._pointer, None)
+        lib.sw_refuse(str(error).encode(errors="replace"), self._pointer)
 
 
 class Group(Handle):

@@ -154,10 +154,12 @@ class Optimizer(Sharded):
         check(lib.sw_optimizer_begin_pass(self._pointer, PASS[kind], SYNC[sync], queue))
 
     def enter(self, unit: int, stream: Stream | None = None) -> None:
-        check(lib.sw_optimizer_enter(self._pointer, unit, stream and stream._pointer))
+        queue = stream and stream._pointer
+        check(lib.sw_optimizer_enter(self._pointer, integer(unit, "unit"), queue))
 
     def leave(self, unit: int, stream: Stream | None = None) -> None:
-        check(lib.sw_optimizer_leave(self._pointer, unit, stream and stream._pointer))
+        queue = stream and stream._pointer
+        check(lib.sw_optimizer_leave(self._pointer, integer(unit, "unit"), queue))
 
     def add_gradient(self, tensor: int, gradient: Any, stream: Stream | None = None) -> None:
         """Adds a whole gradient, at any time in a backward pass. Never communicates."""

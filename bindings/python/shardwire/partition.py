@@ -129,8 +129,8 @@ class Partition(Sharded):
             array = None if out is None else view(out, "out", write=True)
             if array is not None:
                 require_like(array, f'out, for "{spec.name}",', spec.size, spec.dtype)
-        except Exception:
-            self.comm._refuse()
+        except Exception as error:
+            self.comm._refuse(error)
             raise
         address = array and array.address
         check(lib.sw_partition_read(self._pointer, tensor, address, stream and stream._pointer))
@@ -181,10 +181,12 @@ class Partition(Sharded):
         check(lib.sw_prefetch_begin_pass(self._pointer, PASS[kind], stream and stream._pointer))
 
     def enter(self, unit: int, stream: Stream | None = None) -> None:
-        check(lib.sw_prefetch_enter(self._pointer, unit, stream and stream._pointer))
+        queue = stream and stream._pointer
+        check(lib.sw_prefetch_enter(self._pointer, integer(unit, "unit"), queue))
 
     def leave(self, unit: int, stream: Stream | None = None) -> None:
-        check(lib.sw_prefetch_leave(self._pointer, unit, stream and stream._pointer))
+        queue = stream and stream._pointer
+        check(lib.sw_prefetch_leave(self._pointer, integer(unit, "unit"), queue))
 
     def end_pass(self, stream: Stream | None = None) -> None:
         check(lib.sw_prefetch_end_pass(self._pointer, stream and stream._pointer))

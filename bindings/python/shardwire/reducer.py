@@ -50,10 +50,11 @@ class Reducer(Sharded):
         check(lib.sw_reducer_begin_pass(self._pointer, PASS[kind], SYNC[sync], queue))
 
     def enter(self, unit: int) -> None:
-        check(lib.sw_reducer_enter(self._pointer, unit))
+        check(lib.sw_reducer_enter(self._pointer, integer(unit, "unit")))
 
     def leave(self, unit: int, stream: Stream | None = None) -> None:
-        check(lib.sw_reducer_leave(self._pointer, unit, stream and stream._pointer))
+        queue = stream and stream._pointer
+        check(lib.sw_reducer_leave(self._pointer, integer(unit, "unit"), queue))
 
     def add_gradient(self, tensor: int, gradient: Any, stream: Stream | None = None) -> None:
         """Adds a whole gradient, at any time in a backward pass. Never communicates."""

@@ -1,0 +1,207 @@
+import multiprocessing
+import os
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+import shardwire as sw
+from ranks import DEVICE, host_only, run_ranks, run_with_comm
+
+
+def put(comm, values, dtype="float32"):
+    values = np.asarray(values, dtype)
+    array = comm.empty(values.shape, dtype)
+    comm.copy(array, values)
+    return array
+
+
+def get(comm, array):
+    values = np.empty(array.shape, array.dtype)
+    comm.copy(values, array)
+    return values.tolist()
+
+
+@pytest.mark.parametrize("world", [1, 3])
+def test_each_collective_gives_what_numpy_does(world):
+    data = np.random.default_rng(0).integers(-9, 9, (world, world, 5))
+    counts = [2, 0, 3][:world]
+
+    def body(comm):
+        rank = comm.rank
+        for dtype in ("float16", "float64", "int64"):
+            x = put(comm, data[rank], dtype)
+            whole, part = comm.empty(data.shape, dtype), comm.empty(5, dtype)
+            comm.all_gather(whole, x)
+            assert get(comm, whole) == data.tolist()
+            comm.reduce_scatter(part, x, op="max")
+            assert get(comm, part) == data.max(0)[rank].tolist()
+            total = comm.empty((world, 5), dtype)
+            comm.all_reduce(x, out=total)
+            assert get(comm, total) == data.sum(0).tolist()
+            comm.broadcast(x, root=world - 1)
+            assert get(comm, x) == data[-1].tolist()
+        uneven, mine = comm.empty(sum(counts)), put(comm, [rank + 1] * counts[rank])
+        comm.all_gather(uneven, mine, counts=counts)
+        assert get(comm, uneven) == np.repeat(np.arange(world) + 1, counts).tolist()
+        comm.reduce_scatter(mine, uneven, counts=counts)
+        assert get(comm, mine) == [world * (rank + 1)] * counts[rank]
+        comm.barrier()
+        assert comm.stats()["calls"] == comm.counter("calls") >= 15
+        return comm.rank, comm.world_size, comm.local_size
+
+    assert run_with_comm(world, body) == [(rank, world, world) for rank in range(world)]
+
+
+def test_a_group_runs_again_on_a_stream_that_another_waits_for():
+    def body(comm):
+        x, y, gathered = put(comm, [comm.rank + 1.0]), put(comm, [comm.rank]), comm.empty(2)
+        part, copy = comm.empty(1), comm.empty(1)
+        with comm.group() as group, comm.stream() as first, comm.stream() as second:
+            group.all_reduce(x)
+            group.broadcast(y, root=1)
+            group.all_gather(gathered, put(comm, [10 + comm.rank]))
+            group.reduce_scatter(part, put(comm, [2, 4]), op="avg")
+            group.launch(stream=first)
+            group.launch(stream=first)
+            event = comm.event()
+            event.record(first)
+            second.wait(event)
+            comm.copy(copy, x, stream=second)
+            second.synchronize()
+        return [get(comm, each) for each in (copy, y, gathered, part)]
+
+    assert run_with_comm(2, body) == [[[6], [1], [10, 11], [2]], [[6], [1], [10, 11], [4]]]
+
+
+def test_split_orders_by_key_and_leaves_out_a_rank_with_no_color():
+    def body(comm):
+        child = comm.split(None if comm.rank == 1 else 7, key=-comm.rank)
+        if child is None:
+            return None
+        with child:
+            ranks = child.empty(2)
+            child.all_gather(ranks, put(child, [comm.rank]))
+            return child.rank, get(child, ranks)
+
+    assert run_with_comm(3, body) == [(1, [2, 0]), None, (0, [2, 0])]
+
+
+@host_only
+def test_wrong_sizes_and_settings_are_refused_by_name():
+    x = np.zeros(4, np.float32)
+    with sw.Communicator.from_env() as comm:
+        for call, message in (
+            (
+                lambda: comm.all_gather(np.zeros(5, "f"), x),
+                "out, .* has 5 elements, but must have 4",
+            ),
+            (lambda: comm.all_gather(np.zeros(4), x), "x holds float32, but out holds float64"),
+            (lambda: comm.all_gather(None, x, counts=[2, 2]), "2 counts for 1 ranks"),
+            (
+                lambda: comm.reduce_scatter(x[:3], x, counts=[3]),
+                "x has 4 elements, but must have 3",
+            ),
+            (lambda: comm.all_reduce(x, op="mean"), "op must be one of sum, min, max, avg"),
+            (lambda: comm.all_reduce(x[:3], out=x[1:]), "overlap"),
+            (lambda: comm.broadcast(x, root=1 << 32), "root is 4294967296"),
+            (lambda: comm.copy(x[:3], x), "out has 3 elements"),
+            (lambda: comm.counter("calls\0x"), "NUL"),
+            (lambda: sw.Communicator(device="tpu"), "device must be"),
+            (lambda: sw.Communicator(timeout="soon"), "timeout must be a number"),
+        ):
+            with pytest.raises(sw.ArgumentError, match=message):
+                call()
+        with pytest.raises(TypeError, match="can't be copied"):
+            pickle.dumps(comm)
+
+
+@host_only
+def test_a_call_that_one_rank_refuses_fails_on_its_peer_with_the_reason():
+    def body(comm):
+        x = np.zeros(8, np.float32)
+        with pytest.raises(sw.Error, match="not contiguous") as caught:
+            comm.all_reduce(x[:4] if comm.rank == 0 else x[::2])
+        with pytest.raises(sw.Error):
+            comm.all_reduce(x[:4])
+        return pickle.loads(pickle.dumps(caught.value)).status
+
+    assert run_with_comm(2, body) == [sw.Status.MISMATCH, sw.Status.ARGUMENT]
+
+
+def test_abort_from_another_thread_ends_a_blocked_call_on_every_rank():
+    done = multiprocessing.Barrier(2)
+
+    def body(comm):
+        if comm.rank == 0:
+            threading.Timer(0.1, comm.abort, ["out of patience"]).start()
+        else:
+            done.wait(60)
+        with pytest.raises(sw.Error, match="out of patience"):
+            comm.barrier()
+        with pytest.raises(sw.Error, match="out of patience"):
+            comm.check()
+        if comm.rank == 0:
+            done.wait(60)
+
+    run_with_comm(2, body)
+
+
+def test_ranks_meet_through_the_callers_allgather():
+    ends = multiprocessing.Pipe()
+
+    def body(rank):
+        def allgather(mine):
+            ends[rank].send_bytes(mine)
+            assert ends[rank].poll(60)
+            return [mine, ends[rank].recv_bytes()][:: 1 - 2 * rank]
+
+        os.environ["TORCHELASTIC_RUN_ID"] = f"no common name {rank}"
+        with sw.Communicator(rank, 2, device=DEVICE, allgather=allgather) as comm:
+            x = put(comm, [rank + 1])
+            comm.all_reduce(x)
+            return get(comm, x)
+
+    assert run_ranks(2, body) == [[3], [3]]
+
+
+def test_an_allgathers_exception_comes_out_of_the_constructor():
+    with pytest.raises(KeyError, match="no store"):
+        sw.Communicator(0, 2, allgather=lambda mine: {}["no store"])
+    with pytest.raises(sw.ArgumentError, match="must return 2 items"):
+        sw.Communicator(0, 2, allgather=lambda mine: [mine])
+
+
+@host_only
+def test_threads_and_descriptors_return_with_the_last_communicator():
+    def body(_rank):
+        def held():
+            return len(os.listdir("/proc/self/fd")), threading.active_count()
+
+        before = held()
+        for _ in range(5):
+            with sw.Communicator.from_env() as comm, comm.stream() as stream:
+                comm.all_reduce(comm.empty(10), stream=stream)
+        assert held() == before
+
+    run_ranks(2, body)
+
+
+@host_only
+@pytest.mark.large
+def test_a_gather_and_a_sum_are_right_on_both_sides_of_element_2_to_the_31():
+    half = (1 << 30) + 4
+    spots = [0, half - 1, half, (1 << 31) - 1, 1 << 31, 2 * half - 1]
+
+    def body(comm):
+        whole = comm.empty(2 * half, "uint8")
+        mine = whole[comm.rank * half :][:half]
+        mine[:] = comm.rank + 1
+        mine[-3:] = 9
+        comm.all_gather(whole, mine)
+        assert whole[spots].tolist() == [1, 9, 2, 2, 2, 9]
+        comm.all_reduce(whole)
+        assert whole[spots].tolist() == [2, 18, 4, 4, 4, 18]
+
+    run_with_comm(2, body, timeout=500)
