@@ -1,0 +1,118 @@
+"""A model's shapes, for planning: estimated from its size, or read from its weight files."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import ArgumentError
+from ..model import Model
+
+ROOT = ""
+MAX_HEADER_BYTES = 100 << 20
+
+_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float32"}
+_BLOCK = re.compile(r"(?:[^.]*\.)*?\d+(?=\.)")
+_VOCABULARY = 32_000
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The sizes of each unit's tensors, and the type that the files hold, if there are files."""
+
+    units: dict[str, list[int]]
+    dtype: str | None = None
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(sum, self.units.values()))
+
+    @property
+    def blocks(self) -> list[int]:
+        return [sum(sizes) for name, sizes in self.units.items() if name != ROOT]
+
+    def model(self, dtype: str) -> Model:
+        model = Model()
+        for name, sizes in self.units.items():
+            unit = model.add_unit("unit", outer=name == ROOT)
+            for index, size in enumerate(sizes):
+                model.add_tensor(unit, f"{unit}.{index}", size, dtype)
+        return model
+
+
+def transformer(parameters: int, layers: int | None = None) -> Shapes:
+    """A typical decoder: blocks of 12 x width^2, a layer for each 128 of width, two embeddings."""
+    width = math.sqrt(parameters / 12 / layers) if layers else (parameters * 128 / 12) ** (1 / 3)
+    layers = min(layers or max(1, round(width / 128)), parameters)
+    embeddings = min(int(2 * _VOCABULARY * width), parameters // 4)
+    block = (parameters - embeddings) // layers
+    blocks = {str(layer): [block] for layer in range(layers)}
+    return Shapes({ROOT: [parameters - block * layers], **blocks})
+
+
+def read_weights(path: Path) -> Shapes:
+    """From the headers of a safetensors file, or of those in a model's folder."""
+    units: dict[str, list[int]] = {}
+    types: Counter[str] = Counter()
+    for file in _weight_files(path):
+        for name, dtype, size in _tensors(file):
+            if dtype in _FLOATS:
+                block = _BLOCK.match(name)
+                units.setdefault(block[0] if block else ROOT, []).append(size)
+                types[_FLOATS[dtype]] += size
+    if not types.total():
+        raise ArgumentError(f"{path} holds no floating-point weights")
+    return Shapes(units, types.most_common(1)[0][0])
+
+
+def _weight_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    index = path / "model.safetensors.index.json"
+    if index.exists():
+        try:
+            names = set(_json(index, 0, index.stat().st_size)["weight_map"].values())
+            return [path / name for name in sorted(names)]
+        except (KeyError, TypeError, AttributeError):
+            raise ArgumentError(f'{index} has no "weight_map" of file names') from None
+    single = path / "model.safetensors"
+    files = [single] if single.exists() else sorted(path.glob("*.safetensors"))
+    if not files:
+        raise ArgumentError(f"{path} holds no .safetensors file; give --params instead")
+    return files
+
+
+def _tensors(file: Path) -> list[tuple[str, str, int]]:
+    header = _json(file, 8, int.from_bytes(_read(file, 0, 8), "little"))
+    try:
+        return [
+            (name, str(entry["dtype"]), math.prod(map(int, entry["shape"])))
+            for name, entry in header.items()
+            if name != "__metadata__"
+        ]
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        raise ArgumentError(f"{file} has a damaged safetensors header") from None
+
+
+def _json(file: Path, offset: int, size: int) -> Any:
+    if size > MAX_HEADER_BYTES:
+        limit = MAX_HEADER_BYTES >> 20
+        raise ArgumentError(f"{file} is not safetensors, or its header is above {limit} MiB")
+    try:
+        return json.loads(_read(file, offset, size))
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"{file} is damaged: {error}") from None
+
+
+def _read(file: Path, offset: int, size: int) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            stream.seek(offset)
+            return stream.read(size)
+    except OSError as error:
+        raise ArgumentError(f"{file} can't be read: {error.strerror}") from None

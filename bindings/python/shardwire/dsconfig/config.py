@@ -1,0 +1,212 @@
+"""What a DeepSpeed config means, in Shardwire's settings."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from . import document
+from .document import ConfigError, ConfigWarning
+from .settings import Settings
+from .values import is_auto
+
+_ZERO = "zero_optimization."
+_OLD_OFFLOAD_KEYS = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_offload_param"}
+_MAX_BYTES = 1 << 56
+_MAX_STEPS = (1 << 31) - 1
+
+# Where "auto" finds a value in the caller's arguments, by the names that Transformers gives them.
+_ARGUMENT_NAMES = {
+    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+    "fp16.enabled": "fp16",
+    "bf16.enabled": "bf16",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+    "scheduler.params.total_num_steps": "max_steps",
+}
+
+
+class Batch(NamedTuple):
+    train_batch_size: int
+    micro_batch_size: int
+    accumulation_steps: int
+
+
+class Recipe(NamedTuple):
+    """An optimizer or a scheduler: its class's name, and the arguments for it."""
+
+    name: str
+    params: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Config:
+    """A checked config. `settings.values` has each honoured key by its dotted path."""
+
+    origin: str
+    tree: dict[str, Any]
+    settings: Settings
+
+    def get(self, path: str, default: Any = None) -> Any:
+        return self.settings.values.get(path, default)
+
+    @property
+    def stage(self) -> int:
+        """As written, so it may be 0."""
+        return int(self.get(f"{_ZERO}stage", 0))
+
+    @property
+    def dtype(self) -> str | None:
+        """The parameters' type. None keeps the model's."""
+        if self.get("fp16.enabled"):
+            return "float16"
+        return "bfloat16" if self.get("bf16.enabled") else None
+
+    @property
+    def autocast_dtype(self) -> str | None:
+        enabled = self.get("torch_autocast.enabled")
+        return str(self.get("torch_autocast.dtype", "bfloat16")) if enabled else None
+
+    @property
+    def clip_norm(self) -> float:
+        return float(self.get("gradient_clipping", 1.0))
+
+    @property
+    def optimizer(self) -> Recipe | None:
+        """For torch.optim, whose defaults differ from DeepSpeed's."""
+        if (name := self.get("optimizer.type")) is None:
+            return None
+        params = {"lr": 1e-3, "weight_decay": 0.0} | self.settings.under("optimizer.params.")
+        if params.pop("adam_w_mode", True) and name == "Adam":
+            name = "AdamW"
+        return Recipe(name, params)
+
+    @property
+    def scheduler(self) -> Recipe | None:
+        if (name := self.get("scheduler.type")) is None:
+            return None
+        params = self.settings.under("scheduler.params.")
+        if "scheduler.params.warmup_max_lr" in self.settings.auto:
+            params["warmup_max_lr"] = None  # The optimizer's rate.
+        return Recipe(name, params)
+
+    def batch(self, world_size: int) -> Batch:
+        """Completes train_batch_size = micro-batch size x accumulation steps x ranks."""
+        keys = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+        total, micro, steps = map(self.get, ("train_batch_size", *keys))
+        given = world_size * (micro or 1) * (steps or 1)
+        if total is None:
+            return Batch(given, micro or 1, steps or 1)
+        if total % given or (micro and steps and total != given):
+            factors = [f"{key} {self.get(key)}" for key in keys if self.get(key)]
+            raise ConfigError(
+                f"{self.origin}: train_batch_size: {total} is not "
+                + ("" if micro and steps else "a multiple of ")
+                + " x ".join([*factors, f"{world_size} ranks"])
+            )
+        if micro is None:
+            return Batch(total, total // given, steps or 1)
+        return Batch(total, micro, steps or total // given)
+
+    def sharding(self, dtype: str, largest_unit: int = 0) -> dict[str, Any]:
+        """Arguments that shard() and OptimizerConfig share, for a model's type and largest unit."""
+        stage = max(1, self.stage)
+        prefetch = self.get(f"{_ZERO}prefetch_bucket_size")
+        if prefetch:
+            prefetch = min(prefetch, self.get(f"{_ZERO}max_live_parameters", prefetch))
+        # DeepSpeed fetches single tensors, and we whole units, padded. A budget that holds none of
+        # those would turn prefetch off.
+        if prefetch and prefetch < 1.1 * largest_unit:
+            prefetch = None
+        offload = self._offloads("offload_optimizer")
+        return {
+            "stage": stage,
+            "clip_norm": self.clip_norm or None,
+            "reduce_dtype": self.get("communication_data_type"),
+            "overlap": self.get(f"{_ZERO}overlap_comm", True),
+            "bucket_bytes": _bytes(self.get(f"{_ZERO}reduce_bucket_size"), "float32"),
+            "prefetch_bytes": _bytes(prefetch, dtype),
+            "keep_bytes": _bytes(self.get(f"{_ZERO}param_persistence_threshold"), dtype),
+            "offload_ratio": self.get(f"{_ZERO}offload_optimizer.ratio", 1.0) if offload else 0.0,
+            "offload_params": self._offloads("offload_param") and stage == 3,
+            **(self._loss_scaling() if "float16" in (dtype, self.autocast_dtype) else {}),
+        }
+
+    def _offloads(self, key: str) -> bool:
+        return bool(self.get(f"{_ZERO}{key}.device") or self.get(_ZERO + _OLD_OFFLOAD_KEYS[key]))
+
+    def _loss_scaling(self) -> dict[str, Any]:
+        fp16 = self.settings.under("fp16.")
+        if fp16.get("loss_scale"):
+            return {"loss_scale": fp16["loss_scale"], "loss_scale_window": 0}
+        return {
+            "loss_scale": 2.0 ** fp16.get("initial_scale_power", 16),
+            "loss_scale_window": min(fp16.get("loss_scale_window", 1000), _MAX_STEPS),
+            "hysteresis": min(max(1, fp16.get("hysteresis", 2)), _MAX_STEPS),
+            "consecutive_hysteresis": fp16.get("consecutive_hysteresis", False),
+            "min_loss_scale": fp16.get("min_loss_scale", 1.0),
+        }
+
+    def _check(self) -> None:
+        """What no single key shows."""
+        if self.get("fp16.enabled") and self.get("bf16.enabled"):
+            raise ConfigError("fp16.enabled, bf16.enabled: only one of them can be true")
+        for key, old_key in _OLD_OFFLOAD_KEYS.items():
+            if {self.get(f"{_ZERO}{key}.device"), self.get(_ZERO + old_key)} == {True, False}:
+                raise ConfigError(f"{_ZERO}{old_key}: it disagrees with {key}.device")
+        if self.get("data_types.param_dtype") not in (None, self.dtype or "float32"):
+            raise ConfigError("data_types.param_dtype: it disagrees with the fp16 and bf16 blocks")
+        if self.get("fp16.enabled") and not self.get("fp16.loss_scale"):
+            for key in ("fp16.loss_scale_window", "fp16.min_loss_scale"):
+                if self.get(key) == 0:
+                    raise ConfigError(f"{key}: it must be above 0 for a dynamic loss scale")
+        total = "scheduler.params.total_num_steps"
+        decays = self.get("scheduler.type", "WarmupLR") != "WarmupLR"
+        if decays and self.get(total) is None and total not in self.settings.auto:
+            raise ConfigError(f"{total}: {self.get('scheduler.type')} needs it")
+
+
+def _bytes(elements: int | None, dtype: str) -> int | None:
+    """DeepSpeed's sizes count elements."""
+    size = 2 if dtype in ("float16", "bfloat16") else 4
+    return None if elements is None else min(elements * size, _MAX_BYTES)
+
+
+def _fill_auto(block: dict[str, Any], args: object, prefix: str = "") -> None:
+    for key, value in block.items():
+        path = prefix + key
+        if isinstance(value, dict):
+            _fill_auto(value, args, f"{path.replace('bfloat16', 'bf16')}.")
+        elif not is_auto(value):
+            continue
+        elif path == "optimizer.params.betas":
+            block[key] = [getattr(args, "adam_beta1", 0.9), getattr(args, "adam_beta2", 0.999)]
+        elif path in _ARGUMENT_NAMES:
+            given = getattr(args, _ARGUMENT_NAMES[path], None)
+            if given is not None and given != -1:  # Transformers leaves max_steps at -1.
+                block[key] = given
+
+
+def read_config(source: str | os.PathLike[str] | Mapping[str, Any], args: object = None) -> Config:
+    """Reads a file or a dict. "auto" takes its value from `args`, or else the default."""
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise ConfigError(f"a config is a path or a dict, not {type(source).__name__}")
+    origin = "the config" if isinstance(source, Mapping) else os.fspath(source)
+    try:
+        tree = document.load(source)
+        _fill_auto(tree, args)
+        config = Config(origin, tree, Settings(tree))
+        config._check()
+    except ConfigError as error:
+        raise ConfigError(f"{origin}: {error}") from None
+    for message in config.settings.warnings:
+        warnings.warn(f"{origin}: {message}", ConfigWarning, stacklevel=2)
+    return config

@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import shardwire as sw
+from ranks import run_ranks
+from shardwire.cli import main
+
+BILLIONS = 7_000_000_000
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def plan(stage, *arguments, as_json=True, **keys):
+        config = tmp_path / "ds.json"
+        zero = {"stage": stage, **keys.pop("zero", {})}
+        config.write_text(json.dumps({"bf16": {"enabled": True}, "zero_optimization": zero} | keys))
+        status = main(["plan", str(config), *map(str, arguments), *["--json"] * as_json])
+        out, err = capsys.readouterr()
+        return (json.loads(out) if as_json else out) if status == 0 else err
+
+    return plan
+
+
+def test_info_gives_the_version_and_why_a_back_end_is_off(capsys):
+    def body(_rank):
+        assert main(["info"]) == 0
+        text = capsys.readouterr().out
+        assert main(["info", "--json"]) == 0
+        info = json.loads(capsys.readouterr().out)
+        assert sw.version() in text and info["vector_target"] in text and "numa nodes" in text
+        for name, part in info["backends"].items():
+            assert f"{name:14}" + ("on" if part["available"] else f"off: {part['reason']}") in text
+
+    run_ranks(1, body)
+
+
+@pytest.mark.parametrize(
+    ("stage", "held", "sent"),
+    [(1, 2 + 4 + 16 / 8, 4 + 2), (2, 2 + 16 / 8, 3 * 4 + 2), (3, 18 / 8, 3 * (4 + 2 + 2))],
+)
+def test_the_plan_follows_the_formulas_of_zero(plan, stage, held, sent):
+    report = plan(stage, "--params", "7B", "--ranks", 8, gradient_accumulation_steps=3)
+    assert report["parameters"] == BILLIONS and report["host_bytes"] < 1 << 20
+    assert report["state_bytes"] == pytest.approx(held * BILLIONS, rel=1e-3)
+    assert report["state_bytes"] <= report["device_bytes"] < report["state_bytes"] + (5 << 30)
+    assert report["bytes_sent_per_step"] == pytest.approx(sent * BILLIONS * 7 / 8, rel=1e-3)
+
+
+def test_the_recommended_settings_fit_and_avoid_offload_where_they_can(plan):
+    def recommended(memory):
+        return plan(1, "--params", "7e9", "--ranks", 8, "--device-memory", memory)["recommended"]
+
+    assert [recommended(memory)["stage"] for memory in ("80G", "40 GiB", "24GB")] == [1, 2, 3]
+    assert recommended("1M") is None
+    best = recommended("12G")
+    assert best["stage"] == 3 and 0 < best["offload_ratio"] < 1
+    for change, fits in ((0, True), (-0.02, False)):
+        zero = {"offload_optimizer": {"device": "cpu", "ratio": best["offload_ratio"] + change}}
+        arguments = ("--params", "7e9", "--ranks", 8, "--device-memory", "12G")
+        assert plan(3, *arguments, zero=zero)["fits"] == fits
+    assert "Use stage 3, offload ratio 0." in plan(1, *arguments, as_json=False)
+
+
+def test_a_model_folder_is_planned_from_its_headers(plan, tmp_path):
+    block = {f"h.{i}.mlp.{j}.w": np.zeros((500, 400), "f2") for i in range(3) for j in range(2)}
+    save_file(block, tmp_path / "a.safetensors")
+    save_file({"embed": np.zeros(1000, "f2"), "ids": np.arange(9)}, tmp_path / "b.safetensors")
+    report = plan(3, "--model", tmp_path, bf16={"enabled": "auto"})
+    assert (report["parameters"], report["blocks"], report["dtype"]) == (1_201_000, 3, "float16")
+    index = {"weight_map": {"embed": "b.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert plan(3, "--model", tmp_path)["parameters"] == 1000
+    (tmp_path / "b.safetensors").write_bytes(b"version https")
+    assert "b.safetensors is not safetensors" in plan(3, "--model", tmp_path)
+
+
+def test_a_mistake_gets_one_line_and_a_failing_status(plan):
+    assert "ds.json: zero_optimization.stage: expected" in plan(4, "--params", "1e6")
+    batch = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2}
+    assert "8 is not a multiple of" in plan(2, "--params", "1e6", "--ranks", 3, **batch)
+    for size in ("0", "many", "1e30", "7,000"):
+        with pytest.raises(SystemExit, match="2"):
+            plan(2, "--params", size)
