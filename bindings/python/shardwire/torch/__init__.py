@@ -5,14 +5,42 @@ from ._optimizer import ShardedOptimizer
 from ._shard import shard
 from ._weights import load_weights
 from ._whole import full_state_dict, gathered
+from .deepspeed import (
+    DeepSpeedEngine,
+    WarmupCosineLR,
+    WarmupDecayLR,
+    WarmupLR,
+    add_config_arguments,
+    checkpointing,
+    comm,
+    get_accelerator,
+    init_distributed,
+    initialize,
+    ops,
+    utils,
+    zero,
+)
 
 __all__ = [
+    "DeepSpeedEngine",
     "ShardedOptimizer",
+    "WarmupCosineLR",
+    "WarmupDecayLR",
+    "WarmupLR",
+    "add_config_arguments",
+    "checkpointing",
+    "comm",
     "full_state_dict",
     "gathered",
+    "get_accelerator",
+    "init_distributed",
+    "initialize",
     "load",
     "load_weights",
+    "ops",
     "read_extra",
     "save",
     "shard",
+    "utils",
+    "zero",
 ]

@@ -1,0 +1,24 @@
+"""DeepSpeed's calls on top of shard(). shardwire.torch exports the same names."""
+
+from . import checkpointing, comm, ops, utils, zero
+from .accelerator import get_accelerator
+from .comm import init_distributed
+from .engine import DeepSpeedEngine
+from .schedulers import WarmupCosineLR, WarmupDecayLR, WarmupLR
+from .start import add_config_arguments, initialize
+
+__all__ = [
+    "DeepSpeedEngine",
+    "WarmupCosineLR",
+    "WarmupDecayLR",
+    "WarmupLR",
+    "add_config_arguments",
+    "checkpointing",
+    "comm",
+    "get_accelerator",
+    "init_distributed",
+    "initialize",
+    "ops",
+    "utils",
+    "zero",
+]

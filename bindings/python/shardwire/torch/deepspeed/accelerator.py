@@ -1,0 +1,54 @@
+"""get_accelerator(): the CUDA device if there is one, or else the CPU."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from ...errors import ArgumentError
+
+# What torch.cpu lacks of torch.cuda.
+_ON_THE_CPU: dict[str, Any] = {
+    "manual_seed": torch.manual_seed,
+    "manual_seed_all": torch.manual_seed,
+    "is_bf16_supported": lambda: True,
+    "empty_cache": lambda: None,
+    "reset_peak_memory_stats": lambda device=None: None,
+}
+
+
+class Accelerator:
+    """Also has the functions of torch.cuda or torch.cpu, such as set_device and synchronize."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def device_name(self, device_index: int | None = None) -> str:
+        unnumbered = device_index is None or self._kind == "cpu"
+        return self._kind if unnumbered else f"cuda:{device_index}"
+
+    def current_device_name(self) -> str:
+        return "cpu" if self._kind == "cpu" else self.device_name(torch.cuda.current_device())
+
+    def communication_backend_name(self) -> str:
+        return "gloo" if self._kind == "cpu" else "nccl"
+
+    def is_fp16_supported(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if self._kind == "cpu" and name in _ON_THE_CPU:
+            return _ON_THE_CPU[name]
+        return getattr(getattr(torch, self._kind), name)
+
+
+def get_accelerator() -> Accelerator:
+    """DS_ACCELERATOR overrides the choice."""
+    kind = os.environ.get("DS_ACCELERATOR") or ("cuda" if torch.cuda.is_available() else "cpu")
+    if kind not in ("cpu", "cuda"):
+        raise ArgumentError(f"DS_ACCELERATOR is {kind!r}, but Shardwire runs on cpu and cuda only")
+    return Accelerator(kind)

@@ -1,0 +1,23 @@
+"""Activation checkpointing, by PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.utils.checkpoint
+
+
+def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
+    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
+
+
+non_reentrant_checkpoint = checkpoint
+
+
+def configure(*_args: object, **_options: object) -> None:
+    """Its options only move the saved activations elsewhere, which changes no result."""
+
+
+def is_configured() -> bool:
+    return True

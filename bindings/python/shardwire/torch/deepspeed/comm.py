@@ -1,0 +1,82 @@
+"""torch.distributed, and init_distributed(). Shardwire itself needs no process group."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import socket
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ...comm import Communicator
+from .accelerator import get_accelerator
+
+_TORCHRUN_VARIABLES = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+_ADDRESS_BYTES = 512
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(dist, name)
+
+
+def get_local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def local_device() -> torch.device:
+    """This rank's device, which becomes the current one."""
+    if get_accelerator().device_name() == "cpu":
+        return torch.device("cpu")
+    if "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(get_local_rank() % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int = 29500,
+    verbose: bool = True,
+    timeout: datetime.timedelta | None = None,
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    config: object = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Makes the default process group, for the script's own collectives, unless there is one.
+
+    Under mpirun and srun rank 0 picks a free port, so `distributed_port` is not needed.
+    """
+    if dist_init_required is False or dist.is_initialized():
+        return
+    where: dict[str, Any] = {"init_method": init_method, "rank": rank, "world_size": world_size}
+    if init_method is None and rank < 0 and not os.environ.keys() >= _TORCHRUN_VARIABLES:
+        where = _meet_without_torchrun(timeout)
+    backend = dist_backend or get_accelerator().communication_backend_name()
+    local_device()
+    dist.init_process_group(backend, timeout=timeout, **where)
+
+
+def _meet_without_torchrun(timeout: datetime.timedelta | None) -> dict[str, Any]:
+    with Communicator.from_env(timeout=timeout.total_seconds() if timeout else None) as comm:
+        os.environ.setdefault("LOCAL_RANK", str(comm.local_rank))
+        store = dist.HashStore() if comm.world_size == 1 else _share_store(comm)
+        return {"store": store, "rank": comm.rank, "world_size": comm.world_size}
+
+
+def _share_store(comm: Communicator) -> dist.Store:
+    message = bytes(_ADDRESS_BYTES)
+    if comm.rank == 0:
+        host = "127.0.0.1" if comm.local_size == comm.world_size else socket.gethostname()
+        store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+        message = f"{host} {store.port}".encode().ljust(_ADDRESS_BYTES)
+    address = np.frombuffer(bytearray(message), np.uint8)
+    comm.broadcast(address)
+    host, port = address.tobytes().decode().split()
+    return store if comm.rank == 0 else dist.TCPStore(host, int(port))

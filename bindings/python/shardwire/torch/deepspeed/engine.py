@@ -1,0 +1,313 @@
+"""The engine that DeepSpeed loops drive."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+from torch.utils.data import DistributedSampler, IterableDataset
+
+from ...dsconfig import Batch, Config
+from ...errors import ArgumentError, Error
+from .._optimizer import ShardedOptimizer
+from .._state import state_of
+from . import saving
+from .accumulation import Window
+from .utils import Loader, logger
+
+Folder = str | os.PathLike[str]
+
+
+class DeepSpeedEngine(nn.Module):
+    """Made by initialize(). An attribute that it lacks is its module's."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: ShardedOptimizer | None,
+        lr_scheduler: Any,
+        config: Config,
+        batch: Batch,
+        collate_fn: Callable[[Any], Any] | None,
+    ) -> None:
+        super().__init__()
+        self.module = module
+        self.optimizer = self.basic_optimizer = optimizer
+        self.lr_scheduler = lr_scheduler
+        self.training_dataloader: Loader | None = None
+        self.collate_fn = collate_fn
+        self.config = config.tree
+        state = state_of(module)
+        self.device: torch.device = state.device
+        self.global_rank, self.local_rank = state.comm.rank, state.comm.local_rank
+        self.world_size = self.dp_world_size = state.comm.world_size
+        self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
+        self._settings = config
+        self._micro_batch_size = batch.micro_batch_size
+        self._window = Window(batch.accumulation_steps)
+        self._passes = 0
+        self._step_applied = False
+        self._managed = config.get("managed_gradient_accumulation", True)
+        self._boundary: bool | None = None
+        for owner in (self, module, *([optimizer] if optimizer else [])):
+            vars(owner)["zero_grad"] = self._window.guard(state.zero_grad)
+        if optimizer is not None:
+            self._publish_scale(optimizer)
+            if not self._managed:
+                optimizer.accumulation_steps = None
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("__") or not hasattr(super().__getattr__("module"), name):
+                raise AttributeError(
+                    f"neither Shardwire's engine nor its module has {name!r}"
+                ) from None
+            return getattr(self.module, name)
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        if self.fp16_enabled() and self._settings.get("fp16.auto_cast"):
+            inputs = pytree.tree_map_only(torch.Tensor, _to_half, inputs)
+        dtype = self._settings.autocast_dtype
+        with torch.autocast(self.device.type, getattr(torch, dtype)) if dtype else _NOTHING:
+            output = self.module(*inputs, **keywords)
+        if self._window.steps > 1 and torch.is_grad_enabled():
+            self._notice_direct_backward(output)
+        return output
+
+    def _notice_direct_backward(self, output: Any) -> None:
+        """Hooks on every parameter cost time, so only loops that skip backward() get them."""
+        window, module = self._window, self.module
+
+        def reached(_gradients: Any) -> None:
+            if not window.in_engine_backward:
+                window.divide_direct_gradients(module)
+
+        leaves = pytree.tree_leaves(output)
+        nodes = [leaf.grad_fn for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.grad_fn]
+        for node in nodes:
+            node.register_prehook(reached)
+        if not nodes:
+            window.divide_direct_gradients(module)
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """For fp16 loops that call backward() on the loss themselves."""
+        return self._trained().scale(loss)
+
+    def backward(
+        self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> torch.Tensor:
+        """Adds the gradients of loss / gradient_accumulation_steps, and returns that loss."""
+        if scale_wrt_gas and self._window.steps > 1:
+            loss = loss / self._window.steps
+        scaled = self.scale(loss)
+        self._window.in_engine_backward = True
+        try:
+            torch.autograd.backward(scaled, retain_graph=retain_graph)
+        finally:
+            self._window.in_engine_backward = False
+        self._passes += 1
+        return loss
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Ends a micro-batch. At the boundary it updates the weights and moves the scheduler."""
+        optimizer = self._trained()
+        self._step_applied = False
+        boundary = not self._managed or self.is_gradient_accumulation_boundary()
+        if boundary:
+            self._update(optimizer, lr_kwargs or {})
+        self._window.partly_filled = not boundary
+        self.micro_steps += 1
+
+    def _update(self, optimizer: ShardedOptimizer, lr_kwargs: dict[str, Any]) -> None:
+        optimizer.step()
+        self._publish_scale(optimizer)
+        self._step_applied = not optimizer.step_skipped
+        self.skipped_steps += optimizer.step_skipped
+        if self._step_applied and self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs)
+        self.global_steps += 1
+        passes = self._window.steps if self._managed else self._passes
+        self.global_samples += passes * self._micro_batch_size * self.world_size
+        self._passes = 0
+        every = self.steps_per_print()
+        if every and self.global_rank == 0 and self.global_steps % every == 0:
+            progress = (self.global_steps, self.skipped_steps, self.get_lr())
+            logger.info("step %d (%d skipped), rates %s", *progress)
+
+    def _publish_scale(self, optimizer: ShardedOptimizer) -> None:
+        """The attributes that loops read from DeepSpeed's optimizer."""
+        scale = optimizer._state.library.loss_scale
+        vars(optimizer).update(overflow=optimizer.step_skipped, cur_scale=scale)
+
+    def _trained(self) -> ShardedOptimizer:
+        if self.optimizer is None:
+            raise Error('training needs initialize(optimizer=...), or an "optimizer" in the config')
+        return self.optimizer
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Backward passes inside it add up whole gradients locally, at any stage."""
+        return self._trained().no_sync()
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next step() updates the weights."""
+        if self._boundary is not None:
+            return self._boundary
+        return bool(self._managed and (self.micro_steps + 1) % self._window.steps == 0)
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        """Decides for every step() from now on."""
+        self._boundary = is_boundary
+        self._trained().accumulation_steps = self._passes + 1 if is_boundary else None
+
+    def was_step_applied(self) -> bool:
+        return self._step_applied
+
+    def get_global_grad_norm(self) -> float | None:
+        """Of the last update, before clipping."""
+        return self._trained().grad_norm
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def get_mom(self) -> list[Any]:
+        return [group.get("betas", group.get("momentum")) for group in self._trained().param_groups]
+
+    def train_batch_size(self) -> int:
+        return self._micro_batch_size * self._window.steps * self.world_size
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._micro_batch_size
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._window.steps
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Changes the number of accumulation steps."""
+        steps, rest = divmod(train_batch_size, self._micro_batch_size * self.world_size)
+        if rest or steps < 1:
+            raise ArgumentError(
+                f"train_batch_size {train_batch_size} is not a multiple of the micro-batch size "
+                f"{self._micro_batch_size} x {self.world_size} ranks"
+            )
+        self._window.steps = self._trained().accumulation_steps = steps
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        self._micro_batch_size = micro_batch_size
+
+    def gradient_clipping(self) -> float:
+        return self._settings.clip_norm
+
+    def zero_optimization(self) -> bool:
+        return self._settings.stage > 0
+
+    def zero_optimization_stage(self) -> int:
+        return self._settings.stage
+
+    def fp16_enabled(self) -> bool:
+        return self._settings.dtype == "float16"
+
+    def bfloat16_enabled(self) -> bool:
+        return self._settings.dtype == "bfloat16"
+
+    def steps_per_print(self) -> int | None:
+        return self._settings.get("steps_per_print") or None
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> Loader:
+        """A loader of this rank's micro-batches, in DeepSpeed's order."""
+        if isinstance(dataset, IterableDataset):
+            raise ArgumentError("an IterableDataset can't be divided among ranks; make its loader")
+        if data_sampler is None:
+            shuffle = route == "train"
+            data_sampler = DistributedSampler(dataset, self.world_size, self.global_rank, shuffle)
+        return Loader(
+            dataset,
+            batch_size or self._micro_batch_size,
+            sampler=data_sampler,
+            num_workers=2 if num_local_io_workers is None else num_local_io_workers,
+            collate_fn=collate_fn or self.collate_fn,
+            pin_memory=pin_memory and self.device.type == "cuda",
+            drop_last=self._settings.get("dataloader_drop_last", False),
+        )
+
+    def save_checkpoint(
+        self,
+        save_dir: Folder,
+        tag: object = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Writes save_dir/tag in Shardwire's format, and then save_dir/latest. Collective."""
+        name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        saving.save(self, save_dir, name, client_state or {}, not exclude_frozen_parameters)
+        if save_latest:
+            saving.write_latest(self.module, save_dir, name)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: Folder,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Returns the path and the client state, or two Nones if there is no latest. Collective."""
+        name = saving.read_latest(self.module, load_dir) if tag is None else str(tag)
+        if name is None:
+            logger.warning(
+                "%s names no checkpoint, so none is loaded", os.path.join(load_dir, "latest")
+            )
+            return None, None
+        path = os.path.join(load_dir, name)
+        client_state = saving.load(
+            self,
+            path,
+            strict=load_module_strict,
+            progress=not load_module_only,
+            optimizer=load_optimizer_states and not load_module_only,
+            scheduler=load_lr_scheduler_states and not load_module_only,
+        )
+        if self.optimizer is not None and not load_module_only:
+            self._window.partly_filled, self._passes = False, 0
+            self.optimizer.zero_grad()
+            self.micro_steps = self.global_steps * self._window.steps
+            self._publish_scale(self.optimizer)
+        return path, client_state
+
+    def save_16bit_model(
+        self,
+        save_dir: Folder,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Writes the whole state dict from rank 0, in the model's types. Collective."""
+        path = os.path.join(save_dir, save_filename)
+        saving.save_weights(self.module, path, frozen=not exclude_frozen_parameters)
+        return True
+
+    save_fp16_model = save_16bit_model
+
+
+_NOTHING = contextlib.nullcontext()
+
+
+def _to_half(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.half() if tensor.is_floating_point() else tensor

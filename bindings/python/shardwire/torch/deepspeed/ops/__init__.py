@@ -1,0 +1,5 @@
+"""DeepSpeed's optimizer classes."""
+
+from . import adam
+
+__all__ = ["adam"]

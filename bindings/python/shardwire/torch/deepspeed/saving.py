@@ -1,0 +1,120 @@
+"""The engine's files: tagged checkpoints, `latest`, and whole weights."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from ...errors import ArgumentError, Error, Status
+from .. import _checkpoint
+from .._state import state_of
+from .._transfer import Broadcaster
+from .._whole import full_state_dict
+
+if TYPE_CHECKING:
+    from .engine import DeepSpeedEngine, Folder
+
+_PROGRESS = ("global_steps", "global_samples", "skipped_steps")
+
+
+def save(
+    engine: DeepSpeedEngine, folder: Folder, tag: str, client_state: dict[str, Any], frozen: bool
+) -> None:
+    if not os.fspath(folder) or not tag or tag != tag.strip() or tag == "latest":
+        raise ArgumentError(f"can't save to the folder {os.fspath(folder)!r} with the tag {tag!r}")
+    extra = {
+        "progress": {name: getattr(engine, name) for name in _PROGRESS},
+        "scheduler": None if engine.lr_scheduler is None else engine.lr_scheduler.state_dict(),
+        "client_state": client_state,
+    }
+    path = os.path.join(folder, tag)
+    _checkpoint.save(path, engine.module, engine.optimizer, extra, frozen=frozen)
+
+
+def load(
+    engine: DeepSpeedEngine,
+    path: str,
+    *,
+    strict: bool,
+    progress: bool,
+    optimizer: bool,
+    scheduler: bool,
+) -> dict[str, Any]:
+    """Restores the weights and the parts named, and returns the client state."""
+    if any(Path(path).glob("*_model_states.pt")):
+        raise Error(
+            f"{path} is in DeepSpeed's format. Convert it with the zero_to_fp32.py beside it, and "
+            "give the result to shardwire.torch.load_weights()",
+            Status.CHECKPOINT,
+        )
+    target = engine.optimizer if optimizer else None
+    extra = _checkpoint.load(path, engine.module, target, strict=strict)
+    if not (isinstance(extra, dict) and "client_state" in extra):
+        return extra or {}  # It was written by shardwire.torch.save().
+    if progress:
+        vars(engine).update({name: extra["progress"][name] for name in _PROGRESS})
+    if scheduler and engine.lr_scheduler is not None and extra["scheduler"] is not None:
+        engine.lr_scheduler.load_state_dict(extra["scheduler"])
+    return dict(extra["client_state"])
+
+
+def write_latest(model: nn.Module, folder: Folder, tag: str) -> None:
+    _on_rank_0(
+        model, lambda: _replace(Path(folder, "latest"), lambda f: f.write_text(tag, "utf-8"))
+    )
+
+
+def read_latest(model: nn.Module, folder: Folder) -> str | None:
+    def read() -> str | None:
+        latest = Path(folder, "latest")
+        return latest.read_text("utf-8-sig").strip() if latest.exists() else None
+
+    tag: str | None = _on_rank_0(model, read)
+    return tag
+
+
+def save_weights(model: nn.Module, path: str, *, frozen: bool) -> None:
+    weights = full_state_dict(model, rank0_only=True, trained_only=not frozen)
+
+    def write(file: Path) -> None:
+        if not path.endswith(".safetensors"):
+            torch.save(weights, file)
+            return
+        # safetensors refuses tied names that share a tensor.
+        first_names = {id(tensor): name for name, tensor in reversed(weights.items())}
+        apart = {n: t if first_names[id(t)] == n else t.clone() for n, t in weights.items()}
+        safetensors.torch.save_file(apart, file, {"format": "pt"})
+
+    _on_rank_0(model, lambda: _replace(Path(path), write))
+
+
+def _on_rank_0(model: nn.Module, action: Callable[[], Any]) -> Any:
+    """Every rank waits for it, and gets its result or its error."""
+    return Broadcaster(state_of(model).comm).decision(action)
+
+
+def _replace(path: Path, write: Callable[[Path], object]) -> None:
+    """After a crash the file is the old one or the new one, whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        write(partial)
+        _sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,143 @@
+"""initialize(): from a DeepSpeed config to a sharded model and its engine."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...dsconfig import Config, ConfigError, ConfigWarning, read_config
+from .._connect import connect
+from .._layout import ROOT, lay_out
+from .._shard import shard
+from . import schedulers
+from .comm import init_distributed, local_device
+from .engine import DeepSpeedEngine
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Adds --deepspeed and --deepspeed_config."""
+    group = parser.add_argument_group("DeepSpeed")
+    group.add_argument("--deepspeed", "--deepscale", action="store_true", help="has no effect")
+    group.add_argument("--deepspeed_config", "--deepscale_config", help="the ds_config.json")
+    return parser
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Any = None,
+    model_parameters: Any = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[[Any], Any] | None = None,
+    config: Any = None,
+    mesh_param: Any = None,
+    config_params: Any = None,
+    **shard_options: Any,
+) -> tuple[DeepSpeedEngine, Any, Any, Any]:
+    """Returns the engine, optimizer, data loader and scheduler. Collective.
+
+    The caller's optimizer and scheduler, or functions that make them, replace the config's. Other
+    keywords, such as `units` and `weights`, go to shard() and override the config.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if mpu is not None or mesh_param is not None:
+        raise NotImplementedError("mpu, mesh_param: Shardwire lacks model parallelism")
+    settings = read_config(_config_source(args, config, config_params), args)
+    optimizer = _make_optimizer(settings, model, optimizer, model_parameters)
+    scheduler = _make_scheduler(settings, optimizer, lr_scheduler)
+
+    comm = shard_options.pop("comm", None)
+    if comm is None:
+        init_distributed(dist_init_required=dist_init_required)
+        device = shard_options.pop("device", None) or local_device()
+        comm = connect(device, shard_options.pop("timeout", None))
+    batch = settings.batch(comm.world_size)
+    dtype = _convert(model, settings)
+    options = settings.sharding(dtype, _largest_unit(model, shard_options.get("units")))
+    options["accumulation_steps"] = batch.accumulation_steps
+    _, optimizer = shard(model, optimizer, comm=comm, **(options | shard_options))
+
+    engine = DeepSpeedEngine(model, optimizer, scheduler, settings, batch, collate_fn)
+    if training_data is not None:
+        engine.training_dataloader = engine.deepspeed_io(training_data)
+    return engine, optimizer, engine.training_dataloader, scheduler
+
+
+def _config_source(args: Any, config: Any, config_params: Any) -> Any:
+    from_args = getattr(args, "deepspeed_config", None) or getattr(args, "deepscale_config", None)
+    given = config_params if config is None else config
+    if given is None and from_args is None:
+        raise ConfigError("initialize() needs config=, or args.deepspeed_config")
+    if given is not None and from_args is not None and given != from_args:
+        raise ConfigError("initialize() got both config= and args.deepspeed_config; give one")
+    return from_args if given is None else given
+
+
+def _make_optimizer(config: Config, model: nn.Module, given: Any, parameters: Any) -> Any:
+    parameters = list(model.parameters() if parameters is None else parameters)
+    if given is not None:
+        return given(parameters) if callable(given) else given
+    if config.optimizer is None:
+        return None
+    name, params = config.optimizer
+    try:
+        return getattr(torch.optim, name)(parameters, **params)
+    except ValueError as error:
+        raise ConfigError(f"{config.origin}: optimizer.params: {error}") from None
+
+
+def _make_scheduler(config: Config, optimizer: Any, given: Any) -> Any:
+    if given is not None:
+        return given(optimizer) if callable(given) else given
+    if config.scheduler is None or optimizer is None:
+        return None
+    name, params = config.scheduler
+    if name != "WarmupLR" and "total_num_steps" not in params:
+        warnings.warn(
+            f'{config.origin}: scheduler.params.total_num_steps is "auto" and args has no '
+            "max_steps, so the rate stays at its peak after the warm-up",
+            ConfigWarning,
+            stacklevel=3,
+        )
+        params["total_num_steps"] = sys.maxsize
+    try:
+        return getattr(schedulers, name)(optimizer, **params)
+    except ValueError as error:
+        raise ConfigError(f"{config.origin}: scheduler.params: {error}") from None
+
+
+def _convert(model: nn.Module, config: Config) -> str:
+    """Gives the model the config's types, and returns that of most trained elements.
+
+    Unlike shard(dtype=), DeepSpeed leaves buffers alone: rotary frequencies need their precision.
+    """
+    buffer_dtype = config.dtype and config.get("data_types.buffer_dtype")
+    for tensors, dtype in ((model.parameters(), config.dtype), (model.buffers(), buffer_dtype)):
+        for tensor in tensors:
+            if dtype is not None and tensor.is_floating_point():
+                tensor.data = tensor.data.to(getattr(torch, dtype))
+    sizes = Counter({"float32": 0})
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            sizes[str(parameter.dtype).removeprefix("torch.")] += parameter.numel()
+    return config.dtype or sizes.most_common(1)[0][0]
+
+
+def _largest_unit(model: nn.Module, units: Any) -> int:
+    sizes: Counter[int] = Counter()
+    for placement in lay_out(model, units).placements:
+        if placement.unit != ROOT:
+            sizes[placement.unit] += placement.parameter.numel()
+    return max(sizes.values(), default=0)

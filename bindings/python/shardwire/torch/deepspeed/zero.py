@@ -1,0 +1,37 @@
+"""The context managers of deepspeed.zero."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import nn
+
+from .._parameters import ShardedParameter
+from .._whole import gathered
+
+
+@contextlib.contextmanager
+def Init(*_args: object, **_options: object) -> Iterator[None]:
+    """The model is built whole, and initialize() shards it.
+
+    Build one that can't fit on the meta device, and give initialize() its `weights`.
+    """
+    yield
+
+
+def GatheredParameters(
+    params: torch.Tensor | Iterable[torch.Tensor],
+    modifier_rank: int | None = None,
+    fwd_module: nn.Module | None = None,
+    enabled: bool = True,
+) -> contextlib.AbstractContextManager[None]:
+    """Makes parameters whole. With modifier_rank=0, rank 0's edits reach every rank. Collective."""
+    tensors = [params] if isinstance(params, torch.Tensor) else params
+    sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedParameter)]
+    if not (enabled and sharded):
+        return contextlib.nullcontext()
+    if modifier_rank not in (None, 0):
+        raise NotImplementedError(f"modifier_rank must be 0 or None, not {modifier_rank}")
+    return gathered(nn.ParameterList(sharded), write=modifier_rank == 0)

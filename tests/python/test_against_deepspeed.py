@@ -1,0 +1,94 @@
+"""Installs DeepSpeed, unless SHARDWIRE_DEEPSPEED_PYTHON names an interpreter that has it."""
+
+import json
+import os
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shardwire as sw
+from ranks import run_ranks
+
+JOB = Path(__file__).with_name("deepspeed_job") / "train.py"
+ADAM = {"lr": 0.01, "weight_decay": 0.05, "betas": [0.8, 0.99]}
+RECIPES = [
+    ({"type": "Adam", "params": ADAM}, "WarmupLR", {"warmup_min_lr": 0.001}),
+    (
+        {"type": "Adam", "params": ADAM | {"adam_w_mode": False, "torch_adam": True}},
+        "WarmupDecayLR",
+        {"total_num_steps": 26, "warmup_max_lr": 0.02, "warmup_type": "linear"},
+    ),
+    (
+        {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9}},
+        "WarmupCosineLR",
+        {"total_num_steps": 26, "warmup_min_ratio": 0.1, "cos_min_ratio": 0.2},
+    ),
+]
+CONFIGS = [
+    {
+        "train_batch_size": 30,
+        "gradient_accumulation_steps": 3,
+        "gradient_clipping": 0.9,
+        "optimizer": optimizer,
+        "scheduler": {"type": scheduler, "params": {"warmup_num_steps": 8, **params}},
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {
+            "stage": stage,
+            "reduce_bucket_size": 2000,
+            "stage3_param_persistence_threshold": 0,
+        },
+    }
+    for stage in (1, 2, 3)
+    for optimizer, scheduler, params in RECIPES
+]
+
+
+@pytest.fixture
+def deepspeed_python(tmp_path):
+    if given := os.environ.get("SHARDWIRE_DEEPSPEED_PYTHON"):
+        return Path(given)
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True, timeout=300)
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "with_torch.pth").write_text("\n".join(site.getsitepackages()))
+    python = tmp_path / "venv/bin/python"
+    install = [python, "-m", "pip", "install", "--no-build-isolation", "deepspeed==0.19.6"]
+    subprocess.run(install, check=True, timeout=900)
+    return python
+
+
+def run_job(python, script, folder):
+    (folder / "job.py").write_text(script)
+    (folder / "configs.json").write_text(json.dumps(CONFIGS))
+    settings = {
+        "DS_ACCELERATOR": "cpu",
+        "PATH": f"{python.parent}:{os.environ['PATH']}",  # DeepSpeed builds its ops with ninja.
+        "PYTHONPATH": str(Path(sw.__file__).parents[1]),
+    }
+
+    def rank(_rank):
+        command = [python, "job.py", "configs.json", "out.json"]
+        subprocess.run(command, cwd=folder, env=os.environ | settings, check=True)
+
+    run_ranks(2, rank, timeout=1200)
+    return json.loads((folder / "out.json").read_text())
+
+
+@pytest.mark.opt_in
+@pytest.mark.timeout(3600)
+def test_changing_the_import_keeps_losses_rates_and_norms(deepspeed_python, tmp_path):
+    script = JOB.read_text()
+    moved = script.replace("import deepspeed\n", "import shardwire.torch as deepspeed\n")
+    ours = run_job(Path(sys.executable), moved, tmp_path)
+    theirs = run_job(deepspeed_python, script, tmp_path)
+    for config, mine, reference in zip(CONFIGS, ours, theirs, strict=True):
+        name = f"stage {config['zero_optimization']['stage']}, {config['scheduler']['type']}"
+        gap = np.abs(np.subtract(mine["losses"], reference["losses"])).max()
+        print(f"{name}: losses differ by at most {gap:.1e}")
+        assert gap < 1e-4, name
+        assert max(mine["norms"]) > 0.9, "nothing was clipped"
+        np.testing.assert_allclose(mine["rates"], reference["rates"], atol=1e-12, err_msg=name)
+        np.testing.assert_allclose(mine["norms"], reference["norms"], rtol=1e-3, err_msg=name)

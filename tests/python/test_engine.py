@@ -1,0 +1,275 @@
+"""initialize() and its engine, against plain PyTorch in one process."""
+
+import argparse
+import json
+import math
+import os
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import shardwire as sw
+import shardwire.torch as deepspeed
+from ranks import DEVICE, run_ranks
+from shardwire.dsconfig import ConfigError, ConfigWarning
+
+MICRO = "train_micro_batch_size_per_gpu"
+SGD = {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.5}}
+WARMUP = {"type": "WarmupLR", "params": {"warmup_num_steps": 4, "warmup_min_lr": 0.02}}
+
+# Optimizers import this on first use, which would cost every rank seconds.
+torch.optim.SGD([torch.zeros(1)])
+
+
+@pytest.fixture(autouse=True)
+def accelerator(monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", DEVICE)
+
+
+def make_model(seed=0):
+    torch.manual_seed(seed)
+    blocks = [nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(3)]
+    model = nn.Sequential(*blocks, nn.Linear(6, 1))
+    model.register_buffer("frequencies", torch.tensor([1 / 3]))
+    return model
+
+
+def loss_of(model, index, rank):
+    x = torch.randn(4, 6, generator=torch.Generator().manual_seed(10 * index + rank))
+    weight = next(model.parameters())
+    x = x.to(weight.device)
+    return (model(x.to(weight.dtype)).float() - 3 * x[:, :1]).square().mean()
+
+
+def start(stage=2, model=None, **keys):
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 0, **keys.pop("zero", {})}
+    config = {"optimizer": SGD, "zero_optimization": zero} | keys
+    return deepspeed.initialize(model=model or make_model(), config=config)[0]
+
+
+def train(engine, first, count):
+    for index in range(first, first + count):
+        engine.backward(loss_of(engine, index, engine.global_rank))
+        engine.step()
+
+
+def reference(rates, accumulation, world):
+    model = make_model()
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
+    for step, rate in enumerate(rates):
+        optimizer.zero_grad()
+        for index in range(step * accumulation, (step + 1) * accumulation):
+            for rank in range(world):
+                (loss_of(model, index, rank) / accumulation / world).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+    return model.state_dict(), float(norm)
+
+
+def stock_loop(engine, loss, _last):
+    engine.zero_grad()
+    engine.optimizer.zero_grad()
+    engine.module.zero_grad()
+    engine.backward(loss)
+
+
+def direct_backward(_engine, loss, _last):
+    loss.backward()
+
+
+def own_boundary(engine, loss, last):
+    engine.set_gradient_accumulation_boundary(last)
+    engine.backward(loss / 3, scale_wrt_gas=False)
+
+
+def deferred(engine, loss, last):
+    assert engine.is_gradient_accumulation_boundary() == last
+    with engine.no_sync():
+        engine.backward(loss)
+
+
+def test_each_stage_and_style_of_loop_trains_as_one_process_does():
+    rates = [0.02, 0.02, 0.06, 0.02 + 0.08 * math.log(3, 4)]
+    weights, norm = reference(rates, accumulation=3, world=2)
+
+    def body(rank):
+        for stage in range(4):
+            for style in (stock_loop, direct_backward, own_boundary, deferred):
+                engine = start(stage, scheduler=WARMUP, train_batch_size=24, **{MICRO: 4})
+                for index in range(12):
+                    style(engine, loss_of(engine, index, rank), index % 3 == 2)
+                    engine.step()
+                    assert engine.was_step_applied() == (index % 3 == 2)
+                torch.testing.assert_close(deepspeed.full_state_dict(engine.module), weights)
+                assert engine.get_global_grad_norm() == pytest.approx(norm, rel=1e-4)
+        assert (engine.global_steps, engine.micro_steps, engine.global_samples) == (4, 12, 96)
+        assert engine.get_lr() == [0.1] and engine.frequencies is engine.module.frequencies
+        return engine.global_rank, engine.world_size, deepspeed.comm.get_world_size()
+
+    assert run_ranks(2, body) == [(0, 2, 2), (1, 2, 2)]
+
+
+def test_with_unmanaged_accumulation_every_step_updates():
+    weights, _ = reference([0.1, 0.1], accumulation=2, world=1)
+
+    def body(_rank):
+        engine = start(1, gradient_accumulation_steps=2, managed_gradient_accumulation=False)
+        for first in (0, 2):
+            for index in (first, first + 1):
+                engine.backward(loss_of(engine, index, 0))
+            engine.step()
+        torch.testing.assert_close(deepspeed.full_state_dict(engine.module), weights)
+
+    run_ranks(1, body)
+
+
+@pytest.mark.parametrize(
+    ("kind", "params", "expected"),
+    [
+        ("WarmupLR", {"warmup_min_lr": 1}, [1, 1, 2.5, 1 + 3 * math.log(3, 4), 4, 4, 4, 4]),
+        ("WarmupLR", {"warmup_max_lr": [8], "warmup_type": "linear"}, [0, 0, 2, 4, 6, 8, 8, 8]),
+        (
+            "WarmupDecayLR",
+            {"total_num_steps": 6, "warmup_type": "linear"},
+            [0, 0, 2.5e-4, 5e-4, 7.5e-4, 1e-3, 5e-4, 0, 0],
+        ),
+        (
+            "WarmupCosineLR",
+            {"total_num_steps": 7, "warmup_min_ratio": 0.5, "cos_min_ratio": 0.25},
+            [0, 2, 3, 2 + 2 * math.log(3, 4), 4, 3.25, 1.75, 1, 1],
+        ),
+    ],
+)
+def test_schedules_give_deepspeeds_rates(kind, params, expected):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=4)
+    scheduler = getattr(deepspeed, kind)(optimizer, warmup_num_steps=4, **params)
+    rates = []
+    for _ in expected:
+        rates.append(optimizer.param_groups[0]["lr"])
+        scheduler.step()
+    assert rates == pytest.approx(expected)
+
+
+def test_an_overflow_skips_optimizer_and_scheduler_and_uses_up_hysteresis_first():
+    def body(rank):
+        engine = start(3, fp16={"enabled": True, "auto_cast": True}, scheduler=WARMUP)
+        assert engine.module.frequencies.dtype == torch.float32
+        before, scales = deepspeed.full_state_dict(engine.module), []
+        for _ in range(3):
+            loss = engine(torch.ones(1, 6, device=engine.device)).sum()
+            engine.backward(loss * (math.inf if rank else 1e-3))
+            engine.step()
+            scales.append(engine.optimizer.cur_scale)
+            assert engine.optimizer.overflow and not engine.was_step_applied()
+        assert scales == [65536, 32768, 16384]
+        assert (engine.skipped_steps, engine.lr_scheduler.last_batch_iteration) == (3, -1)
+        torch.testing.assert_close(deepspeed.full_state_dict(engine.module), before, rtol=0, atol=0)
+
+    run_ranks(2, body)
+
+
+def test_a_job_resumes_from_latest_at_another_stage_with_the_same_bits(tmp_path):
+    keys = {
+        "optimizer": {"type": "AdamW"},
+        "scheduler": WARMUP,
+        "bf16": {"enabled": True},
+        "gradient_accumulation_steps": 2,
+    }
+
+    def body(rank):
+        engine = start(3, **keys)
+        assert engine.load_checkpoint(tmp_path) == (None, None)
+        train(engine, 0, 4)
+        engine.save_checkpoint(tmp_path, client_state={"epoch": 7, "rank": rank})
+        assert (tmp_path / "latest").read_text() == "global_step2"
+        train(engine, 4, 4)
+        engine.save_checkpoint(tmp_path, "later", save_latest=False)
+        engine.save_16bit_model(tmp_path / "out")
+        engine.save_16bit_model(tmp_path / "out", "model.safetensors")
+
+        resumed = start(2, make_model(1), zero={"cpu_offload": True}, **keys)
+        train(resumed, 0, 1)
+        path, client_state = resumed.load_checkpoint(tmp_path)
+        assert (path, client_state) == (str(tmp_path / "global_step2"), {"epoch": 7, "rank": rank})
+        train(resumed, 4, 4)
+        assert (resumed.global_steps, resumed.get_lr()) == (4, engine.get_lr())
+        weights = deepspeed.full_state_dict(resumed.module)
+        assert weights["3.weight"].dtype == torch.bfloat16
+        for saved in (
+            torch.load(tmp_path / "out/pytorch_model.bin"),
+            safetensors.torch.load_file(tmp_path / "out/model.safetensors"),
+        ):
+            torch.testing.assert_close(dict(saved), dict(weights), rtol=0, atol=0)
+
+        only_weights = start(1, make_model(2), **keys)
+        only_weights.load_checkpoint(tmp_path, "later", load_module_only=True)
+        assert only_weights.global_steps == 0
+        torch.testing.assert_close(deepspeed.full_state_dict(only_weights.module), weights)
+        with pytest.raises(sw.Error, match="absent"):
+            only_weights.load_checkpoint(tmp_path, "absent")
+
+    run_ranks(2, body)
+
+
+def test_a_script_gets_its_arguments_data_and_helpers_under_another_launcher(tmp_path):
+    config = tmp_path / "ds.json"
+    config.write_text(json.dumps({MICRO: 2, "zero_optimization": {"stage": 3}}))
+
+    def body(rank):
+        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"):
+            del os.environ[name]
+        os.environ.update(PMI_RANK=str(rank), PMI_SIZE="2", MPI_LOCALRANKID=str(rank))
+        parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
+        args = parser.parse_args(["--deepspeed", "--deepspeed_config", str(config)])
+        with deepspeed.zero.Init(config_dict_or_path=config):
+            model = make_model()
+        engine, optimizer, loader, scheduler = deepspeed.initialize(
+            args,
+            model,
+            optimizer=lambda parameters: deepspeed.ops.adam.FusedAdam(parameters, lr=0.5),
+            training_data=list(range(8)),
+            lr_scheduler=lambda made: torch.optim.lr_scheduler.ExponentialLR(made, 0.5),
+            collate_fn=list,
+            keep_bytes=0,
+        )
+        assert engine.device == torch.device(deepspeed.get_accelerator().current_device_name())
+        bias = model[1][0].bias
+        with deepspeed.zero.GatheredParameters([bias], modifier_rank=0):
+            bias.data.fill_(5 + rank)
+        assert deepspeed.full_state_dict(model)["1.0.bias"].tolist() == [5] * 6
+        x = torch.ones(1, 6, device=engine.device)
+        engine.backward(deepspeed.checkpointing.checkpoint(engine, x).sum())
+        engine.step()
+        assert scheduler.get_last_lr() == [optimizer.param_groups[0]["lr"]] == [0.25]
+        assert torch.distributed.get_rank() == int(os.environ["LOCAL_RANK"]) == rank
+        batches = deepspeed.utils.RepeatingLoader(loader)
+        first = [next(batches) for _ in range(len(loader))]
+        assert next(batches) == first[0] and len(first) == 2
+        return [sample for batch in first for sample in batch]
+
+    assert sorted(sample for part in run_ranks(2, body) for sample in part) == list(range(8))
+
+
+def test_what_is_missing_or_left_open_is_said():
+    def body(_rank):
+        with pytest.raises(ConfigError, match="needs config="):
+            deepspeed.initialize(model=make_model())
+        with pytest.raises(NotImplementedError, match="model parallelism"):
+            deepspeed.initialize(model=make_model(), config={}, mpu=object())
+        with pytest.raises(ConfigError, match=r"optimizer.params: Nesterov"):
+            start(optimizer={"type": "sgd", "params": {"nesterov": True}})
+        open_ended = {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}}
+        with pytest.warns(ConfigWarning, match="stays at its peak"):
+            start(scheduler=open_ended)
+        only_run = start(3, optimizer=None, torch_autocast={"enabled": True})
+        with torch.no_grad():
+            assert only_run(torch.ones(1, 6, device=only_run.device)).dtype == torch.bfloat16
+        with pytest.raises(sw.Error, match="training needs"):
+            only_run.step()
+        with pytest.raises(AttributeError, match=r"neither .* has 'train_batch'"):
+            only_run.train_batch()
+
+    run_ranks(1, body)
