@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,22 @@ from ._unit import Slot
 _MAX_DEPTH = 8
 
 
+class _Hook:
+    """deepcopy would share a plain function, and the copy would drive the original's state."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError(
+            "a sharded model can't be copied or pickled. Copy it before shard(), or use"
+            " shardwire.torch.full_state_dict() or save()"
+        )
+
+
 class ModuleHooks:
     """The module owns its hooks, and they own the state; nothing here owns the module."""
 
@@ -32,17 +48,8 @@ class ModuleHooks:
         self._own = None if site.unit is None else units[site.unit]
         self._borrowed = [units[index] for index in sorted(site.borrowed)]
         module = site.module
-        uncompiled: Any = torch.compiler.disable
-        module.register_forward_pre_hook(uncompiled(self._before), prepend=True, with_kwargs=True)
-        self._after_id = module.register_forward_hook(uncompiled(self._after), always_call=True).id
-        # deepcopy shares functions, so without this a copy would drive the original's state.
-        module.__dict__["_shardwire_hooks"] = self
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise TypeError(
-            "a sharded model can't be copied or pickled. Copy it before shard(), or use"
-            " shardwire.torch.full_state_dict() or save()"
-        )
+        module.register_forward_pre_hook(_Hook(self._before), prepend=True, with_kwargs=True)
+        self._after_id = module.register_forward_hook(_Hook(self._after), always_call=True).id
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # The caller's own forward hooks run first, while the unit is whole.

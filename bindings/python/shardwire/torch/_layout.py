@@ -43,8 +43,10 @@ def lay_out(model: nn.Module, units: UnitChoice | Iterable[UnitChoice] | None) -
     unit_names = ["root"]
     sites = {model: Site(model, ROOT)}
     uses: dict[nn.Parameter, list[tuple[str, tuple[Site, ...]]]] = {}
-
-    def visit(module: nn.Module, prefix: str, chain: tuple[Site, ...]) -> None:
+    # Depth first, with each path to a shared module. `chain` has the sites around a module.
+    pending: list[tuple[nn.Module, str, tuple[Site, ...]]] = [(model, "", (sites[model],))]
+    while pending:
+        module, prefix, chain = pending.pop()
         if module in chosen and module is not model:
             if module not in sites:
                 sites[module] = Site(module, len(unit_names))
@@ -55,11 +57,10 @@ def lay_out(model: nn.Module, units: UnitChoice | Iterable[UnitChoice] | None) -
             chain = (*chain, sites.setdefault(module, Site(module, None)))
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             uses.setdefault(parameter, []).append((prefix + name, chain))
-        for name, child in module._modules.items():
+        for name, child in reversed(module._modules.items()):
             if child is not None:
-                visit(child, f"{prefix}{name}.", chain)
+                pending.append((child, f"{prefix}{name}.", chain))
 
-    visit(model, "", (sites[model],))
     placements = []
     for parameter, places in uses.items():
         chains = [chain for _, chain in places]
@@ -106,7 +107,7 @@ def _named_units(model: nn.Module, units: Any) -> Iterator[nn.Module]:
     names = {module: name for name, module in model.named_modules()}
     for choice in units:
         if isinstance(choice, type):
-            matches = [module for module in names if isinstance(module, choice)]
+            matches: list[nn.Module] = [module for module in names if isinstance(module, choice)]
             if not matches:
                 raise ValueError(f"units names the class {choice.__name__}, but the model has none")
         elif not isinstance(choice, nn.Module):

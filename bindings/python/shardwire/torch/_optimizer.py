@@ -59,6 +59,13 @@ def group_settings(group: dict[str, Any]) -> sw.GroupSettings:
     return sw.GroupSettings(**settings)
 
 
+def push_groups(optimizer: torch.optim.Optimizer, library: sw.Optimizer) -> None:
+    if len(optimizer.param_groups) != library.config.groups:
+        raise RuntimeError("parameter groups can't be added or removed after shard()")
+    for index, group in enumerate(optimizer.param_groups):
+        library.set_group(index, group_settings(group))
+
+
 class _NoState(dict[torch.Tensor, Any]):
     def __missing__(self, parameter: torch.Tensor) -> NoReturn:
         raise RuntimeError(_ELSEWHERE)
@@ -116,10 +123,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def push_groups(self) -> None:
         """Gives the library the groups' present settings."""
-        if len(self.param_groups) != self._state.library.config.groups:
-            raise RuntimeError("parameter groups can't be added or removed after shard()")
-        for index, group in enumerate(self.param_groups):
-            self._state.library.set_group(index, group_settings(group))
+        push_groups(self, self._state.library)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients that no step has used. Every rank must do so at the same point."""
@@ -205,5 +209,4 @@ def take_over(optimizer: Any, state: State) -> ShardedOptimizer:
     optimizer._state = state
     optimizer._scale_was_read = False
     assert isinstance(optimizer, ShardedOptimizer)
-    optimizer.push_groups()
     return optimizer

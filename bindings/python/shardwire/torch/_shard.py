@@ -17,7 +17,7 @@ from ._connect import connect
 from ._core import Core
 from ._hooks import ModuleHooks, hook_gradient
 from ._layout import ROOT, Layout, Placement, UnitChoice, lay_out
-from ._optimizer import ShardedOptimizer, algorithm_of, no_sync, take_over
+from ._optimizer import ShardedOptimizer, algorithm_of, no_sync, push_groups, take_over
 from ._parameters import GuardedParameter, ShardedParameter, Tag
 from ._sources import Weights
 from ._state import State
@@ -120,6 +120,8 @@ def shard(  # type: ignore[misc]
 
     core = Core(comm or connect(device, timeout), description, config)
     core.accumulation_steps = accumulation_steps
+    if optimizer is not None:
+        push_groups(optimizer, core.library)
     broadcaster = Broadcaster(core.comm)
     loader = None
     if broadcaster.decision(lambda: _has_source(model, weights)):

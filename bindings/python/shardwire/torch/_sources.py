@@ -17,7 +17,7 @@ Weights = Mapping[str, torch.Tensor] | str | os.PathLike[str]
 _INDEX = "model.safetensors.index.json"
 _MAX_INDEX_BYTES = 256 << 20
 # Pages of a mapped file count as the process's memory until the file is closed.
-_REOPEN_BYTES = 32 << 20
+_REOPEN_BYTES = 16 << 20
 _OLD_SPELLINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
 

@@ -12,7 +12,7 @@ import shardwire as sw
 
 from ._connect import CurrentStream
 
-_CHUNK_BYTES = 16 << 20
+_CHUNK_BYTES = 4 << 20
 _SHARED_ERRORS = (FileNotFoundError, OSError, TypeError, ValueError, RuntimeError)
 
 
