@@ -1,0 +1,365 @@
+"""PyTorch habits work or raise, and never silently do nothing."""
+
+import copy
+import io
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardwire as sw
+import shardwire.torch as swt
+from ranks import DEVICE, run_ranks
+from unsharded import (
+    RELEASING,
+    STAGES,
+    WIDTH,
+    Block,
+    Net,
+    adamw,
+    assert_same_weights,
+    batch,
+    build,
+    compare,
+    reference_step,
+    sgd,
+    shard,
+    sharded_step,
+    squares,
+)
+
+
+def at_each_stage(body, world_size=2):
+    """Runs body(rank, stage) on each rank."""
+    __tracebackhide__ = True
+    run_ranks(world_size, lambda rank: [body(rank, stage) for stage in STAGES])
+
+
+def assert_trains_like(reference, model, optimizer):
+    reference_step(reference, sgd(reference), squares, 0)
+    sharded_step(model, optimizer, squares, 0)
+    assert_same_weights(model, reference)
+
+
+def test_shard_keeps_the_objects_and_starts_from_rank_0():
+    def make():
+        net = Net()
+        net.register_buffer("noise", torch.randn(3))
+        net.register_buffer("mask", torch.randn(9) > 0, persistent=False)
+        net.register_buffer("positions", torch.arange(3).expand(2, 3))
+        return net
+
+    def body(rank, stage):
+        model, expected = build(make, seed=rank), build(make)
+        optimizer, parameters = adamw(model), list(model.named_parameters())
+        assert swt.shard(model, optimizer, stage=stage, **RELEASING) == (model, optimizer)
+        assert type(model) is Net and isinstance(optimizer, torch.optim.AdamW)
+        for (name, p), (new_name, q) in zip(parameters, model.named_parameters(), strict=True):
+            assert name == new_name and p is q and isinstance(q, nn.Parameter)
+            assert q.shape == expected.get_parameter(name).shape and q.device.type == DEVICE
+        assert_same_weights(model, expected, tolerance=0)
+        assert torch.equal(model.mask, expected.mask)
+
+    at_each_stage(body)
+
+
+def test_a_process_group_or_a_communicator_of_the_caller_is_used(tmp_path, monkeypatch):
+    def body(rank):
+        with sw.Communicator.from_env(device=DEVICE) as comm:
+            compare(comm=comm)
+            alone = comm.split(rank)
+            model, _ = swt.shard(build(seed=rank), comm=alone)
+            assert_same_weights(model, build(seed=rank), tolerance=0)
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        # The launcher's variables would now put each rank in a job of its own.
+        monkeypatch.setenv("TORCHELASTIC_RUN_ID", f"{tmp_path.name}-{rank}")
+        compare(timeout=60)
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("made_before", [True, False])
+def test_stock_schedulers_set_the_rate(made_before):
+    schedule = partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=0.05, total_steps=5)
+
+    def body(_rank, stage):
+        warnings.simplefilter("error")
+        reference, model = build(), build()
+        plain, optimizer = adamw(reference), adamw(model)
+        plain_scheduler = schedule(plain)
+        scheduler = schedule(optimizer) if made_before else None
+        swt.shard(model, optimizer, stage=stage, **RELEASING)
+        scheduler = scheduler or schedule(optimizer)
+        for step in range(4):
+            reference_step(reference, plain, squares, step)
+            sharded_step(model, optimizer, squares, step)
+            plain_scheduler.step()
+            scheduler.step()
+        assert_same_weights(model, reference)
+
+    at_each_stage(body)
+
+
+def test_each_way_of_clearing_gradients_clears_them():
+    def set_each_to_none(model, _optimizer):
+        for parameter in model.parameters():
+            parameter.grad = None
+
+    def body(rank, stage):
+        for clear in (lambda m, _: m.zero_grad(), lambda _, o: o.zero_grad(), set_each_to_none):
+            model, optimizer = shard(stage=stage)
+            squares(model, rank, 9).backward()
+            clear(model, optimizer)
+            assert all(parameter.grad is None for parameter in model.parameters())
+            assert_trains_like(build(), model, optimizer)
+        squares(model, rank, 9).backward()
+        model.last.bias.grad = None
+        with pytest.raises(RuntimeError, match="for some parameters but not"):
+            optimizer.step()
+
+    at_each_stage(body)
+
+
+def test_reading_gradients_or_optimizer_state_points_to_what_works():
+    def body(rank, stage):
+        model, optimizer = shard(stage=stage)
+        squares(model, rank, 0).backward()
+        for habit, advice in [
+            (lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0), "clip_norm="),
+            (lambda: nn.utils.clip_grad_value_(model.parameters(), 1.0), "clip_norm="),
+            (lambda: model.last.bias.grad, "'last.bias' is sharded"),
+            (lambda: setattr(model.last.bias, "grad", batch(0)[0]), "can't be set"),
+            (model.blocks[0].zero_grad, "on the optimizer or the sharded model"),
+            (optimizer.state_dict, r"save\(\)"),
+            (lambda: optimizer.load_state_dict({}), r"load\(\)"),
+            (lambda: optimizer.state[model.last.bias], r"save\(\)"),
+            (lambda: optimizer.add_param_group({"params": []}), "after shard"),
+            (model.half, "sharded|released"),
+        ]:
+            with pytest.raises(RuntimeError, match=advice):
+                habit()
+        for habit in (copy.deepcopy, lambda x: torch.save(x, io.BytesIO())):
+            with swt.gathered(model), pytest.raises(TypeError, match="full_state_dict"):
+                habit(model)
+        model.zero_grad()
+        assert model.to(DEVICE).float() is model
+        assert_trains_like(build(), model, optimizer)
+
+    at_each_stage(body)
+
+
+def test_a_closure_and_step_hooks_run():
+    def body(rank, stage):
+        reference = build()
+        model, optimizer = shard(stage=stage)
+        calls = []
+        optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
+        assert optimizer.step(lambda: squares(model, rank, 0).backward() or "loss") == "loss"
+        assert calls == ["hook"]
+        reference_step(reference, sgd(reference), squares, 0)
+        assert_same_weights(model, reference)
+
+    at_each_stage(body)
+
+
+def test_autocast_matches_plain_autocast():
+    def loss(model, rank, step):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return squares(model, rank, step)
+
+    run_ranks(2, lambda _: compare(loss=loss, passes=[1]) and None)
+
+
+def test_no_sync_sends_no_gradient_and_loses_none():
+    def body(rank, stage):
+        reference = build()
+        model, optimizer = shard(stage=stage)
+        for index, owner in enumerate((model, optimizer)):
+            with owner.no_sync():
+                squares(model, rank, 100 * index).backward()
+        assert optimizer.stats()["gradient_bytes_sent"] == 0
+        squares(model, rank, 200).backward()
+        optimizer.step()
+        reference_step(reference, sgd(reference), squares, 0, passes=3)
+        assert_same_weights(model, reference)
+
+    at_each_stage(body)
+
+
+def test_fp16_finds_its_loss_scale_and_refuses_an_unscaled_loss():
+    def body(rank, stage):
+        model, optimizer = shard(stage=stage, dtype=torch.float16, loss_scale=2.0**24)
+        squares(model, rank, 0).backward()
+        with pytest.raises(RuntimeError, match=r"optimizer.scale\(loss\)"):
+            optimizer.step()
+        optimizer.zero_grad()
+        skips = 0
+        while skips < 24 and (sharded_step(model, optimizer, squares, 0) or optimizer.step_skipped):
+            skips += 1
+        assert skips > 0 and optimizer.loss_scale == 2.0 ** (24 - skips)
+        reference = build()
+        reference_step(reference, sgd(reference), squares, 0)
+        assert_same_weights(model, reference.half(), tolerance=3e-3)
+
+    at_each_stage(body)
+
+
+def test_what_is_not_supported_is_refused_by_name_and_leaves_the_model_alone():
+    def used(model):
+        optimizer = adamw(model)
+        optimizer.state[model.last.bias]["step"] = 1
+        return optimizer
+
+    def body(_rank):
+        model = build()
+        for optimizer, options, message in [
+            (torch.optim.RMSprop(model.parameters()), {}, "RMSprop"),
+            (torch.optim.Adam(model.parameters(), amsgrad=True), {}, "amsgrad"),
+            (used(model), {}, "has state"),
+            (sgd(build()), {}, "not a parameter of the model"),
+            (None, {"units": [nn.Conv1d]}, "Conv1d"),
+            (None, {"units": [Block()]}, "not part of the model"),
+            (None, {"units": [model.blocks]}, "'blocks' can't be a unit"),
+            (None, {"units": "Block"}, "modules or classes"),
+            (None, {"dtype": torch.int8}, "dtype"),
+            (None, {"stage": 4}, "stage"),
+            (sgd(model), {"offload_ratio": 1.5}, "offload_ratio"),
+            (torch.optim.SGD([{"params": model.parameters(), "lr": -1.0}]), {}, "lr"),
+        ]:
+            with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
+                swt.shard(model, optimizer, **options)
+        for other, message in [
+            (nn.Embedding(3, 3, sparse=True), "sparse"),
+            (nn.Linear(2, 2).double(), "'weight' is torch.float64"),
+            (nn.LazyLinear(2), "UninitializedParameter"),
+            (nn.Linear(2, 2, device="meta"), "weights="),
+        ]:
+            with pytest.raises((ValueError, NotImplementedError), match=message):
+                swt.shard(other, sgd(other), device=DEVICE)
+        with pytest.raises(ValueError, match="not sharded"):
+            swt.full_state_dict(model)
+        model, optimizer = swt.shard(model, sgd(model), units=model.blocks)
+        with pytest.raises(ValueError, match="already sharded"):
+            swt.shard(model)
+        assert_trains_like(build(), model, optimizer)
+
+    run_ranks(2, body)
+
+
+def test_ranks_with_different_models_all_fail():
+    def body(rank):
+        with pytest.raises(sw.Error) as failure:
+            shard(partial(Net, width=WIDTH + rank))
+        assert failure.value.status == sw.Status.MISMATCH
+
+    run_ranks(2, body)
+
+
+def test_freezing_later_works_and_unfreezing_is_refused():
+    def body(_rank, stage):
+        reference = build()
+        model, optimizer = shard(stage=stage)
+        for net in (reference, model):
+            net.blocks[1].requires_grad_(False)
+        assert_trains_like(reference, model, optimizer)
+        model.requires_grad_(True)
+        swt.shard(reference, torch.optim.SGD(reference.parameters()), stage=stage)
+        with pytest.raises(RuntimeError, match=r"'blocks\.1\.norm\.weight' was frozen"):
+            reference.requires_grad_(True)
+
+    at_each_stage(body)
+
+
+def test_a_released_weight_gives_an_error_and_never_garbage():
+    def body(rank):
+        model, optimizer = shard()
+        expected = build().blocks[0].up.weight
+        weight, kept = model.blocks[0].up.weight, {}
+
+        def keep(block, _inputs, _output):
+            w = block.up.weight
+            kept.update(copy=w.clone(), views=[w.detach(), w.data, w.T[1], w.chunk(2)[0]])
+            kept.update(array=w.detach().cpu().numpy())
+
+        model.blocks[0].register_forward_hook(keep)
+        spy = model.blocks[2].register_forward_hook(lambda *_: weight.sum())
+        with pytest.raises(RuntimeError, match=r"'blocks\.0\.up\.weight' is released"):
+            squares(model, rank, 0)
+        spy.remove()
+        for tensor in (weight, *kept["views"]):
+            for read in (torch.sum, copy.deepcopy, lambda t: t.tolist(), lambda t: torch.cat([t])):
+                with pytest.raises(RuntimeError, match="gathered"):
+                    read(tensor)
+            assert "released" in repr(tensor)
+        with pytest.raises(RuntimeError, match="full_state_dict"):
+            model.state_dict()
+        assert torch.equal(kept["copy"], expected)
+        assert (kept["array"] == expected.detach().cpu().numpy()).all()
+        assert torch.zeros_like(weight).shape == expected.shape == weight.size()
+        assert_trains_like(build(), model, optimizer)
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_training_goes_on_after_an_exception_in_forward_or_backward(error):
+    def fail(*_):
+        raise error
+
+    def fail_in_backward(_module, _inputs, output):
+        output.register_hook(fail)
+
+    def body(rank, stage):
+        for hook in (fail, fail_in_backward):
+            for clears in (True, False):
+                model, optimizer = shard(stage=stage)
+                handle = model.blocks[1].up.register_forward_hook(hook)
+                with pytest.raises(error):
+                    squares(model, rank, 5).backward()
+                handle.remove()
+                if not clears:
+                    squares(model, rank, 6).backward()
+                optimizer.zero_grad()
+                assert_trains_like(build(), model, optimizer)
+
+    at_each_stage(body)
+
+
+def test_backward_through_weights_that_a_step_has_changed_is_refused():
+    def body(rank, stage):
+        model, optimizer = shard(stage=stage)
+        stale = squares(model, rank, 0)
+        sharded_step(model, optimizer, squares, 1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            stale.backward()
+
+    at_each_stage(body)
+
+
+def test_edits_in_place_reach_the_master_weights():
+    def clamp(block, _inputs):
+        block.up.weight.data.clamp_(-0.125, 0.125)
+
+    def body(_rank, stage):
+        standstill = lambda model: torch.optim.SGD(model.parameters(), lr=0.0)  # noqa: E731
+        model, optimizer = shard(optimizer=standstill, stage=stage, dtype=torch.bfloat16)
+        expected = build().bfloat16()
+        if stage < 3:
+            expected = build(seed=1).bfloat16()
+            model.load_state_dict(expected.state_dict())
+        clamp(expected.blocks[1], ())
+        model.blocks[1].register_forward_pre_hook(clamp)
+        sharded_step(model, optimizer, squares, 0)
+        assert_same_weights(model, expected, tolerance=0)
+
+    at_each_stage(body)
+
+
+def test_a_compiled_model_trains():
+    def loss(model, rank, step):
+        return squares(torch.compile(model, backend="aot_eager"), rank, step)
+
+    run_ranks(2, lambda _: compare(partial(Net, depth=2), loss, stages=[2, 3]) and None)

@@ -1,0 +1,137 @@
+"""The memory that a rank's process really takes."""
+
+import ctypes
+import gc
+import os
+import weakref
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+import shardwire as sw
+import shardwire.torch as swt
+from ranks import DEVICE, host_only, run_ranks
+from unsharded import STAGES, Net, adamw, batch, build, shard, sharded_step
+
+MIB = 1 << 20
+WIDTH = 512
+DEPTH = 24
+MODEL_BYTES = DEPTH * 4 * 4 * WIDTH**2
+large_net = partial(Net, depth=DEPTH, width=WIDTH)
+
+
+def kibibytes(file, key):
+    lines = Path("/proc/self", file).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{key}:"))
+
+
+def used_bytes():
+    """Private memory, and this process's share of what ranks map from each other."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return 1024 * (kibibytes("status", "RssAnon") + kibibytes("smaps_rollup", "Pss_Shmem"))
+
+
+def loss(model, rank, step):
+    return model(batch(rank, step, shape=(2, model.first.in_features))).square().mean()
+
+
+def load_large_net(path, optimizer=adamw):
+    with torch.device("meta"):
+        model = large_net()
+    return swt.shard(model, optimizer and optimizer(model), weights=path, device=DEVICE)
+
+
+@host_only
+def test_peak_memory_falls_with_the_number_of_ranks(tmp_path):
+    path = tmp_path / "model.safetensors"
+    run_ranks(1, lambda _: save_file(build(large_net).state_dict(), path))
+
+    def training(_rank):
+        start, samples = used_bytes(), []
+
+        def sample(*_):
+            samples.append(used_bytes() - start)
+
+        model, optimizer = load_large_net(path)
+        model.blocks[DEPTH // 2].register_forward_hook(sample)
+        model.blocks[1].register_full_backward_hook(sample)
+        for step in range(2):
+            sharded_step(model, optimizer, loss, step)
+            sample()
+        return max(samples)
+
+    def loading(_rank):
+        Path("/proc/self/clear_refs").write_text("5")
+        start = kibibytes("status", "VmHWM")
+        load_large_net(path, optimizer=None)
+        return 1024 * (kibibytes("status", "VmHWM") - start)
+
+    one, two, four = (max(run_ranks(world_size, training)) for world_size in (1, 2, 4))
+    assert one > 4 * MODEL_BYTES  # Weights, gradients and two moments.
+    assert two < 0.65 * one and four < 0.42 * one
+    assert max(run_ranks(4, loading)) < 0.8 * MODEL_BYTES
+
+
+@host_only
+def test_the_original_weights_are_freed_and_units_of_many_sizes_hoard_nothing():
+    def make():
+        widths = [1024 + 8 * index for index in range(25)]
+        return nn.Sequential(*map(nn.Linear, widths, widths[1:]))
+
+    def body(_rank):
+        start = used_bytes()
+        model = make()
+        whole = sum(p.nbytes for p in model.parameters())
+        swt.shard(model, prefetch_bytes=0)
+        with torch.no_grad():
+            model(torch.ones(1024))
+        assert used_bytes() - start < 0.6 * whole
+
+    run_ranks(4, body)
+
+
+def test_memory_is_flat_over_200_steps():
+    def body(_rank):
+        gc.freeze()  # Collecting would otherwise copy every page that the fork shares.
+        model, optimizer = shard(partial(Net, width=128), adamw)
+        samples = []
+        for step in range(220):
+            sharded_step(model, optimizer, loss, step)
+            if step in (19, 219):
+                gc.collect()
+                library = optimizer._state.comm.memory_usage().in_use
+                device = torch.cuda.memory_allocated() if DEVICE == "cuda" else 0
+                samples.append((used_bytes(), len(gc.get_objects()), library, device))
+        (process, objects, *exact), (process_after, objects_after, *exact_after) = samples
+        assert process_after - process < MIB and objects_after - objects < 100
+        assert exact_after == exact
+
+    run_ranks(2, body)
+
+
+def test_dropping_the_model_and_optimizer_frees_everything_at_once():
+    def resources():
+        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+    def body(rank):
+        gc.disable()
+        with sw.Communicator.from_env(device=DEVICE) as comm:
+            sharded_step(*shard(comm=comm), loss, 0)  # PyTorch starts its own threads once.
+            before = comm.memory_usage().in_use, resources()
+            for stage in STAGES:
+                for options in ({"comm": comm}, {}):
+                    model, optimizer = shard(stage=stage, **options)
+                    leftover = loss(model, rank, 0)
+                    leftover.backward()
+                    optimizer.step()
+                    parameter = weakref.ref(model.last.weight)
+                    del model, optimizer
+                    assert (comm.memory_usage().in_use, resources()) == before
+                    del leftover
+                    assert parameter() is None
+                    comm.barrier()
+
+    run_ranks(2, body)

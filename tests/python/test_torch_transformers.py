@@ -1,0 +1,150 @@
+"""Models of Transformers and PEFT, small and with random weights."""
+
+from functools import partial
+
+import peft
+import pytest
+import torch
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    GPT2Model,
+    LlamaConfig,
+    LlamaForCausalLM,
+    T5Config,
+    T5ForConditionalGeneration,
+)
+
+import shardwire as sw
+import shardwire.torch as swt
+from ranks import DEVICE, run_ranks
+from unsharded import RELEASING, assert_same_weights, build, compare, sgd, shard, tokens
+
+TOKENS = {"vocab_size": 37, "bos_token_id": 0, "eos_token_id": None, "pad_token_id": None}
+LOADING = {"device": DEVICE, **RELEASING}
+every_world = pytest.mark.parametrize("world_size", [1, 2, 3])
+
+
+def gpt2(kind=GPT2LMHeadModel):
+    dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    return kind(GPT2Config(n_positions=16, n_embd=12, n_layer=3, n_head=2, **dropout, **TOKENS))
+
+
+def llama():
+    sizes = {"hidden_size": 16, "intermediate_size": 21, "num_hidden_layers": 3}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(**sizes, **heads, **TOKENS))
+
+
+def t5():
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 11, "num_layers": 2, "num_heads": 2}
+    config = T5Config(vocab_size=37, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    return T5ForConditionalGeneration(config)
+
+
+def lora(make=llama):
+    config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False)
+    return peft.get_peft_model(make(), config)
+
+
+def checkpointing(make, reentrant):
+    model = make()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return model
+
+
+def next_token(model, rank, step):
+    x = tokens(rank, step)
+    return model(input_ids=x, labels=x).loss
+
+
+def generate(model, count):
+    prompt = {"input_ids": tokens(1), "attention_mask": torch.ones_like(tokens(1))}
+    return model.eval().generate(**prompt, max_new_tokens=count, do_sample=False, pad_token_id=0)
+
+
+@every_world
+@pytest.mark.parametrize("make", [gpt2, llama, lora])
+def test_training_with_and_without_gradient_checkpointing(make, world_size):
+    def body(_rank):
+        compare(make, next_token, passes=(1, 2), clip_norm=1.0)
+        for reentrant in (False, True):
+            _, optimizer = compare(
+                partial(checkpointing, make, reentrant), next_token, passes=(1, 1)
+            )
+            assert optimizer.stats()["spilled_units"] == 0
+
+    run_ranks(world_size, body)
+
+
+def test_an_encoder_and_decoder_that_share_their_embedding():
+    run_ranks(2, lambda _: compare(t5, next_token, passes=(1, 1)) and None)
+
+
+@every_world
+def test_generate_runs_in_step_or_gathered_for_as_long_as_each_rank_likes(world_size):
+    def body(rank):
+        for make in (gpt2, llama, lora):
+            reference = build(make)
+            for stage in (2, 3):
+                model, _ = shard(make, stage=stage)
+                assert torch.equal(generate(model, 3), generate(reference, 3))
+                with swt.gathered(model):
+                    count = 2 + 3 * rank
+                    assert torch.equal(generate(model, count), generate(reference, count))
+
+    run_ranks(world_size, body)
+
+
+def test_generating_unequal_lengths_without_gathering_is_an_error_that_says_so():
+    def body(rank):
+        model, _ = shard(gpt2)
+        with pytest.raises(sw.Error, match="gathered" if rank == 1 else None):
+            generate(model, 2 + 3 * rank)
+            swt.full_state_dict(model)
+
+    run_ranks(2, body)
+
+
+def test_a_meta_model_loads_what_transformers_saved(tmp_path):
+    def body(rank):
+        # Tied names and an index; a rotary buffer that is not saved; a missing and a spare prefix.
+        bare = partial(gpt2, GPT2Model)
+        cases = [(gpt2, gpt2), (llama, llama), (bare, gpt2), (gpt2, bare)]
+        for index, (make_saved, make) in enumerate(cases):
+            folder = tmp_path / f"{rank}-{index}"
+            build(make_saved).save_pretrained(folder, max_shard_size="8KB")
+            assert (folder / "model.safetensors.index.json").exists()
+            with torch.device("meta"):
+                model = make()
+            reference = type(model).from_pretrained(folder).to(DEVICE)
+            swt.shard(model, sgd(model), weights=folder, **LOADING)
+            assert_same_weights(model, reference, tolerance=0)
+            torch.testing.assert_close(model(tokens(0))[0], reference(tokens(0))[0])
+
+    run_ranks(2, body)
+
+
+def test_lora_adapters_keep_their_values_on_a_base_that_is_loaded_from_a_folder(tmp_path):
+    def body(rank):
+        build(llama).save_pretrained(tmp_path / str(rank))
+        reference, model = build(lora), build(lora)
+        for module in model.modules():
+            for name, p in module.named_parameters(recurse=False):
+                if not p.requires_grad:
+                    setattr(module, name, torch.nn.Parameter(p.to("meta"), requires_grad=False))
+        swt.shard(model, sgd(model), weights=tmp_path / str(rank), **LOADING)
+        assert_same_weights(model, reference, tolerance=0)
+        assert all("lora_" in name for name in swt.full_state_dict(model, trained_only=True))
+
+    run_ranks(2, body)
+
+
+def test_save_pretrained_works_while_gathered(tmp_path):
+    def body(rank):
+        model, _ = shard(gpt2)
+        with swt.gathered(model):
+            model.save_pretrained(tmp_path / str(rank))
+        assert_same_weights(model, GPT2LMHeadModel.from_pretrained(tmp_path / str(rank)), 0)
+
+    run_ranks(2, body)
