@@ -4,6 +4,7 @@
 #include "checkpoint/checkpoint.hpp"
 #include "checkpoint/converter.hpp"
 #include "checkpoint/match.hpp"
+#include "checkpoint/vigil.hpp"
 #include "device/workers.hpp"
 #include "partition/agreement.hpp"
 #include "partition/transfer.hpp"
@@ -39,7 +40,9 @@ class Loader {
     std::vector<std::exception_ptr> failures(moves_.size());
     comm_.device().workers().for_ranges(moves_.size(), 1, [&](std::size_t begin, std::size_t end) {
       try {
-        for (std::size_t i = begin; i < end; ++i) moves_[i].piece.read([](auto&&...) {});
+        for (std::size_t i = begin; i < end; ++i) {
+          moves_[i].piece.read([&](auto&&...) { vigil_.keep(); });
+        }
       } catch (...) {
         failures[begin] = std::current_exception();
       }
@@ -51,7 +54,12 @@ class Loader {
 
   void apply() {
     try {
-      for (const Move& move : moves_) move.piece.read(move.sink);
+      for (const Move& move : moves_) {
+        move.piece.read([&](std::size_t begin, std::size_t count, const void* values) {
+          vigil_.keep();
+          move.sink(begin, count, values);
+        });
+      }
     } catch (const Error& error) {
       fail(error.status(), error.what(), "; the state is now partly loaded");
     }
@@ -167,6 +175,7 @@ class Loader {
   Communicator& comm_;
   const Request& request_;
   Stream& stream_;
+  Vigil vigil_{comm_};
   Reader reader_;
   Match match_;
   std::vector<Move> moves_;

@@ -162,6 +162,27 @@ TEST(CheckpointCrash, NoSpaceAtAnyCallFailsEveryRankAndLeavesTheLastWholeSave) {
   });
 }
 
+TEST(CheckpointCrash, ARankThatIsStillWritingHearsOfADeath) {
+  const TemporaryFolder folder;
+  const Job launch(2);
+  std::vector<Process> ranks = launch.start([&](const Rank& rank) {
+    Trainee job(rank, {.units = 1, .tensors = {{"weight", {2'000'000}, SW_FLOAT32, 0}}}, 1);
+    int writes = 0;
+    on_change = [&](char call) {
+      if (rank.rank == 1) raise(SIGKILL);
+      if (call != 'w') return 0;
+      ++writes;
+      usleep(200'000);  // A slow disk, with 49 writes to go.
+      return 0;
+    };
+    EXPECT_FAILS(job.save(folder.path()), SW_ERROR_PEER, "rank 1");
+    on_change = {};
+    EXPECT_LT(writes, 40);
+  });
+  EXPECT_EQ(ranks[1].wait().signal, SIGKILL);
+  ranks[0].finish();
+}
+
 TEST(CheckpointCrash, ARealFileSystemFills) {
   const TemporaryFolder folder;
   Process([&] {

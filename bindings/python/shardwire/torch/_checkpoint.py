@@ -46,7 +46,7 @@ def _failing_together(state: State) -> Iterator[None]:
             raise sw.Error(f"rank {rank} failed: {message}", sw.Status.PEER)
 
 
-def _prepare(state: State, path: checkpoint.Path, model: nn.Module, optimizer: object) -> None:
+def _check(state: State, path: checkpoint.Path, model: nn.Module, optimizer: object) -> None:
     text(path, "path")
     if optimizer is not None and not (
         isinstance(optimizer, ShardedOptimizer) and optimizer._state is state
@@ -58,7 +58,6 @@ def _prepare(state: State, path: checkpoint.Path, model: nn.Module, optimizer: o
             f"the model's parameters are not those that were sharded, such as {min(odd)!r};"
             " give the module that shard() returned"
         )
-    state.settle()
 
 
 def _uncompiled(model: nn.Module) -> nn.Module:
@@ -126,9 +125,10 @@ def save(
     """
     model = _uncompiled(model)
     state = state_of(model)
+    state.settle()
     with checkpoint.Extras() as extras:
         with _failing_together(state):
-            _prepare(state, path, model, optimizer)
+            _check(state, path, model, optimizer)
             modules = _modules_with_state(model).items()
             sections = {
                 "extra": {} if extra is None else extra,
@@ -160,10 +160,11 @@ def load(
     """
     model = _uncompiled(model)
     state = state_of(model)
+    state.settle()
     buffers = persistent_buffers(model)
     with checkpoint.Extras() as extras:
         with _failing_together(state):
-            _prepare(state, path, model, optimizer)
+            _check(state, path, model, optimizer)
             copies = _add_buffers(extras, buffers)
         flags = {"weights_only": optimizer is None, "partial": not strict}
         checkpoint.load(path, state.library, extras, stream=state.stream(), **flags)

@@ -49,6 +49,8 @@ class _Encoder:
         kind = type(value)
         if value is None or kind in (bool, int, str):
             return value
+        if kind is torch.torch_version.TorchVersion:
+            return str(value)
         if kind is float:
             return value if math.isfinite(value) else {"float": str(value)}
         if kind in (list, deque) or kind in _SEQUENCES.values():
