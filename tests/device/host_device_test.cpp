@@ -1,4 +1,7 @@
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <csignal>
 #include <numeric>
@@ -6,7 +9,6 @@
 #include <thread>
 
 #include "device/host/host_stream.hpp"
-#include "device/limits.hpp"
 #include "device/workers.hpp"
 #include "support/process.hpp"
 #include "support/property.hpp"
@@ -230,27 +232,38 @@ TEST(Workers, GiveTheSameBitsWithAnyNumberOfThreads) {
   for (const int threads : {2, 3, 7}) EXPECT_TRUE(run_kernels(threads) == alone) << threads;
 }
 
-// Pages that are only read all share one page of zeros, so just the weights take memory.
+// Zeros, of which only the two ends take memory of their own: the rest is one window over and over.
+Buffer sparse_zeros(std::size_t bytes) {
+  constexpr std::size_t kWindow = 4 << 20;
+  constexpr int kAccess = PROT_READ | PROT_WRITE;
+  auto* data = static_cast<std::byte*>(
+      mmap(nullptr, bytes, kAccess, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  const int window = memfd_create("window", MFD_CLOEXEC);
+  require(data != MAP_FAILED && ftruncate(window, kWindow) == 0, "no room for the array");
+  for (std::size_t at = kWindow; at + 2 * kWindow <= bytes; at += kWindow) {
+    EXPECT_NE(mmap(data + at, kWindow, kAccess, MAP_SHARED | MAP_FIXED | MAP_POPULATE, window, 0),
+              MAP_FAILED);
+  }
+  close(window);
+  return {data, bytes, [=] { munmap(data, bytes); }};
+}
+
 TEST(LargeWorkers, ReachElementsBeyondTwoToThe31) {
   constexpr std::size_t kCount = (std::size_t{1} << 31) + 4099;
-  if (free_memory_bytes() < 6 * kCount) GTEST_SKIP() << "needs 12 GiB of free memory";
-  const auto device = open_device({});
-  const Buffer gradients = device->allocate(kCount * sizeof(float), Tier::device);
+  const Buffer gradients = sparse_zeros(kCount * sizeof(float));
+  const Buffer weights = sparse_zeros(kCount * sizeof(float));
   auto* g = reinterpret_cast<float*>(gradients.data());
+  auto* w = reinterpret_cast<float*>(weights.data());
   g[5] = 3;
   g[kCount - 4000] = 12;
   g[kCount - 1] = 4;
-  double squares = 0;
-  device->sum_squares(std::array{FloatSpan{g, kCount}}, &squares, device->default_stream());
-  EXPECT_EQ(squares, 169);
-
   for (const int threads : {1, 3}) {
     Workers workers(threads, 0, 1);
-    const Buffer weights = device->allocate(kCount * sizeof(float), Tier::device);
-    auto* w = reinterpret_cast<float*>(weights.data());
+    const std::vector<double> sums = workers.sum_squares(std::array{FloatSpan{g, kCount}});
+    EXPECT_EQ(std::accumulate(sums.begin(), sums.end(), 0.0), 169);
+    workers.convert({g, DType::float32, w, DType::float32, kCount, false, 4});
     workers.update(std::array{UpdateSegment{
         w, g, nullptr, nullptr, nullptr, DType::bfloat16, kCount, {UpdateRule::sgd, 1, 0, 1}}});
-    workers.convert({g, DType::float32, w, DType::float32, kCount, true, 4});
     EXPECT_EQ((std::array{w[5], w[kCount - 4000], w[kCount - 2], w[kCount - 1]}),
               (std::array{-2.25F, -9.0F, 0.0F, -3.0F}));
   }
