@@ -68,6 +68,6 @@ rm -rf "$1" && mkdir "$1" || exit
 fixed="setarch $(uname -m) -R"
 $fixed true 2>/dev/null || fixed=
 exec $fixed "$0" "$@"]] ${binary} ${corpus} ${arg_SEEDS} -seed=1 -runs=${arg_RUNS} -timeout=60
-                                     -verbosity=0)
+                                     -verbosity=0 -print_funcs=0)
   set_tests_properties(fuzz/${name} PROPERTIES LABELS fuzz TIMEOUT 300)
 endfunction()

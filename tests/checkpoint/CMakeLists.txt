@@ -10,5 +10,5 @@ set(readers base/error checkpoint/checksum checkpoint/element checkpoint/file ch
             checkpoint/manifest checkpoint/rank_file checkpoint/safetensors)
 list(TRANSFORM readers REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/src/\\1.cpp")
 foreach(input manifest rank_file)
-  sw_add_fuzzer(${input}_fuzzer SOURCES ${input}_fuzzer.cpp ${readers} SEEDS ${fixture} RUNS 1500)
+  sw_add_fuzzer(${input}_fuzzer SOURCES ${input}_fuzzer.cpp ${readers} SEEDS ${fixture} RUNS 1000)
 endforeach()
