@@ -248,6 +248,11 @@ void Partition::acquire(Id part, Stream& stream) {
     fail(SW_ERROR_CALLBACK, "the acquire callback's memory for unit \"", name,
          "\" is not aligned to ", kCallerAlignment, " bytes");
   }
+  try {
+    comm_->device().require_reachable(data, "the acquire callback's memory");
+  } catch (const Error& error) {
+    fail(SW_ERROR_CALLBACK, error.what());  // Not a mere refusal: the gather is half made.
+  }
 }
 
 void Partition::let_go(Id part, const Mark& done) {

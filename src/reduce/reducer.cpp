@@ -50,6 +50,7 @@ void Reducer::add_gradient(Id tensor, const void* gradient, DType type, Stream& 
   require(gradient != nullptr || spec.count() == 0, "the gradient of \"", spec.name, "\" is null");
   require_state(pass().in(Pass::backward), "the gradient of \"", spec.name,
                 "\" comes outside a backward pass");
+  if (spec.count() > 0) comm_->device().require_reachable(gradient, "the gradient");
   used_[tensor] = 1;
   if (spec.count() == 0) return;
   // Closing decides, not launching, so that the order of additions is the same at any bucket size.

@@ -1,0 +1,1 @@
+sw_add_test(optimizer_test SOURCES plan_test.cpp WHOLE)
