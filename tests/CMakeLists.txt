@@ -4,5 +4,4 @@ include(${PROJECT_SOURCE_DIR}/cmake/Testing.cmake)
 # Tests spend their time in the library, and compile several times faster unoptimized.
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-O0>")
 
-add_link_options(LINKER:--unresolved-symbols=ignore-all)
 sw_add_subdirectories(support conformance)
