@@ -18,10 +18,14 @@ void stream_arrays(const UpdateSegment& segment, std::size_t begin, std::size_t 
   float* moment1 = segment.moment1;
   float* moment2 = segment.moment2;
   for (std::size_t i = begin; i + 16 <= end; i += 16) {
-    const Line line = *reinterpret_cast<const Line*>(gradient + i);
-    *reinterpret_cast<Line*>(weight + i) += line;
-    *reinterpret_cast<Line*>(moment1 + i) += line;
-    *reinterpret_cast<Line*>(moment2 + i) += line;
+    // All loads come first: one that follows a store to the same offset of another page stalls.
+    const Line g = *reinterpret_cast<const Line*>(gradient + i);
+    const Line w = *reinterpret_cast<Line*>(weight + i);
+    const Line m = *reinterpret_cast<Line*>(moment1 + i);
+    const Line v = *reinterpret_cast<Line*>(moment2 + i);
+    *reinterpret_cast<Line*>(weight + i) = w + g;
+    *reinterpret_cast<Line*>(moment1 + i) = m + g;
+    *reinterpret_cast<Line*>(moment2 + i) = v + g;
   }
 }
 
