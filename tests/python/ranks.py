@@ -5,15 +5,18 @@ closure. With SHARDWIRE_TEST_DEVICE=cuda, only the ranks may touch the GPU: CUDA
 """
 
 import contextlib
+import ctypes
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import socket
 import sys
 import time
 import traceback
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +27,12 @@ host_only = pytest.mark.skipif(DEVICE != "cpu", reason="uses host memory")
 
 # How long the other ranks get to report, once one has failed.
 _AFTER_FAILURE_SECONDS = 5
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent():
+    """A test run that is killed must leave no process behind."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def launcher_environments(world_size, timeout=120):
@@ -46,6 +55,7 @@ def launcher_environments(world_size, timeout=120):
 def _run_rank(body, arguments, environment, pipe):
     rank = int(environment["RANK"])
     os.setpgid(0, 0)
+    die_with_parent()
     os.environ.update(environment)
     try:
         if DEVICE == "cuda":
@@ -97,9 +107,11 @@ def run_ranks(world_size, body, *arguments, timeout=120, may_die=()):
     finally:
         for process in processes:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, 9)  # With any workers that the rank forked.
+                os.killpg(process.pid, signal.SIGKILL)  # With any workers that the rank forked.
             process.kill()
             process.join()
+            # LLVM's OpenMP leaves this for each forked process.
+            Path(f"/dev/shm/__KMP_REGISTERED_LIB_{process.pid}_{os.getuid()}").unlink(True)
         for pipe in pipes:
             pipe.close()
     for kind, reason in outcomes:

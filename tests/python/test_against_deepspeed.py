@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import shardwire as sw
-from ranks import run_ranks
+from ranks import die_with_parent, run_ranks
 
 JOB = Path(__file__).with_name("deepspeed_job") / "train.py"
 ADAM = {"lr": 0.01, "weight_decay": 0.05, "betas": [0.8, 0.99]}
@@ -70,8 +70,9 @@ def run_job(python, script, folder):
     }
 
     def rank(_rank):
-        command = [python, "job.py", "configs.json", "out.json"]
-        subprocess.run(command, cwd=folder, env=os.environ | settings, check=True)
+        command = [python, "-W", "ignore::FutureWarning", "job.py", "configs.json", "out.json"]
+        options = {"cwd": folder, "env": os.environ | settings, "preexec_fn": die_with_parent}
+        subprocess.run(command, check=True, **options)
 
     run_ranks(2, rank, timeout=1200)
     return json.loads((folder / "out.json").read_text())

@@ -12,7 +12,7 @@ def train(config, steps):
     torch.manual_seed(0)
     blocks = [nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)) for _ in range(3)]
     model = nn.Sequential(nn.Sequential(*blocks), nn.LayerNorm(16), nn.Linear(16, 4))
-    inputs = torch.randn(100, 16)
+    inputs = torch.randn(800, 16)
     data = torch.utils.data.TensorDataset(inputs, 3 * inputs[:, :4].sin())
     engine, _, loader, scheduler = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), training_data=data, config=config
