@@ -6,6 +6,8 @@ sw_add_test(net_test SOURCES ${sources} LABELS net)
 
 if(SHARDWIRE_WITH_UCX AND TARGET conformance_test)
   sw_run_tests(conformance_test NAME ucx LABELS ucx ENVIRONMENT SHARDWIRE_TRANSPORT=ucx)
+  sw_run_tests(comm_test NAME ucx_comm LABELS ucx ENVIRONMENT SHARDWIRE_TRANSPORT=ucx
+               FILTER "*Rank.*:RankThat*:Abort*:CancelWord*:Forked*:Gradient*:HostCh*:Labels*:Streams*")
 endif()
 
 include(${PROJECT_SOURCE_DIR}/cmake/Fuzz.cmake)

@@ -1,14 +1,13 @@
 #include "comm/ucx/exchange.hpp"
 
-#include <sched.h>
-
 #include <array>
+#include <utility>
 
 namespace sw::ucx {
 namespace {
 
 // About what going to sleep and waking up again would cost, several times over.
-constexpr double kSpinSeconds = 200e-6;
+constexpr double kSpinSeconds = 100e-6;
 // A rank may exit as soon as its own part of the last call is done. Its exit fails a call only once
 // that has stood still for this long.
 constexpr double kGraceSeconds = 1;
@@ -32,16 +31,20 @@ Exchange::Exchange(Worker& worker, net::Liveness& liveness, Health& health, cons
   liveness_.enter_call(call_.signature.number);
 }
 
+// Only a finished transfer ends a stall: connections that break are events too. The spin does not
+// yield, which on a busy machine would give away a whole time slice.
 void Exchange::wait(Ticket ticket) {
-  Deadline stillness(0);
-  while (!worker_.reached(ticket)) {
+  Deadline spin(kSpinSeconds);
+  Deadline stall(0);
+  for (Ticket finished = worker_.finished(); finished < ticket;) {
     health_.check();
-    if (worker_.progress()) {
-      stillness = Deadline(0);
-    } else if (stillness.elapsed() < kSpinSeconds) {
-      sched_yield();
-    } else if (!worker_.reached(ticket)) {
-      explain_stall(stillness.elapsed());
+    const bool moved = worker_.progress();
+    const Ticket before = std::exchange(finished, worker_.finished());
+    if (finished > before) stall = Deadline(0);
+    if (moved) {
+      spin = Deadline(kSpinSeconds);
+    } else if (finished < ticket && spin.expired()) {
+      explain_stall(stall.elapsed());
       worker_.sleep();
     }
   }

@@ -14,7 +14,7 @@ namespace sw::ucx {
 namespace {
 
 constexpr ucp_tag_t kWholeTag = ~ucp_tag_t{0};
-constexpr double kCloseSeconds = 1;
+constexpr double kCloseSeconds = 0.25;
 constexpr std::chrono::milliseconds kTenderRest{10};
 constexpr std::chrono::milliseconds kTenderSleep{1000};
 
@@ -146,14 +146,14 @@ ucs_status_t Worker::status_of(const Transfer& transfer) const {
                                           : UCS_PTR_STATUS(transfer.request);
 }
 
-bool Worker::reached(Ticket ticket) {
-  for (; retired_ < ticket; ++retired_) {
+Ticket Worker::finished() {
+  for (; !pending_.empty(); ++retired_) {
     const Transfer& first = pending_.front();
-    if (status_of(first) != UCS_OK) return false;
+    if (status_of(first) != UCS_OK) break;
     if (first.request != nullptr) api_.ucp_request_free(first.request);
     pending_.pop_front();
   }
-  return true;
+  return retired_;
 }
 
 void Worker::sleep() {

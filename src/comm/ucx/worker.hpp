@@ -40,7 +40,8 @@ class Worker {
   void send(int peer, Lane lane, const void* data, std::size_t bytes);
   void receive(int peer, Lane lane, void* data, std::size_t bytes);
   [[nodiscard]] Ticket ticket() const { return retired_ + pending_.size(); }
-  bool reached(Ticket ticket);
+  // The latest ticket whose transfers have all succeeded.
+  Ticket finished();
 
   // Whether anything happened.
   bool progress() { return api_.ucp_worker_progress(worker_.get()) != 0; }
