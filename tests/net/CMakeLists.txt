@@ -4,6 +4,13 @@ if(SHARDWIRE_WITH_UCX)
 endif()
 sw_add_test(net_test SOURCES ${sources} LABELS net)
 
+if(SHARDWIRE_WITH_UCX AND SHARDWIRE_PROGRAMS)
+  target_sources(net_test PRIVATE many_ranks_test.cpp)
+  set_source_files_properties(many_ranks_test.cpp PROPERTIES COMPILE_DEFINITIONS
+                                                  BUILD_FOLDER="${PROJECT_BINARY_DIR}")
+  add_dependencies(net_test byte_lm)
+endif()
+
 if(SHARDWIRE_WITH_UCX AND TARGET conformance_test)
   sw_run_tests(conformance_test NAME ucx LABELS ucx ENVIRONMENT SHARDWIRE_TRANSPORT=ucx)
   sw_run_tests(comm_test NAME ucx_comm LABELS ucx ENVIRONMENT SHARDWIRE_TRANSPORT=ucx

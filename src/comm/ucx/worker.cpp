@@ -54,6 +54,19 @@ ucp_context_h make_context(const std::string& interface) {
   // A larger message waits for its receiver, so a fast sender can't fill a slow one's memory.
   prefer("RNDV_THRESH", "32k");
 
+  // Releases differ in whether a transport's setting takes its prefix, and in which ones they have.
+  const auto prefer_for_tcp = [&](const char* name, const char* value) {
+    if (!environment(cat("UCX_TCP_", name).c_str()).empty()) return;
+    api.ucp_config_modify(config.get(), name, value);
+    api.ucp_config_modify(config.get(), cat("TCP_", name).c_str(), value);
+  };
+  // Half of a large chunk and its header in each system call. The default of 8 KiB is for latency.
+  prefer_for_tcp("TX_SEG_SIZE", "260k");
+  prefer_for_tcp("RX_SEG_SIZE", "260k");
+  // A blocking connect to a machine that has gone would outlast every deadline.
+  prefer_for_tcp("CONN_NB", "y");
+  prefer_for_tcp("BRIDGE_ENABLE", "y");
+
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES;
   params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
