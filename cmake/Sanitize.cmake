@@ -4,3 +4,24 @@ if(SHARDWIRE_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>")
   add_link_options(-fsanitize=${SHARDWIRE_SANITIZE})
 endif()
+
+# A sanitized build is mostly made once and from nothing, so each folder of src/ is compiled as one
+# file, in a third of the time. Private names must therefore differ within a folder.
+function(sw_shorten_sanitized_build)
+  get_target_property(sources shardwire_core SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR} ${folder})
+    string(MAKE_C_IDENTIFIER ${folder} group)
+    if(folder MATCHES "^src/")
+      set_property(SOURCE ${source} TARGET_DIRECTORY shardwire_core PROPERTY UNITY_GROUP ${group})
+    else()
+      # Unoptimized vector code would make every test slow.
+      set_property(SOURCE ${source} TARGET_DIRECTORY shardwire_core APPEND
+                   PROPERTY COMPILE_OPTIONS -O1)
+    endif()
+  endforeach()
+  set_target_properties(shardwire_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  # GCC takes every included file for a header, in which private types are suspect.
+  target_compile_options(shardwire_core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endfunction()

@@ -13,7 +13,16 @@ function(sw_add_test target)
                                           ${arg_HARDWARE})
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY
                                              ${PROJECT_BINARY_DIR}/tests/bin)
+  sw_reuse_test_headers(${target})
   sw_run_tests(${target} ${ARGN})
+endfunction()
+
+# Only sanitized builds precompile GoogleTest's header, because doing so defeats ccache.
+function(sw_reuse_test_headers target)
+  if(SHARDWIRE_SANITIZE)
+    target_precompile_headers(${target} REUSE_FROM test_support)
+    target_compile_options(${target} PRIVATE -fPIC)
+  endif()
 endfunction()
 
 # sw_run_tests(<target> [NAME <prefix>] [LABELS <label>...] [ENVIRONMENT <name=value>...]

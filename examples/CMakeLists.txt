@@ -5,7 +5,6 @@ target_link_libraries(local_ranks PUBLIC Shardwire::shardwire)
 add_executable(byte_lm byte_lm/main.c byte_lm/network.c byte_lm/options.c byte_lm/text.c
                        byte_lm/trainer.c)
 target_link_libraries(byte_lm PRIVATE local_ranks m)
-set_source_files_properties(byte_lm/network.c PROPERTIES COMPILE_OPTIONS -O3)
 set_source_files_properties(byte_lm/text.c PROPERTIES COMPILE_DEFINITIONS
                                                       PROJECT_FOLDER="${PROJECT_SOURCE_DIR}")
 

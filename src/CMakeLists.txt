@@ -23,5 +23,8 @@ add_library(Shardwire::shardwire ALIAS shardwire)
 target_link_libraries(shardwire PRIVATE shardwire_core shardwire_hardware)
 target_include_directories(shardwire PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_options(shardwire PRIVATE LINKER:--version-script=${exports})
+if(NOT SHARDWIRE_SANITIZE)
+  target_link_options(shardwire PRIVATE LINKER:--no-undefined)
+endif()
 set_target_properties(shardwire PROPERTIES VERSION ${PROJECT_VERSION}
                       SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports})

@@ -31,7 +31,7 @@ static void weighted_sum(const float* factors, int stride, feature* rows, int co
   feature sum = {0};
   for (int k = 0; k < count; ++k) {
     const float factor = factors[k * stride];
-#pragma GCC unroll 32
+#pragma GCC unroll 8 /* The vectorized loop, so that the sum stays in registers. */
     for (int b = 0; b < BATCH; ++b) sum[b] += factor * rows[k][b];
   }
   memcpy(out, sum, sizeof sum);

@@ -11,7 +11,7 @@ build_packages=(
   libcli11-dev libgtest-dev librapidcheck-dev
 )
 test_packages=(
-  python3:python3 git:git ip:iproute2 ca-certificates
+  python3:python3 git:git ip:iproute2 ca-certificates clang++:clang libclang-rt-dev
   openmpi-bin libopenmpi-dev mpich libmpich-dev
 )
 

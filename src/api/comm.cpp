@@ -8,7 +8,7 @@ namespace {
 
 constexpr std::size_t kMaxReason = 1024;
 
-sw_comm_config default_config() {
+sw_comm_config default_comm_config() {
   sw_comm_config config{};
   config.size = sizeof config;
   config.rank = SW_AUTO;
@@ -27,14 +27,14 @@ sw_comm* make_handle(std::shared_ptr<sw::Communicator> comm) {
 }  // namespace
 
 sw_status sw_comm_config_init(sw_comm_config* config, size_t size) {
-  return guard([&] { sw::api::write_struct(default_config(), config, size, "config"); });
+  return guard([&] { sw::api::write_struct(default_comm_config(), config, size, "config"); });
 }
 
 sw_status sw_comm_create(const sw_comm_config* config, sw_comm** comm) {
   return guard([&] {
     output(comm, "comm") = nullptr;
     *comm = make_handle(
-        sw::Communicator::create(sw::api::read_struct(config, default_config(), "config")));
+        sw::Communicator::create(sw::api::read_struct(config, default_comm_config(), "config")));
   });
 }
 

@@ -6,7 +6,8 @@ using namespace sw::api;
 
 namespace {
 
-constexpr sw_reducer_config kDefaults{sizeof(sw_reducer_config), SW_AUTO, SW_FLOAT32, SW_AVG, 0, 1};
+constexpr sw_reducer_config kReducerDefaults{
+    sizeof(sw_reducer_config), SW_AUTO, SW_FLOAT32, SW_AVG, 0, 1};
 
 Reducer& reducer_of(sw_reducer* handle) { return *checked(handle, "reducer").reducer; }
 
@@ -24,7 +25,7 @@ Counters counters_of(sw_reducer* handle) {
 }  // namespace
 
 sw_status sw_reducer_config_init(sw_reducer_config* config, size_t size) {
-  return guard([&] { write_struct(kDefaults, config, size, "config"); });
+  return guard([&] { write_struct(kReducerDefaults, config, size, "config"); });
 }
 
 sw_status sw_reducer_create(sw_comm* comm, const sw_model* model, const sw_reducer_config* config,
@@ -37,7 +38,7 @@ sw_status sw_reducer_create(sw_comm* comm, const sw_model* model, const sw_reduc
     ranks->agree(label, [&] {
       output(reducer, "reducer") = nullptr;
       copy = copy_model(model);
-      options = to_options(read_struct(config, kDefaults, "config"));
+      options = to_options(read_struct(config, kReducerDefaults, "config"));
     });
     require_same_everywhere(*ranks, options.describe() + copy->describe(), label);
     auto handle = std::make_unique<sw_reducer>();

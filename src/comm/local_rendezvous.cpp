@@ -24,7 +24,7 @@ constexpr std::uint64_t kMagic = 0x6572697764726873;
 constexpr std::int32_t kVersion =
     SW_VERSION_MAJOR * 1000000 + SW_VERSION_MINOR * 1000 + SW_VERSION_PATCH;
 constexpr std::size_t kMaxFrame = std::size_t{1} << 30U;
-constexpr std::size_t kRanksShown = 16;
+constexpr std::size_t kAbsentShown = 16;
 // Rank 0 knows who is missing, so the others wait a little longer, for its report.
 constexpr double kGraceSeconds = 2;
 
@@ -217,10 +217,10 @@ class Star final : public Bootstrap {
   [[nodiscard]] std::string absent_ranks() const {
     const std::size_t absent = links_.size() - 1 - joined_;
     std::string text;
-    for (std::size_t rank = 1, shown = 0; rank < links_.size() && shown < kRanksShown; ++rank) {
+    for (std::size_t rank = 1, shown = 0; rank < links_.size() && shown < kAbsentShown; ++rank) {
       if (!links_[rank]) text += cat(shown++ == 0 ? "" : ", ", "rank ", rank);
     }
-    if (absent > kRanksShown) text += cat(" and ", absent - kRanksShown, " more");
+    if (absent > kAbsentShown) text += cat(" and ", absent - kAbsentShown, " more");
     return text + (absent == 1 ? " has" : " have");
   }
 

@@ -3,6 +3,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 if(sources)
   add_library(conformance_suite OBJECT ${sources})
   target_link_libraries(conformance_suite PUBLIC test_support)
+  sw_reuse_test_headers(conformance_suite)
   sw_add_test(conformance_test LIBRARIES conformance_suite LABELS conformance)
 endif()
 # The reference's loops would take most of the suite's time without optimization.
