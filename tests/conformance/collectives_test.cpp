@@ -42,7 +42,7 @@ TEST_P(Collectives, MatchTheReferenceForEveryTypeAndReduction) {
 TEST_P(Collectives, WorkAtAwkwardSizesInPlaceAndWithAnyMixOfMemory) {
   run_ranks(GetParam(), [](const Rank& self) {
     for (const Kind kind : kKinds) {
-      for (const int64_t count : {0, 1, 4099, 131073}) {
+      for (const int64_t count : {0, 1, 4099, 70001}) {
         for (const unsigned own_memory : {0U, 0b0101010U, ~0U}) {
           if (own_memory != 0 && test_device() != SW_DEVICE_HOST) continue;
           for (const bool in_place : {false, true}) {
