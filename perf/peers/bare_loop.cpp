@@ -22,6 +22,22 @@ void require(bool succeeded, const char* what) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), what);
 }
 
+// As the library's buffers have them, so that the comparison is of the loops.
+Memory map_with_huge_pages(int file, std::size_t bytes) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE
+  const std::size_t reserved = bytes + kHugePage;
+  void* const start = mmap(nullptr, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require(start != MAP_FAILED, "mmap");
+  void* data = start;
+  std::size_t room = reserved;
+  std::align(kHugePage, bytes, data, room);
+  require(mmap(data, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == data,
+          "mmap");
+  madvise(data, bytes / kHugePage * kHugePage, kCollapse);
+  return {data, [start, reserved](void*) { munmap(start, reserved); }};
+}
+
 }  // namespace
 
 BareLoop::BareLoop(sw_comm* comm) : comm_(comm), info_(info_of(comm)) {
@@ -44,10 +60,7 @@ Memory BareLoop::allocate(std::int64_t bytes) {
     const auto path = "/proc/" + std::to_string(address[0]) + "/fd/" + std::to_string(address[1]);
     const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
     require(file >= 0, path.c_str());
-    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    require(data != MAP_FAILED, "mmap");
-    madvise(data, bytes, MADV_HUGEPAGE);
-    mapping.emplace_back(data, [bytes](void* mapped) { munmap(mapped, bytes); });
+    mapping.push_back(map_with_huge_pages(file, bytes));
     close(file);
   }
   check(sw_barrier(comm_, nullptr));

@@ -53,6 +53,7 @@ Settings Settings::from_environment() {
   settings.token = environment("SHARDWIRE_TOKEN");
   settings.interface = environment("SHARDWIRE_INTERFACE");
   settings.timeout = read_seconds("SHARDWIRE_TIMEOUT", settings.timeout);
+  settings.single_copy = read_choice<int>("SHARDWIRE_SINGLE_COPY", std::array{"on", "off"}) == 0;
   settings.log = read_choice<LogLevel>("SHARDWIRE_LOG", kLogLevels);
   settings.trace = environment("SHARDWIRE_TRACE");
   set_log_level(settings.log);

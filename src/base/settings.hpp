@@ -20,6 +20,9 @@ struct Settings {
   std::string interface;
   // SHARDWIRE_TIMEOUT: seconds to wait for a rank that is alive but absent, above 0 and up to 1e9.
   double timeout = 600;
+  // SHARDWIRE_SINGLE_COPY: on or off. Whether ranks on one machine may read each other's own
+  // memory.
+  bool single_copy = true;
   // SHARDWIRE_LOG: off, warn, info or debug. Lines go to standard error.
   LogLevel log = LogLevel::off;
   // SHARDWIRE_TRACE: where to write a timeline.

@@ -114,8 +114,9 @@ void Workers::for_ranges(std::size_t count, std::size_t grain,
   });
 }
 
-void Workers::copy(const void* source, void* destination, std::size_t bytes) {
-  const cpu::Stores stores = stores_for(2 * bytes);
+void Workers::copy(const void* source, void* destination, std::size_t bytes,
+                   std::optional<cpu::Stores> chosen) {
+  const cpu::Stores stores = chosen.value_or(stores_for(2 * bytes));
   if (alone(2 * bytes)) return cpu::copy(source, destination, bytes, stores);
   for_ranges(bytes, kGrain, [&](std::size_t begin, std::size_t end) {
     cpu::copy(advanced(source, begin, DType::uint8), advanced(destination, begin, DType::uint8),
@@ -129,10 +130,11 @@ void Workers::zero(void* destination, std::size_t bytes) {
   });
 }
 
-void Workers::reduce(const cpu::Reduction& work) {
+void Workers::reduce(const cpu::Reduction& work, std::optional<cpu::Stores> chosen) {
   const std::size_t bytes = work.count * (work.sources.size() * size_of(work.source_type) +
                                           size_of(work.destination_type));
-  if (alone(bytes)) return cpu::reduce(work, stores_for(bytes));
+  const cpu::Stores stores = chosen.value_or(stores_for(bytes));
+  if (alone(bytes)) return cpu::reduce(work, stores);
   for_ranges(work.count, kGrain, [&](std::size_t begin, std::size_t end) {
     std::vector<const void*> sources(work.sources.begin(), work.sources.end());
     for (const void*& source : sources) source = advanced(source, begin, work.source_type);
@@ -140,7 +142,7 @@ void Workers::reduce(const cpu::Reduction& work) {
     part.sources = sources;
     part.destination = advanced(work.destination, begin, work.destination_type);
     part.count = end - begin;
-    cpu::reduce(part, stores_for(bytes));
+    cpu::reduce(part, stores);
   });
 }
 

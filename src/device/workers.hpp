@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -26,9 +27,11 @@ class Workers {
   void for_ranges(std::size_t count, std::size_t grain,
                   const std::function<void(std::size_t, std::size_t)>& body);
 
-  void copy(const void* source, void* destination, std::size_t bytes);
+  // `chosen` is for a caller that knows of more work than this call's.
+  void copy(const void* source, void* destination, std::size_t bytes,
+            std::optional<cpu::Stores> chosen = {});
   void zero(void* destination, std::size_t bytes);
-  void reduce(const cpu::Reduction& work);
+  void reduce(const cpu::Reduction& work, std::optional<cpu::Stores> chosen = {});
   void convert(const Conversion& work);
   // One sum for each block of each span, in order.
   std::vector<double> sum_squares(std::span<const FloatSpan> values);

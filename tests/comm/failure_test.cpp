@@ -24,14 +24,15 @@ std::string name_of(int rank) { return "rank " + std::to_string(rank) + " (pid "
 void expect_death_is_named(int victim, bool on_stream) {
   const Shared<Progress> progress;
   std::vector<Process> ranks = Job(3).start([&](const Rank& self) {
-    const DeviceArray<float> values(self.comm, std::vector<float>(100000));
+    std::vector<float> own(100000);
+    const DeviceArray<float> shared(self.comm, own);
+    float* values = self.rank == 1 ? shared.data() : own.data();
     sw_stream* stream = nullptr;
     if (on_stream) ok(sw_stream_create(self.comm, &stream));
     ++progress->ready;
     sw_status status = SW_OK;
     while (status == SW_OK) {
-      status = sw_all_reduce(values.data(), values.data(), 100000, SW_FLOAT32, SW_SUM, self.comm,
-                             stream);
+      status = sw_all_reduce(values, values, 100000, SW_FLOAT32, SW_SUM, self.comm, stream);
       if (status == SW_OK && on_stream) status = sw_stream_synchronize(stream);
     }
     EXPECT_LT(now() - progress->killed_at, kDeathIsNamedWithin);

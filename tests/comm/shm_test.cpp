@@ -1,5 +1,9 @@
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -96,6 +100,31 @@ TEST(SharedBuffers, BeyondTheMachineOrTheFileSizeLimitAreRefused) {
       EXPECT_EQ(DeviceArray<int>(self.comm, {3}).read().front(), 3);
     });
   }).finish();
+}
+
+// Makes the kernel refuse process_vm_readv to this process, as containers do.
+void deny_reading_other_processes() {
+  std::array<sock_filter, 4> code{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                   BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
+                                   BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                                   BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+  const sock_fprog program{code.size(), code.data()};
+  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+  ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+}
+
+TEST(OwnMemory, GoesThroughTheWindowIfOneRankMayNotReadTheOthers) {
+  const auto gather = [](const Rank& self) {
+    std::vector<int32_t> all(200000, self.rank);
+    ASSERT_OK(sw_all_gather(&all[self.rank * size_t{100000}], all.data(), 100000, SW_INT32,
+                            self.comm, nullptr));
+    EXPECT_EQ(std::count(all.begin(), all.end(), 1), 100000);
+    EXPECT_EQ(counter_of(self.comm, "shm_bytes_staged"), 400000);
+  };
+  const auto restrict_one = [](const sw_comm_config& config) {
+    if (config.rank == 1) deny_reading_other_processes();
+  };
+  for (Process& rank : Job(2).start(gather, restrict_one)) rank.finish();
 }
 
 TEST(Rounds, ASmallCallTakesOneAndALargeOneOnSharedBuffersTwo) {

@@ -74,6 +74,7 @@ TEST_P(Collectives, SumInRankOrderInFloat32AndRoundOnce) {
     for (const Kind kind : {Kind::reduce_scatter, Kind::all_reduce}) {
       for (const sw_dtype dtype : {SW_FLOAT32, SW_FLOAT16, SW_BFLOAT16, SW_FLOAT64}) {
         check(self, {kind, 300, dtype, SW_SUM, 0, false, {}, 0, true});
+        check(self, {kind, 9001, dtype, SW_SUM, 0, self.rank == 1, {}, 0, true});
         check(self, {kind, 40001, dtype, SW_AVG, 0, true, {}, 0b10, true});
       }
     }

@@ -17,7 +17,9 @@ namespace {
 
 constexpr std::size_t kRangeBytes = std::size_t{1} << 44U;
 constexpr std::size_t kFirstSegment = std::size_t{64} << 20U;
-constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
+// MADV_POPULATE_WRITE and MADV_COLLAPSE, which older headers lack.
+constexpr int kPopulateWrite = 23;
+constexpr int kCollapse = 25;
 
 std::size_t round_down(std::size_t value, std::size_t unit) { return value / unit * unit; }
 
@@ -128,6 +130,12 @@ void Heap::grow(std::size_t bytes) {
 
 // Takes the pages now, on the owner's NUMA node, so that a shortage is an error and not a SIGBUS.
 void Heap::commit(std::size_t offset, std::size_t bytes) {
+  // Huge pages are many times quicker to map and free, and shared memory rarely gets them unasked.
+  // Each is made from a page that exists. Where that fails, small pages serve.
+  for (std::size_t done = 0; done + kHugePage <= bytes; done += kHugePage) {
+    std::byte* page = address_of(offset + done);
+    if (madvise(page, 1, kPopulateWrite) != 0 || madvise(page, kHugePage, kCollapse) != 0) break;
+  }
   const std::size_t begin = round_down(offset, page_size());
   const std::size_t size = round_up(offset + bytes, page_size()) - begin;
   if (madvise(address_of(begin), size, kPopulateWrite) == 0) return;

@@ -23,21 +23,43 @@ void sleep_on(Word& word, std::uint32_t seen, std::chrono::nanoseconds at_most);
 // Changes the word, and wakes all that sleep on it.
 void ring(Word& word);
 
+// Where a rank's offer lies: at an offset in its heap, at an address in its process, or, when it is
+// not lent, in its window.
+class Loan {
+ public:
+  Loan() = default;
+  static Loan in_heap(std::uint64_t offset) { return Loan(kHeap | offset); }
+  static Loan in_process(const void* data) {
+    return Loan(kProcess | reinterpret_cast<std::uintptr_t>(data));
+  }
+
+  explicit operator bool() const { return bits_ != 0; }
+  [[nodiscard]] bool is_in_process() const { return (bits_ & kProcess) != 0; }
+  [[nodiscard]] std::uint64_t position() const { return bits_ & ~(kHeap | kProcess); }
+
+ private:
+  static constexpr std::uint64_t kHeap = std::uint64_t{1} << 62U;
+  static constexpr std::uint64_t kProcess = std::uint64_t{1} << 63U;
+  explicit Loan(std::uint64_t bits) : bits_(bits) {}
+
+  std::uint64_t bits_ = 0;
+};
+
 // What one rank offers in one round. The window follows it.
 struct alignas(kLinePair) Slot {
   static constexpr std::size_t kMaxLoans = 992;
-  static constexpr std::uint64_t kInWindow = ~std::uint64_t{0};
 
   // The round, the flags, the first loan and what Signature::matches reads share a cache line.
   Word round;
   bool lends_some;  // If not, `loans` is not filled in.
   bool lends_all;
-  std::uint64_t first_loan;
+  bool reduces_apart;  // No all-reduce of the call is in place.
+  Loan first_loan;
   Signature signature;  // In a call's first round.
-  std::array<std::uint64_t, kMaxLoans> loans;
+  std::array<Loan, kMaxLoans> loans;
 
-  // Where the data of the round's `index`th move lies in the rank's heap, or kInWindow.
-  std::uint64_t& loan(std::size_t index) { return index == 0 ? first_loan : loans[index]; }
+  // Of the round's `index`th move.
+  Loan& loan(std::size_t index) { return index == 0 ? first_loan : loans[index]; }
   std::byte* window() { return reinterpret_cast<std::byte*>(this + 1); }
 };
 

@@ -4,15 +4,17 @@
 #include <cstring>
 
 #include "comm/traffic.hpp"
+#include "device/topology.hpp"
 
 namespace sw::shm {
 namespace {
 
 constexpr std::size_t kLine = 64;
-// A loan takes a second round, to end it. Copying this much into the window is quicker.
-constexpr std::size_t kLendAbove = std::size_t{8} << 10U;
-// Below this, other threads and stores that bypass the cache gain nothing.
-constexpr std::size_t kSmallWork = std::size_t{256} << 10U;
+// Copying this much twice is quicker than a system call.
+constexpr std::size_t kFetchAbove = std::size_t{4} << 10U;
+constexpr std::size_t kFetchGrain = std::size_t{1} << 20U;
+// About this many cores share a last-level cache.
+constexpr int kRanksPerCache = 8;
 constexpr std::size_t kUnlimited = std::size_t{1} << 62U;
 
 // How much of a part of `part` elements lies in the piece.
@@ -22,58 +24,44 @@ std::size_t overlap(std::size_t part, std::size_t begin, std::size_t count) {
 
 }  // namespace
 
-Exchange::Exchange(Rounds& rounds, const Heap& heap, PeerViews views, Workers& workers,
-                   const Roster& roster, std::size_t window_bytes)
+Exchange::Exchange(Rounds& rounds, const Heap& heap, PeerViews views, ProcessReader reader,
+                   Workers& workers, const Roster& roster, std::size_t window_bytes)
     : rounds_(rounds),
       heap_(heap),
       views_(std::move(views)),
+      reader_(reader),
       workers_(workers),
       rank_(roster.rank),
       size_(roster.size()),
       window_bytes_(window_bytes),
+      cache_share_(cache_bytes() / static_cast<std::size_t>(std::min(size_, kRanksPerCache))),
       sources_(static_cast<std::size_t>(size_)) {}
 
 void Exchange::run(const Call& call) {
+  call_ = &call;
   plan_.make(call.group, rank_, size_);
-  bool lent = run_moves(plan_.early, call, true);
-  if (!plan_.late.empty()) lent = run_moves(plan_.late, call, false);
+  // No piece knows how large the whole call is.
+  std::size_t touched = 0;
+  for (const Move& move : plan_.early)
+    touched += move.longest * move.element *
+               (move.collective->kind == CollectiveKind::broadcast ? 2 : sources_.size() + 1);
+  stores_ = touched >= cache_share_ ? cpu::Stores::streaming : cpu::Stores::cached;
+
+  bool lent = run_moves(plan_.early, true);
+  if (!plan_.late.empty()) lent = run_moves(plan_.late, false);
   if (lent) {
     rounds_.open();
     rounds_.meet(call, false);
   }
 }
 
-bool Exchange::run_moves(std::span<const Move> moves, const Call& call, bool first) {
+bool Exchange::run_moves(std::span<const Move> moves, bool first) {
   const bool lends_all = choose_loans(moves);
-  std::span<const std::uint64_t> loans = loans_;
   std::size_t begin = 0;
   bool anyone_lends = false;
   do {
-    cut(moves, begin, lends_all ? kUnlimited : window_bytes_);
-    Slot& mine = rounds_.open();
-    bool lends_some = false;
-    for (std::size_t i = 0; i < pieces_.size(); ++i) {
-      if (loans[i] == Slot::kInWindow) {
-        stage(moves[i], pieces_[i], mine.window());
-      } else {
-        lends_some = true;
-      }
-    }
-    for (std::size_t i = 0; lends_some && i < pieces_.size(); ++i) mine.loan(i) = loans[i];
-    mine.lends_some = lends_some;
-    mine.lends_all = lends_all;
-    rounds_.meet(call, std::exchange(first, false));
-
-    bool all_lend_all = lends_all;
-    anyone_lends = lends_some;
-    for (int rank = 0; rank < size_; ++rank) {
-      if (rank == rank_) continue;
-      all_lend_all = all_lend_all && rounds_.slot_of(rank).lends_all;
-      anyone_lends = anyone_lends || rounds_.slot_of(rank).lends_some;
-    }
-    if (lends_all && !all_lend_all) cut(moves, begin, window_bytes_);
+    anyone_lends = agree_on_pieces(moves, begin, lends_all, std::exchange(first, false));
     if (pieces_.empty()) break;
-
     for (std::size_t i = 0; i < pieces_.size(); ++i) {
       if (moves[i].kind == Move::Kind::gather) {
         gather(moves[i], pieces_[i], i);
@@ -86,9 +74,43 @@ bool Exchange::run_moves(std::span<const Move> moves, const Call& call, bool fir
     const bool ended = end == moves[last].longest;
     begin = ended ? 0 : end;
     moves = moves.subspan(ended ? last + 1 : last);
-    loans = loans.last(moves.size());
   } while (!moves.empty());
   return anyone_lends;
+}
+
+bool Exchange::agree_on_pieces(std::span<const Move> moves, std::size_t begin, bool lends_all,
+                               bool first) {
+  const std::span<const Loan> loans = std::span(loans_).last(moves.size());
+  cut(moves, begin, lends_all ? kUnlimited : window_bytes_);
+  Slot& mine = rounds_.open();
+  bool lends_some = false;
+  for (std::size_t i = 0; i < pieces_.size(); ++i) {
+    if (loans[i]) {
+      lends_some = true;
+    } else {
+      stage(moves[i], pieces_[i], mine.window());
+    }
+  }
+  for (std::size_t i = 0; lends_some && i < pieces_.size(); ++i) mine.loan(i) = loans[i];
+  const bool apart = first && size_ == 2 && !plan_.late.empty() && plan_.reduces_apart();
+  mine.lends_some = lends_some;
+  mine.lends_all = lends_all;
+  mine.reduces_apart = apart;
+  rounds_.meet(*call_, first);
+
+  bool all_lend_all = lends_all;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (rank == rank_) continue;
+    all_lend_all = all_lend_all && rounds_.slot_of(rank).lends_all;
+    lends_some = lends_some || rounds_.slot_of(rank).lends_some;
+  }
+  if (all_lend_all && apart && rounds_.slot_of(1 - rank_).reduces_apart) {
+    plan_.reduce_everywhere();
+    cut(moves, begin, kUnlimited);
+  } else if (lends_all && !all_lend_all) {
+    cut(moves, begin, window_bytes_);
+  }
+  return lends_some;
 }
 
 bool Exchange::choose_loans(std::span<const Move> moves) {
@@ -98,11 +120,16 @@ bool Exchange::choose_loans(std::span<const Move> moves) {
   bool lends_all = true;
   for (const Move& move : moves) {
     const bool needed = move.offered > 0 && size_ > 1;
-    // Every rank writes all of such a move's result, which may be its offer.
-    const bool may_lend = needed && bytes > kLendAbove && move.kind != Move::Kind::everywhere;
-    const auto loan =
-        may_lend ? heap_.locate(move.offer, move.offered * move.element) : std::nullopt;
-    loans_.push_back(loan.value_or(Slot::kInWindow));
+    Loan loan;
+    // Every rank writes all of an `everywhere` move's result, which may be its offer.
+    if (needed && bytes > kOneRoundBytes && move.kind != Move::Kind::everywhere) {
+      if (const auto offset = heap_.locate(move.offer, move.offered * move.element)) {
+        loan = Loan::in_heap(*offset);
+      } else if (reader_.usable() && move.longest * move.element > kFetchAbove) {
+        loan = Loan::in_process(move.offer);
+      }
+    }
+    loans_.push_back(loan);
     lends_all = lends_all && (loan || !needed);
   }
   return lends_all;
@@ -148,26 +175,37 @@ void Exchange::stage(const Move& move, const Piece& piece, std::byte* window) {
   }
 }
 
-const std::byte* Exchange::source(int rank, const Move& move, std::size_t index, std::size_t first,
-                                  std::size_t count, std::size_t window_offset) {
-  if (rank == rank_) return move.offer + first * move.element;
+Loan Exchange::loan_of(int rank, std::size_t index) const {
   Slot& slot = rounds_.slot_of(rank);
-  const std::uint64_t loan = slot.lends_some ? slot.loan(index) : Slot::kInWindow;
-  if (loan == Slot::kInWindow) return slot.window() + window_offset;
-  return views_.find(rank, loan + first * move.element, count * move.element);
+  return rank != rank_ && slot.lends_some ? slot.loan(index) : Loan();
+}
+
+const std::byte* Exchange::source(int rank, const Move& move, std::size_t index, std::size_t offset,
+                                  std::size_t bytes, std::size_t in_window, std::byte* landing) {
+  if (rank == rank_) return move.offer + offset;
+  const Loan loan = loan_of(rank, index);
+  if (!loan) return rounds_.slot_of(rank).window() + in_window;
+  if (!loan.is_in_process()) return views_.find(rank, loan.position() + offset, bytes);
+
+  std::atomic<int> failure{0};
+  const auto fetch = [&](std::size_t begin, std::size_t end) {
+    const std::uint64_t address = loan.position() + offset + begin;
+    if (const int code = reader_.read(rank, address, landing + begin, end - begin)) failure = code;
+  };
+  workers_.for_ranges(bytes, kFetchGrain, std::cref(fetch));
+  if (failure != 0) rounds_.explain_failed_read(*call_, rank, failure);
+  return landing;
 }
 
 void Exchange::gather(const Move& move, const Piece& piece, std::size_t index) {
   std::size_t offset = 0;
   for (int rank = 0; rank < size_; ++rank) {
     const std::size_t part = move.part(rank);
-    const std::size_t count = overlap(part, piece.begin, piece.count);
-    if (count > 0) {
-      const std::byte* from = source(rank, move, index, piece.begin, count, piece.window_offset);
+    if (const std::size_t bytes = overlap(part, piece.begin, piece.count) * move.element) {
       std::byte* to = move.result + (offset + piece.begin) * move.element;
-      const std::size_t bytes = count * move.element;
-      if (from != to && bytes <= kSmallWork) std::memcpy(to, from, bytes);
-      if (from != to && bytes > kSmallWork) workers_.copy(from, to, bytes);
+      const std::byte* from =
+          source(rank, move, index, piece.begin * move.element, bytes, piece.window_offset, to);
+      if (from != to) workers_.copy(from, to, bytes, stores_);
     }
     offset += part;
   }
@@ -175,27 +213,37 @@ void Exchange::gather(const Move& move, const Piece& piece, std::size_t index) {
 
 void Exchange::reduce(const Move& move, const Piece& piece, std::size_t index) {
   const std::size_t count = overlap(move.part(rank_), piece.begin, piece.count);
-  if (count == 0) return;
   const std::size_t position =
       move.kind == Move::Kind::scatter ? static_cast<std::size_t>(rank_) : 0;
-  for (int rank = 0; rank < size_; ++rank) {
-    sources_[static_cast<std::size_t>(rank)] =
-        source(rank, move, index, move.own_offset + piece.begin, count,
-               piece.window_offset + position * piece.stride);
-  }
   const Collective& collective = *move.collective;
   const DType result_type = collective.widen ? DType::float32 : collective.type;
-  const cpu::Reduction work{.sources = sources_,
-                            .source_type = collective.type,
-                            .destination = move.result + piece.begin * size_of(result_type),
-                            .destination_type = result_type,
-                            .count = count,
-                            .op = collective.op,
-                            .add = collective.add};
-  if (count * move.element <= kSmallWork) {
-    cpu::reduce(work);
-  } else {
-    workers_.reduce(work);
+
+  // What is fetched needs room here, so the piece is then reduced in steps.
+  std::size_t step = count;
+  std::size_t room = 0;
+  for (int rank = 0; rank < size_ && room == 0; ++rank) {
+    if (!loan_of(rank, index).is_in_process()) continue;
+    landing_.resize(window_bytes_);
+    room = window_bytes_ / sources_.size() / kLine * kLine;
+    step = room / move.element;
+  }
+  for (std::size_t done = 0; done < count; done += step) {
+    const std::size_t first = piece.begin + done;
+    const std::size_t elements = std::min(step, count - done);
+    for (std::size_t rank = 0; rank < sources_.size(); ++rank) {
+      sources_[rank] = source(static_cast<int>(rank), move, index,
+                              (move.own_offset + first) * move.element, elements * move.element,
+                              piece.window_offset + position * piece.stride + done * move.element,
+                              landing_.data() + rank * room);
+    }
+    workers_.reduce({.sources = sources_,
+                     .source_type = collective.type,
+                     .destination = move.result + first * size_of(result_type),
+                     .destination_type = result_type,
+                     .count = elements,
+                     .op = collective.op,
+                     .add = collective.add},
+                    stores_);
   }
 }
 

@@ -7,8 +7,6 @@
 namespace sw::shm {
 namespace {
 
-// An all-reduce that reads no more than this from its peers is quicker in one round than in parts.
-constexpr std::size_t kOneRoundBytes = std::size_t{16} << 10U;
 // Parts of an all-reduce start on cache lines of their own.
 constexpr std::size_t kPartElements = 64;
 
@@ -16,7 +14,7 @@ void add_all_reduce(Plan& plan, Move move, int rank, int size) {
   const std::size_t count = move.collective->count;
   const auto ranks = static_cast<std::size_t>(size);
   move.offered = count;
-  if (count * move.element * (ranks - 1) <= kOneRoundBytes && size > 1) {
+  if (count * move.element <= kOneRoundBytes) {
     move.kind = Move::Kind::everywhere;
     plan.early.push_back(move);
     return;
@@ -49,6 +47,22 @@ std::size_t Move::part(int rank) const {
     default:
       return count_of(*collective, rank);
   }
+}
+
+bool Plan::reduces_apart() const {
+  return std::ranges::none_of(
+      late, [](const Move& move) { return move.collective->send == move.collective->recv; });
+}
+
+void Plan::reduce_everywhere() {
+  for (Move& move : early) {
+    if (move.collective->kind != CollectiveKind::all_reduce) continue;
+    move.kind = Move::Kind::everywhere;
+    move.result = static_cast<std::byte*>(move.collective->recv);
+    move.longest = move.collective->count;
+    move.own_offset = 0;
+  }
+  late.clear();
 }
 
 void Plan::make(std::span<const Collective> group, int rank, int size) {

@@ -8,6 +8,9 @@
 
 namespace sw::shm {
 
+// Copying this much into the window is quicker than a second round.
+inline constexpr std::size_t kOneRoundBytes = 1024;
+
 struct Move {
   enum class Kind {
     gather,      // Each rank offers its part, and copies every part.
@@ -33,6 +36,11 @@ struct Plan {
   std::vector<Move> late;
 
   void make(std::span<const Collective> group, int rank, int size);
+
+  [[nodiscard]] bool reduces_apart() const;
+  // Makes each rank reduce all of every all-reduce, which needs reduces_apart() on all ranks. Two
+  // ranks then read no more of each other than before, and nothing that the other has just written.
+  void reduce_everywhere();
 };
 
 }  // namespace sw::shm

@@ -1,6 +1,7 @@
 #include "comm/shm/rounds.hpp"
 
 #include <algorithm>
+#include <system_error>
 
 #include "comm/traffic.hpp"
 
@@ -180,6 +181,20 @@ void Rounds::check_failure() const {
     presence_.adopt_failure();
     fail(SW_ERROR_ABORTED, "aborted");
   }
+}
+
+void Rounds::explain_failed_read(const Call& call, int rank, int code) const {
+  // The threads of a dying process end one by one, so its seat may tell a little later.
+  constexpr double kLastThreadEnds = 1;
+  for (const Deadline deadline(kLastThreadEnds); !deadline.expired();) {
+    const Fate fate = presence_.fate_of(rank);
+    check_failure();
+    if (fate != Fate::present) throw health_.peer_error(rank, "exited", &call.signature);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  fail(SW_ERROR_SYSTEM, "can't copy from the send buffer of ", health_.roster().describe(rank),
+       ": ", std::generic_category().message(code),
+       "; if send and recv are valid memory, set SHARDWIRE_SINGLE_COPY=off");
 }
 
 Counters Rounds::counters() const {

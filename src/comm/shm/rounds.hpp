@@ -19,6 +19,9 @@ class Rounds {
   void meet(const Call& call, bool first);
   [[nodiscard]] Slot& slot_of(int rank) const { return board_.slot(rank, round_); }
 
+  // Throws the reason why reading a peer's memory gave the errno `code`.
+  [[noreturn]] void explain_failed_read(const Call& call, int rank, int code) const;
+
   [[nodiscard]] Counters counters() const;
 
  private:
