@@ -5,6 +5,8 @@ from hypothesis import settings
 
 # Ranks are forked, and an OpenMP pool that the parent had started would hang in them.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Libraries ask whether there is a GPU as they are imported, which must not start CUDA either.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"):
     os.environ[name] = "lo"
 

@@ -11,12 +11,12 @@ import torch
 import torch._dynamo  # Optimizers import it on first use, which every forked rank would pay for.
 from hypothesis import given
 from hypothesis import strategies as st
-from ranks import DEVICE, run_ranks
 from torch import nn
 from torch.optim import lr_scheduler
 
 import shardwire as sw
 import shardwire.torch as swt
+from ranks import DEVICE, run_ranks
 from shardwire.torch import _extra
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "checkpoint" / "fixtures" / "version1"

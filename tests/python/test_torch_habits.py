@@ -1,7 +1,9 @@
 """PyTorch habits work or raise, and never silently do nothing."""
 
 import copy
+import gc
 import io
+import itertools
 import warnings
 from functools import partial
 
@@ -289,7 +291,7 @@ def test_a_released_weight_gives_an_error_and_never_garbage():
         with pytest.raises(RuntimeError, match=r"'blocks\.0\.up\.weight' is released"):
             squares(model, rank, 0)
         spy.remove()
-        for tensor in (weight, *kept["views"]):
+        for tensor in (weight, weight.data, *kept["views"]):
             for read in (torch.sum, copy.deepcopy, lambda t: t.tolist(), lambda t: torch.cat([t])):
                 with pytest.raises(RuntimeError, match="gathered"):
                     read(tensor)
@@ -298,7 +300,7 @@ def test_a_released_weight_gives_an_error_and_never_garbage():
             model.state_dict()
         assert torch.equal(kept["copy"], expected)
         assert (kept["array"] == expected.detach().cpu().numpy()).all()
-        assert torch.zeros_like(weight).shape == expected.shape == weight.size()
+        assert torch.zeros_like(weight).shape == expected.shape == weight.data.size()
         assert_trains_like(build(), model, optimizer)
 
     run_ranks(2, body)
@@ -324,6 +326,54 @@ def test_training_goes_on_after_an_exception_in_forward_or_backward(error):
                     squares(model, rank, 6).backward()
                 optimizer.zero_grad()
                 assert_trains_like(build(), model, optimizer)
+
+    at_each_stage(body)
+
+
+@pytest.mark.parametrize("failing_call", [0, 2, 5, 9])
+def test_a_gather_that_runs_out_of_memory_on_one_rank_is_named_on_all(failing_call):
+    def body(rank):
+        warnings.simplefilter("error")
+        model, optimizer = shard()
+        memory, calls = optimizer._state.core.memory, itertools.count()
+
+        def acquire(*arguments, real=memory.acquire):
+            if rank == 1 and next(calls) == failing_call:
+                raise torch.OutOfMemoryError
+            return real(*arguments)
+
+        memory.acquire = acquire
+        optimizer._state.comm.barrier()
+        with pytest.raises(torch.OutOfMemoryError if rank == 1 else sw.Error):
+            for step in range(3):
+                sharded_step(model, optimizer, squares, step)
+        with pytest.raises(sw.Error, match="gave no memory"):
+            sharded_step(model, optimizer, squares, 0)
+
+    run_ranks(2, body)
+
+
+def test_parameters_that_outlive_their_model_raise_or_keep_their_values():
+    def fail_in_backward(_module, _inputs, output):
+        output.register_hook(lambda _: 1 / 0)
+
+    def body(rank, stage):
+        gc.freeze()  # Only what the test makes needs collecting.
+        model, optimizer = shard(stage=stage)
+        weight = model.blocks[1].up.weight
+        model.blocks[1].up.register_forward_hook(fail_in_backward)
+        loss = squares(model, rank, 0)
+        with pytest.raises(ZeroDivisionError):
+            squares(model, rank, 0).backward()
+        del model, optimizer
+        gc.collect()
+        with pytest.raises(RuntimeError, match="no longer exists"):
+            loss.backward()
+        if stage == 3:
+            with pytest.raises(RuntimeError, match="released"):
+                weight.sum()
+        else:
+            assert torch.equal(weight, build().blocks[1].up.weight)
 
     at_each_stage(body)
 

@@ -93,6 +93,36 @@ def test_the_original_weights_are_freed_and_units_of_many_sizes_hoard_nothing():
     run_ranks(4, body)
 
 
+def test_training_is_the_same_where_storages_are_resized_instead_of_recycled():
+    def body(_rank):
+        weights = []
+        for recycles in (False, True):
+            model, optimizer = shard()
+            optimizer._state.core.memory._recycles &= recycles
+            for step in range(3):
+                sharded_step(model, optimizer, loss, step)
+            weights.append(swt.full_state_dict(model))
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+    run_ranks(2, body)
+
+
+def test_the_gradients_of_a_tied_head_and_embedding_are_added_in_place():
+    def body(_rank):
+        model = nn.Sequential(nn.Embedding(37, 8), nn.Linear(8, 37, bias=False))
+        model[1].weight = model[0].weight
+        swt.shard(model, adamw(model), keep_bytes=0, device=DEVICE)
+        addresses = []
+        logits = model(torch.arange(3, device=DEVICE))
+        logits.grad_fn.register_hook(lambda gradients, _: addresses.append(gradients[1].data_ptr()))
+        model[0].weight.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+        logits.square().sum().backward()
+        from_the_head, total = addresses
+        assert total == from_the_head
+
+    run_ranks(1, body)
+
+
 def test_memory_is_flat_over_200_steps():
     def body(_rank):
         gc.freeze()  # Collecting would otherwise copy every page that the fork shares.

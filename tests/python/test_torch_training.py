@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -411,6 +413,64 @@ def test_loops_that_are_not_one_forward_and_one_backward(world_size):
         compare(partial(Net, run=forces))
 
     run(world_size, body)
+
+
+@every_world
+def test_below_stage_3_ranks_may_skip_units_and_read_weights_anywhere(world_size):
+    def loss(model, rank, step):
+        x = model.first(batch(rank, step))
+        for index in [[0, 1, 2], [2, 0], [1, 1]][(rank + step) % 3]:
+            x = model.blocks[index](x)
+        return x.square().mean() + sum(p.square().sum() for p in model.blocks[2].parameters()) / 9
+
+    run(world_size, compare, loss=loss, stages=[1, 2])
+
+
+# A program is a block's number, or a way to run a list of programs.
+programs = st.recursive(
+    st.integers(0, 3),
+    lambda inner: st.tuples(
+        st.sampled_from(["chain", "branches", "reentrant", "recomputed", "no_grad"]),
+        st.lists(inner, min_size=1, max_size=3),
+    ),
+    max_leaves=6,
+)
+
+
+def interpret(program, net, x):
+    if isinstance(program, int):
+        return net.blocks[program](x)
+    way, parts = program
+    if way == "branches":
+        return sum(interpret(part, net, x) for part in parts) / len(parts)
+    if way == "chain":
+        for part in parts:
+            x = interpret(part, net, x)
+        return x
+    chain = partial(interpret, ("chain", parts), net)
+    if way == "no_grad":
+        with torch.no_grad():
+            gate = chain(x).sigmoid()
+        return x * gate
+    return checkpoint(chain, x, use_reentrant=way == "reentrant")
+
+
+@settings(max_examples=20)
+@given(
+    program=st.lists(programs, min_size=1, max_size=3),
+    frozen=st.sets(st.integers(0, 3)),
+    units=st.sampled_from([None, [Block, nn.Linear], [nn.LayerNorm]]),
+    prefetch_bytes=st.sampled_from([0, None, 1 << 20]),
+    loss=st.sampled_from([squares, two_forwards]),
+)
+def test_any_arrangement_of_blocks_trains_as_unsharded(program, frozen, loss, **options):
+    def make():
+        net = Net(depth=4, run=partial(interpret, ("chain", program)))
+        for index in frozen:
+            net.blocks[index].requires_grad_(False)
+        return net
+
+    run(2, compare, make, loss, passes=(1, 2), stages=[2, 3], **options)
 
 
 @dataclasses.dataclass

@@ -1,5 +1,6 @@
 """Whole weights in and out of a sharded model."""
 
+import contextlib
 import io
 import json
 
@@ -53,6 +54,22 @@ def test_gathered_weights_are_plain_tensors_that_outlive_the_block():
             loss.backward()
             optimizer.step()
             reference_step(reference, sgd(reference), squares, 0)
+            assert_same_weights(model, reference)
+
+    run_ranks(2, body)
+
+
+def test_a_model_trains_while_it_is_gathered():
+    def body(_rank):
+        for stage in STAGES:
+            reference = build()
+            plain = sgd(reference)
+            model, optimizer = shard(stage=stage)
+            for step in range(3):
+                with swt.gathered(model) if step < 2 else contextlib.nullcontext():
+                    sharded_step(model, optimizer, squares, step)
+                    reference_step(reference, plain, squares, step)
+                    torch.testing.assert_close(model(batch(0)), reference(batch(0)))
             assert_same_weights(model, reference)
 
     run_ranks(2, body)

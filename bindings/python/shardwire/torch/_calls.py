@@ -48,6 +48,7 @@ class Call:
     def __init__(self, passes: Passes, units: list[Unit], parent: Call | None, start: int) -> None:
         self._passes = weakref.ref(passes)
         self._first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        self._watched: set[int] = set()
         self.units = units
         self.parent = parent
         self.recomputed = in_backward()
@@ -62,7 +63,9 @@ class Call:
         # Changing a view in place drops the view's node from the graph, but not its base's.
         for tensor in (result, result._base):
             node = None if tensor is None else tensor.grad_fn
-            if node is not None and node._sequence_nr() >= self._first_node:
+            number = -1 if node is None else node._sequence_nr()
+            if node is not None and number >= self._first_node and number not in self._watched:
+                self._watched.add(number)
                 node.register_prehook(self._reached)
 
     def watch_source(self, source: torch.autograd.graph.Node) -> None:

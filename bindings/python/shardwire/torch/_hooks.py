@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -11,6 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
+
+import shardwire as sw
 
 from ._layout import Site
 from ._parameters import Guarded, raw_grad, unguarded
@@ -58,6 +62,8 @@ class ModuleHooks:
         self._passes.begin_call(module, self._own, self._borrowed, inputs)
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        # While an exception unwinds, PyTorch would print a failed library's error at every module.
+        repeats = [sw.Error] if output is None and sys.exc_info()[1] is not None else []
         try:
             call = self._passes.current_call(module)
             if call is None:
@@ -70,7 +76,8 @@ class ModuleHooks:
                 call.watch(tensor)
             return output
         finally:
-            self._passes.end_call(module)
+            with contextlib.suppress(*repeats):
+                self._passes.end_call(module)
 
 
 def _tensors_in(value: Any, depth: int) -> Iterator[torch.Tensor]:

@@ -7,11 +7,19 @@ and goes.
 
 from __future__ import annotations
 
+import ctypes
+
 import torch
 
 
 def _new_storage(size: int, device: torch.device) -> torch.UntypedStorage:
     return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed tensors of up to 32 MiB in its heap, which is most of a model's."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Buffer:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -104,6 +104,9 @@ class ShardedParameter(nn.Parameter):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
+        self._assign(value)
+
+    def _assign(self, value: torch.Tensor) -> None:
         if value is self:
             return
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
@@ -230,12 +233,30 @@ def _follow(result: torch.Tensor, weight: Any) -> None:
     if tag.presence.watch is not None:
         tag.presence.watch(result)
     if type(result) is torch.Tensor and _is_alias_of(result, weight):
-        result.__class__ = WeightView
-        result._tag = tag  # type: ignore[attr-defined]
+        _as_view(result, tag)
+
+
+def _as_view(tensor: torch.Tensor, tag: Tag) -> torch.Tensor:
+    tensor.__class__ = WeightView
+    tensor._tag = tag  # type: ignore[attr-defined]
+    return tensor
 
 
 class GuardedParameter(Guarded, ShardedParameter):  # type: ignore[misc]
     """A parameter of a unit that is released between uses."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        if self._tag.presence.whole:
+            return self.detach()
+        # Enough for p.data.shape and its like. It never has values, even once the unit has.
+        with unguarded():
+            outline = self.detach()
+        return _as_view(outline, replace(self._tag, presence=Presence(self._tag.presence.name)))
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        self._assign(value)
 
 
 class WeightView(Guarded, torch.Tensor):  # type: ignore[misc]

@@ -17,10 +17,12 @@ from ._connect import connect
 from ._core import Core
 from ._hooks import ModuleHooks, hook_gradient
 from ._layout import ROOT, Layout, Placement, UnitChoice, lay_out
+from ._memory import return_freed_memory
 from ._optimizer import ShardedOptimizer, algorithm_of, no_sync, push_groups, take_over
 from ._parameters import GuardedParameter, ShardedParameter, Tag
 from ._sources import Weights
 from ._state import State
+from ._tied import hook_tied_heads
 from ._transfer import Broadcaster
 from ._unit import Slot, Unit
 from ._weights import Loader, listing, write_tensor
@@ -138,6 +140,8 @@ def shard(  # type: ignore[misc]
             write_tensor(core, broadcaster, tensor, like, source)
             _adopt(state, tensor, placement, like, trained=parameter in groups)
         place_buffers(model, broadcaster, loader, core.device, dtype)
+    return_freed_memory()
+    hook_tied_heads(model)
     for site in layout.sites:
         ModuleHooks(state, site)
     vars(model)["zero_grad"] = state.zero_grad

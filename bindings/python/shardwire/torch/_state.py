@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from ._core import Core
-from ._parameters import ShardedParameter, raw_data, unguarded
+from ._parameters import ShardedParameter, raw_data
 from ._passes import Passes
-from ._unit import Slot
+from ._unit import Unit
 
 
 class State:
@@ -27,7 +27,7 @@ class State:
         self.units = core.units
         self.slots = core.slots
         self.passes = Passes(core)
-        weakref.finalize(self, _let_go, core.slots).atexit = False
+        weakref.finalize(self, _let_go, core.units).atexit = False
 
     @property
     def ids(self) -> dict[str, int]:
@@ -53,11 +53,13 @@ class State:
         self.core.zero_grad()
 
 
-def _let_go(slots: list[Slot]) -> None:
-    """A leftover `loss` refers to the parameters, and through their memory to the whole library."""
-    with unguarded():
-        for slot in slots:
-            if slot.placeholder is None and slot.parameter._use_count() > 1:  # type: ignore[attr-defined]
+def _let_go(units: list[Unit]) -> None:
+    """Parts the parameters from the library, which is about to take its memory back."""
+    for unit in units:
+        unit.count(entries=-unit.presence.entries, holds=-unit.presence.holds)
+        for slot in unit.slots if unit.resident else ():
+            # A leftover `loss` owns the parameters, and would own the library through their memory.
+            if slot.parameter._use_count() > 1:  # type: ignore[attr-defined]
                 raw_data.__set__(slot.parameter, slot.parameter.detach().clone())
 
 
