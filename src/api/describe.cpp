@@ -8,6 +8,7 @@
 #include "kernels/cpu/kernels.hpp"
 
 #ifdef SHARDWIRE_WITH_CUDA
+#include "comm/nccl/availability.hpp"
 #include "device/cuda/cuda_device.hpp"
 #endif
 
@@ -38,7 +39,8 @@ Json backends() {
              {"ucx", not_built("UCX")},
              {"hwloc", not_built("hwloc")}};
 #ifdef SHARDWIRE_WITH_CUDA
-  parts["cuda"] = built(cuda_unavailable_reason());
+  const std::string no_gpu = cuda_unavailable_reason();
+  parts["cuda"] = built(no_gpu.empty() ? nccl::unavailable_reason() : no_gpu);
 #endif
 #ifdef SHARDWIRE_WITH_UCX
   parts["ucx"] = built(ucx::unavailable_reason());

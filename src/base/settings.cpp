@@ -56,6 +56,7 @@ Settings Settings::from_environment() {
   settings.single_copy = read_choice<int>("SHARDWIRE_SINGLE_COPY", std::array{"on", "off"}) == 0;
   settings.log = read_choice<LogLevel>("SHARDWIRE_LOG", kLogLevels);
   settings.trace = environment("SHARDWIRE_TRACE");
+  settings.nccl_register = read_choice<bool>("SHARDWIRE_NCCL_REGISTER", std::array{"0", "1"});
   set_log_level(settings.log);
   return settings;
 }

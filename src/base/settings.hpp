@@ -27,6 +27,8 @@ struct Settings {
   LogLevel log = LogLevel::off;
   // SHARDWIRE_TRACE: where to write a timeline.
   std::string trace;
+  // SHARDWIRE_NCCL_REGISTER: 0 or 1. Whether the library's GPU buffers are registered with NCCL.
+  bool nccl_register = false;
 
   // Reads the environment as it is now, and sets the process's log level. A bad value is an
   // SW_ERROR_ARGUMENT that names the variable.

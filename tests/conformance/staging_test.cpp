@@ -67,8 +67,11 @@ TEST(PinnedPool, ReusesCloseFitsAndStaysBoundedWhenSizesNeverRepeat) {
   run_ranks(1, [](const Rank& self) {
     Pool pool(self.comm);
     EXPECT_EQ(pool.acquire(0), nullptr);
-    for (const int64_t bytes : {kMiB, kMiB, kMiB - kMiB / 10, kMiB / 2})
+    for (const int64_t bytes : {kMiB, kMiB, kMiB - kMiB / 10, kMiB / 2}) {
       pool.release(pool.acquire(bytes));
+      ok(sw_barrier(self.comm,
+                    nullptr));  // On a GPU, the block is idle once the stream gets there.
+    }
     EXPECT_EQ(pool["allocations"], 2);
     EXPECT_EQ(pool["reuses"], 2);
     for (int64_t bytes = kMiB; bytes <= 2 * kMiB; bytes += kMiB / 16)

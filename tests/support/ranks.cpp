@@ -46,6 +46,12 @@ const bool registered = [] {
   return true;
 }();
 
+// NCCL refuses two ranks on one GPU of one machine, so ranks past the GPUs pose as other machines.
+void share_gpus(int rank) {
+  const int gpus = std::atoi(std::string(variable("SHARDWIRE_TEST_GPUS")).c_str());
+  if (gpus > 0) setenv("NCCL_HOSTID", ("machine-" + std::to_string(rank / gpus)).c_str(), 0);
+}
+
 void run_threads(int count, const std::function<void(int)>& body) {
   std::atomic<int> ended = 0;
   std::vector<std::jthread> threads(count);
@@ -94,6 +100,7 @@ sw_comm_config Job::config(int rank) const {
 
 void Job::run(int rank, const std::function<void(const Rank&)>& body,
               const Configure& configure) const {
+  share_gpus(rank);
   sw_comm_config settings = config(rank);
   if (configure) configure(settings);
   sw_comm* comm = nullptr;

@@ -1,0 +1,61 @@
+// NCCL, opened at run time, so that one binary also serves machines without it.
+#pragma once
+
+#include <nccl.h>
+
+#include <array>
+#include <string>
+
+#include "base/dtype.hpp"
+
+namespace sw::nccl {
+
+inline bool failed(ncclResult_t result) {
+  return result != ncclSuccess && result != ncclInProgress;
+}
+
+inline ncclDataType_t to_nccl(DType type) {
+  constexpr std::array kTypes{ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat64,
+                              ncclInt32,   ncclInt64,   ncclUint8};
+  return kTypes.at(static_cast<std::size_t>(type));
+}
+
+struct Library {
+  // The process's own copy if it has one, such as PyTorch's: a borrowed handle belongs to the copy
+  // that made it. It stays open. Throws SW_ERROR_UNAVAILABLE, and tries again on the next call.
+  static const Library& open();
+
+  // "2.28.9"
+  [[nodiscard]] std::string version_text() const;
+
+  int version = 0;
+
+  decltype(&ncclGetErrorString) get_error_string = nullptr;
+  decltype(&ncclGetLastError) get_last_error = nullptr;
+  decltype(&ncclGetUniqueId) get_unique_id = nullptr;
+  decltype(&ncclCommInitRankConfig) init_rank_config = nullptr;
+  decltype(&ncclCommGetAsyncError) get_async_error = nullptr;
+  decltype(&ncclCommCount) count = nullptr;
+  decltype(&ncclCommUserRank) user_rank = nullptr;
+  decltype(&ncclCommCuDevice) cu_device = nullptr;
+  decltype(&ncclCommFinalize) finalize = nullptr;
+  decltype(&ncclCommDestroy) destroy = nullptr;
+  decltype(&ncclCommAbort) abort = nullptr;
+  decltype(&ncclGroupStart) group_start = nullptr;
+  decltype(&ncclGroupEnd) group_end = nullptr;
+  decltype(&ncclAllGather) all_gather = nullptr;
+  decltype(&ncclReduceScatter) reduce_scatter = nullptr;
+  decltype(&ncclAllReduce) all_reduce = nullptr;
+  decltype(&ncclBroadcast) broadcast = nullptr;
+  decltype(&ncclReduce) reduce = nullptr;
+
+  // Null before 2.19. These types are spelled out, since older headers lack the functions.
+  ncclResult_t (*mem_alloc)(void**, size_t) = nullptr;
+  ncclResult_t (*mem_free)(void*) = nullptr;
+  ncclResult_t (*register_buffer)(ncclComm_t, void*, size_t, void**) = nullptr;
+  ncclResult_t (*deregister_buffer)(ncclComm_t, void*) = nullptr;
+  // Null before 2.28.
+  ncclResult_t (*revoke)(ncclComm_t, int) = nullptr;
+};
+
+}  // namespace sw::nccl

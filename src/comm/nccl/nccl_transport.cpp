@@ -1,0 +1,258 @@
+// NCCL moves the data. It only ever sums: its average rounds 1/W to the element type, and before
+// 2.29.7 it can skip elements when there is one rank. Our kernels divide afterwards.
+#include <algorithm>
+#include <atomic>
+#include <optional>
+
+#include "base/log.hpp"
+#include "base/settings.hpp"
+#include "comm/nccl/watchdog.hpp"
+#include "comm/transport.hpp"
+#include "device/cuda/cuda_device.hpp"
+#include "device/cuda/memory_pool.hpp"
+#include "kernels/cuda/kernels.hpp"
+
+namespace sw {
+namespace nccl {
+namespace {
+
+ncclRedOp_t without_avg(ReduceOp op) {
+  if (op == ReduceOp::min) return ncclMin;
+  return op == ReduceOp::max ? ncclMax : ncclSum;
+}
+
+// A gradient reduce-scatter may overwrite `send`, hence the cast.
+void* element(const void* array, std::size_t index, DType type) {
+  return static_cast<std::byte*>(const_cast<void*>(array)) + index * size_of(type);
+}
+
+class NcclTransport final : public DeviceTransport {
+ public:
+  NcclTransport(const TransportContext& context, Bootstrap& bootstrap, HostTransport& host,
+                void* borrowed)
+      : health_(context.health),
+        device_(context.device),
+        gpu_(cuda::gpu_of(device_)),
+        rank_(health_.roster().rank),
+        size_(health_.roster().size()),
+        flights_(std::make_shared<Flights>(gpu_)) {
+    // No rank may enter NCCL's start unless all will: it would wait there for the timeout.
+    agree_on(bootstrap, size_, [&] {
+      nccl_ = &Library::open();
+      session_ = std::make_shared<Session>(*nccl_, gpu_);
+      if (borrowed != nullptr) session_->borrow(static_cast<ncclComm_t>(borrowed), rank_, size_);
+      registers_ = Settings::from_environment().nccl_register && nccl_->mem_alloc != nullptr;
+      tokens_ = cuda::pool_of(device_).allocate(static_cast<std::size_t>(size_));
+    });
+    require_same_registration(gather_values(bootstrap, size_, registers_ ? 1 : 0));
+    ncclUniqueId id{};
+    if (borrowed == nullptr) {
+      agree_on(bootstrap, size_, [&] { id = make_id(); });
+      id = gather_values(bootstrap, size_, id).front();
+    }
+
+    cuda::reclaimer::watch(flights_);
+    watchdog_.emplace(health_, host, *gpu_, *session_, *flights_);
+    try {
+      if (borrowed == nullptr) {
+        in_flight(Signature{}, nullptr, [&] { session_->join(id, rank_, size_, check_); });
+      }
+      warm_up();
+      // So that what a quick rank does next can't fail a slow rank's creation.
+      gather_values(bootstrap, size_, 0);
+    } catch (...) {
+      host.probe();
+      health_.poison(current_error());
+      health_.check();
+    }
+    log_info("NCCL ", nccl_->version_text(), " on GPU ", gpu_->index(), " (", gpu_->pci_bus_id(),
+             "), buffer registration ", registers_ ? "on" : "off");
+  }
+
+  [[nodiscard]] const char* name() const override { return "nccl"; }
+
+  void enqueue(const Call& call, Stream& stream) override {
+    if (call.group.empty()) return;
+    cuda::reclaimer::collect();
+    if (Event* previous = flights_->latest()) stream.wait(*previous);
+    cudaStream_t native = cuda::CudaStream::native(stream);
+    in_flight(call.signature, &stream, [&] {
+      session_->launch([&](ncclComm_t comm) { return add_all(call.group, comm, native); }, check_);
+      for (const Collective& collective : call.group) finish(collective, stream);
+    });
+  }
+
+  Buffer allocate(std::size_t bytes) override {
+    if (!registers_ || bytes == 0) return device_.allocate(bytes, Tier::device);
+    Buffer memory = session_->allocate_registered(bytes);
+    if (memory.data() == nullptr) cuda::pool_of(device_).fail_to_allocate(bytes);
+    ++registered_buffers_;
+    return cuda::counted(std::move(memory), device_.ledger());
+  }
+
+  [[nodiscard]] Counters counters() const override {
+    return {counter("nccl_version", nccl_->version),
+            counter("registered_buffers", registered_buffers_.load())};
+  }
+
+ private:
+  static void require_same_registration(const std::vector<int>& registers) {
+    const auto other = std::ranges::find(registers, 1 - registers.front());
+    if (other == registers.end()) return;
+    fail(SW_ERROR_MISMATCH, "only one of ranks 0 and ", other - registers.begin(),
+         " registers buffers; set SHARDWIRE_NCCL_REGISTER alike on all");
+  }
+
+  [[nodiscard]] ncclUniqueId make_id() const {
+    ncclUniqueId id{};
+    if (rank_ != 0) return id;
+    const cuda::Gpu::Scope scope(*gpu_);
+    if (const ncclResult_t result = nccl_->get_unique_id(&id); result != ncclSuccess) {
+      fail(SW_ERROR_DEVICE, "NCCL failed to open its rendezvous: ", nccl_->get_error_string(result),
+           "; NCCL_SOCKET_IFNAME chooses its interface");
+    }
+    return id;
+  }
+
+  // NCCL connects ranks and loads its kernels on first use. Doing that now makes a broken network
+  // an error of creation, and keeps the first real calls from blocking.
+  void warm_up() {
+    const std::unique_ptr<Stream> stream = device_.create_stream("start");
+    device_.zero(tokens_.data(), tokens_.size(), *stream);
+    std::byte* all = tokens_.data();
+    std::byte* mine = all + rank_;
+    const auto run = [&](CollectiveKind kind, const void* send, void* recv) {
+      const Collective collective{
+          .kind = kind, .send = send, .recv = recv, .count = 1, .type = DType::uint8};
+      enqueue({Signature{}, {&collective, 1}}, *stream);
+    };
+    try {
+      run(CollectiveKind::all_gather, mine, all);
+      run(CollectiveKind::reduce_scatter, all, mine);
+      run(CollectiveKind::barrier, nullptr, nullptr);
+      while (!flights_->latest()->wait_for(0.01)) health_.check();
+    } catch (...) {
+      health_.poison(current_error());  // Or the stream would never drain.
+    }
+    health_.check();
+  }
+
+  template <class Launch>
+  void in_flight(const Signature& call, Stream* stream, const Launch& launch) {
+    flights_->begin(call);
+    try {
+      launch();
+      flights_->launched(stream);
+    } catch (...) {
+      flights_->launched(nullptr);
+      throw;
+    }
+  }
+
+  ncclResult_t add_all(std::span<const Collective> group, ncclComm_t comm, cudaStream_t stream) {
+    for (const Collective& collective : group) {
+      const ncclResult_t result = collective.counts.empty() ? add(collective, comm, stream)
+                                                            : add_uneven(collective, comm, stream);
+      if (failed(result)) return result;
+    }
+    return ncclSuccess;
+  }
+
+  ncclResult_t add(const Collective& c, ncclComm_t comm, cudaStream_t stream) const {
+    const ncclDataType_t type = to_nccl(c.type);
+    if (c.kind != CollectiveKind::barrier && c.count == 0) return ncclSuccess;
+    switch (c.kind) {
+      case CollectiveKind::all_gather:
+        return nccl_->all_gather(c.send, c.recv, c.count, type, comm, stream);
+      case CollectiveKind::reduce_scatter:
+        return nccl_->reduce_scatter(c.send, sums_of(c), c.count, type, without_avg(c.op), comm,
+                                     stream);
+      case CollectiveKind::all_reduce:
+        return nccl_->all_reduce(c.send, c.recv, c.count, type, without_avg(c.op), comm, stream);
+      case CollectiveKind::broadcast:
+        return nccl_->broadcast(rank_ == c.root ? c.send : c.recv, c.recv, c.count, type, c.root,
+                                comm, stream);
+      case CollectiveKind::barrier:
+        break;
+    }
+    return nccl_->all_reduce(tokens_.data(), tokens_.data(), 1, ncclUint8, ncclSum, comm, stream);
+  }
+
+  // NCCL has equal counts only, so each rank's part is a broadcast from it or a reduction to it.
+  ncclResult_t add_uneven(const Collective& c, ncclComm_t comm, cudaStream_t stream) const {
+    const ncclDataType_t type = to_nccl(c.type);
+    ncclResult_t result = ncclSuccess;
+    std::size_t offset = 0;
+    for (int owner = 0; owner < size_ && !failed(result); ++owner) {
+      const std::size_t count = count_of(c, owner);
+      if (count == 0) continue;
+      if (c.kind == CollectiveKind::all_gather) {
+        void* part = element(c.recv, offset, c.type);
+        result = nccl_->broadcast(owner == rank_ ? c.send : part, part, count, type, owner, comm,
+                                  stream);
+      } else {
+        result = nccl_->reduce(element(c.send, offset, c.type), owner == rank_ ? c.recv : nullptr,
+                               count, type, without_avg(c.op), owner, comm, stream);
+      }
+      offset += count;
+    }
+    return result;
+  }
+
+  // Where NCCL leaves this rank's sums.
+  [[nodiscard]] void* sums_of(const Collective& c) const {
+    return c.widen ? element(c.send, offset_of(c, rank_), c.type) : c.recv;
+  }
+
+  void finish(const Collective& c, Stream& stream) {
+    if (c.kind != CollectiveKind::reduce_scatter && c.kind != CollectiveKind::all_reduce) return;
+    const int divisor = c.op == ReduceOp::avg ? size_ : 1;
+    if (!c.widen && divisor == 1) return;
+    const std::size_t count = c.kind == CollectiveKind::all_reduce ? c.count : count_of(c, rank_);
+    if (c.type == DType::float64) {
+      const cuda::Gpu::Scope scope(*gpu_);
+      return gpu_->check(cuda::divide(static_cast<double*>(c.recv), count, divisor,
+                                      cuda::CudaStream::native(stream)),
+                         "launching a division");
+    }
+    device_.convert({.source = sums_of(c),
+                     .source_type = c.type,
+                     .destination = c.recv,
+                     .destination_type = c.widen ? DType::float32 : c.type,
+                     .count = count,
+                     .add = c.add,
+                     .divisor = static_cast<float>(divisor)},
+                    stream);
+  }
+
+  Health& health_;
+  Device& device_;
+  std::shared_ptr<cuda::Gpu> gpu_;
+  int rank_;
+  int size_;
+  const Session::Check check_ = [this] { health_.check(); };
+
+  // Declared before all that can hold memory back, so that it runs after they have gone.
+  struct CollectAtEnd {
+    ~CollectAtEnd() { cuda::reclaimer::collect(); }
+  } collect_at_end_;
+
+  const Library* nccl_ = nullptr;
+  bool registers_ = false;
+  std::atomic<std::size_t> registered_buffers_{0};
+  Buffer tokens_;  // A byte for each rank, for calls that move no data.
+  std::shared_ptr<Session> session_;
+  std::shared_ptr<Flights> flights_;
+  std::optional<Watchdog> watchdog_;
+};
+
+}  // namespace
+}  // namespace nccl
+
+std::unique_ptr<DeviceTransport> make_nccl_transport(const TransportContext& context,
+                                                     Bootstrap& bootstrap, HostTransport& host,
+                                                     void* borrowed) {
+  return std::make_unique<nccl::NcclTransport>(context, bootstrap, host, borrowed);
+}
+
+}  // namespace sw

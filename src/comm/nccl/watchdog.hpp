@@ -1,0 +1,46 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "comm/nccl/flights.hpp"
+#include "comm/nccl/session.hpp"
+#include "comm/transport.hpp"
+
+namespace sw::nccl {
+
+// Turns whatever keeps a collective from ending into poison, and poison into an abort.
+//
+// It has two threads because a CUDA call can block for as long as another thread is in cudaFree,
+// which waits for the very collective that hangs. So one thread asks CUDA what has ended, and the
+// one that decides and aborts never does.
+class Watchdog {
+ public:
+  Watchdog(Health& health, HostTransport& host, cuda::Gpu& gpu, Session& session, Flights& flights);
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  // Lets work end unless the communicator is poisoned, and closes the session.
+  ~Watchdog();
+
+ private:
+  bool rest();
+  void observe();
+  void decide();
+  void inspect();
+  void stop();
+
+  Health& health_;
+  HostTransport& host_;
+  cuda::Gpu& gpu_;
+  Session& session_;
+  Flights& flights_;
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool stopping_ = false;
+  std::thread observer_;
+  std::thread decider_;
+};
+
+}  // namespace sw::nccl

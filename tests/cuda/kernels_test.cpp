@@ -1,0 +1,244 @@
+// The CUDA kernels must give the bits of the CPU's, which have tests against plain formulas.
+#include "kernels/cuda/kernels.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "device/device.hpp"
+#include "kernels/cpu/kernels.hpp"
+#include "support/ranks.hpp"
+
+namespace sw::test {
+namespace {
+
+constexpr std::array kFloatTypes{DType::float32, DType::float16, DType::bfloat16};
+
+// A GPU and a stream, in a process of their own.
+struct Bench {
+  std::shared_ptr<Device> device = open_device({.kind = DeviceKind::cuda, .threads = 1});
+  std::unique_ptr<Stream> stream = device->create_stream("test");
+
+  void finish() const {
+    const auto end = device->create_event();
+    stream->record(*end);
+    ASSERT_TRUE(end->wait_for(deadline()));
+  }
+};
+
+void on_gpu(const std::function<void(Bench&)>& body) {
+  Process([&] {
+    Bench bench;
+    body(bench);
+  }).finish();
+}
+
+// The same random values on the CPU and on the GPU.
+class Twin {
+ public:
+  Twin(Bench& bench, DType type, std::size_t count, float low = -4)
+      : bench_(bench),
+        width_(size_of(type)),
+        host_(count * width_),
+        device_(bench.device->allocate(host_.size(), Tier::device)) {
+    static std::mt19937 random;
+    std::vector<float> values(count);
+    for (float& value : values) value = std::uniform_real_distribution<float>(low, 4)(random);
+    cpu::convert({values.data(), DType::float32, host_.data(), type, count});
+    upload();
+  }
+
+  void upload() {
+    bench_.device->copy(host_.data(), device_.data(), host_.size(), *bench_.stream);
+    bench_.finish();
+  }
+
+  template <class T = void>
+  T* at(bool on_device, std::size_t index) {
+    return reinterpret_cast<T*>((on_device ? device_.data() : host_.data()) + index * width_);
+  }
+
+  // Compares all of it, so that a write beside the target shows too.
+  testing::AssertionResult agrees() {
+    std::vector<std::byte> got(host_.size());
+    bench_.device->copy(device_.data(), got.data(), got.size(), *bench_.stream);
+    bench_.finish();
+    if (std::memcmp(got.data(), host_.data(), got.size()) == 0) return testing::AssertionSuccess();
+    const auto first = std::ranges::mismatch(got, host_).in1 - got.begin();
+    return testing::AssertionFailure() << "element " << first / width_ << " differs";
+  }
+
+ private:
+  Bench& bench_;
+  std::size_t width_;
+  std::vector<std::byte> host_;
+  Buffer device_;
+};
+
+TEST(CudaKernels, ConversionsMatchTheCpuAtAnyLengthAndAlignment) {
+  on_gpu([](Bench& bench) {
+    for (const DType from : kFloatTypes) {
+      for (const DType to : kFloatTypes) {
+        Twin source(bench, from, 8300);
+        Twin target(bench, to, 8300);
+        int turn = 0;
+        for (const std::size_t count : {0, 1, 7, 1027, 4096, 8203}) {
+          for (const auto& [skip_source, skip_target] :
+               {std::pair{0, 0}, {8, 16}, {1, 0}, {4, 3}}) {
+            ++turn;
+            const auto work = [&, in = skip_source, out = skip_target](bool on_device) {
+              return Conversion{.source = source.at(on_device, in),
+                                .source_type = from,
+                                .destination = target.at(on_device, out),
+                                .destination_type = to,
+                                .count = count,
+                                .add = to == DType::float32 && turn % 3 != 0,
+                                .divisor = turn % 5 < 2 ? 3.0F : 1.0F};
+            };
+            cpu::convert(work(false));
+            bench.device->convert(work(true), *bench.stream);
+            ASSERT_TRUE(target.agrees()) << name_of(from) << " to " << name_of(to) << ", " << turn;
+          }
+        }
+      }
+    }
+  });
+}
+
+TEST(CudaKernels, EverySixteenBitValueAndEveryTieRoundsAsOnTheCpu) {
+  on_gpu([](Bench& bench) {
+    for (const DType type : {DType::float16, DType::bfloat16}) {
+      // The bits of a NaN are the hardware's own choice.
+      const std::size_t count = type == DType::float16 ? 0x7C01 : 0x7F81;
+      Twin narrow(bench, type, count);
+      Twin wide(bench, DType::float32, count);
+      const auto convert = [&](Twin& from, DType from_type, Twin& to, DType to_type) {
+        cpu::convert({from.at(false, 0), from_type, to.at(false, 0), to_type, count});
+        bench.device->convert({from.at(true, 0), from_type, to.at(true, 0), to_type, count},
+                              *bench.stream);
+        EXPECT_TRUE(to.agrees()) << name_of(from_type) << " to " << name_of(to_type);
+      };
+      for (std::size_t i = 0; i < count; ++i) *narrow.at<std::uint16_t>(false, i) = i;
+      narrow.upload();
+      convert(narrow, type, wide, DType::float32);
+      auto* values = wide.at<float>(false, 0);
+      for (std::size_t i = 0; i + 1 < count; ++i) values[i] = -values[i] / 2 - values[i + 1] / 2;
+      wide.upload();
+      convert(wide, DType::float32, narrow, type);
+    }
+  });
+}
+
+double sum_of_squares(Bench& bench, std::span<const FloatSpan> spans) {
+  const Buffer result = bench.device->allocate(sizeof(double), Tier::host);
+  bench.device->sum_squares(spans, reinterpret_cast<double*>(result.data()), *bench.stream);
+  bench.finish();
+  return *reinterpret_cast<double*>(result.data());
+}
+
+TEST(CudaKernels, TheNormCoversEverySpanAndIsFiniteOnlyIfEveryElementIs) {
+  on_gpu([](Bench& bench) {
+    EXPECT_EQ(sum_of_squares(bench, {}), 0);
+    Twin values(bench, DType::float32, 30000);
+    std::vector<FloatSpan> spans;
+    long double expected = 0;
+    std::size_t begin = 0;
+    for (std::size_t i = 0; i < 1300; ++i) {  // More than one launch takes.
+      const std::size_t count = i == 0 ? 9001 : i % 11;
+      spans.push_back({values.at<float>(true, begin), count});
+      for (const long double value : std::span(values.at<float>(false, begin), count)) {
+        expected += value * value;
+      }
+      begin += count + 1;
+    }
+    EXPECT_NEAR(sum_of_squares(bench, spans), expected, expected * 1e-13);
+
+    for (const float odd : {3e38F, INFINITY, NAN}) {
+      *values.at<float>(false, 9000) = odd;
+      values.upload();
+      EXPECT_EQ(std::isfinite(sum_of_squares(bench, std::span(spans).first(9))),
+                std::isfinite(odd));
+    }
+  });
+}
+
+TEST(CudaKernels, NormsOnTwoStreamsDoNotShareTheirPartialSums) {
+  on_gpu([](Bench& bench) {
+    Twin values(bench, DType::float32, 2);
+    const Buffer memory = bench.device->allocate(2 * sizeof(double), Tier::host);
+    auto* results = reinterpret_cast<double*>(memory.data());
+    for (const auto other = bench.device->create_stream("other"); const int i : {0, 1}) {
+      const FloatSpan span{values.at<float>(true, i), 1};
+      bench.device->sum_squares({&span, 1}, results + i, i == 0 ? *bench.stream : *other);
+    }
+    bench.finish();
+    for (const int i : {0, 1}) EXPECT_EQ(results[i], std::pow(*values.at<float>(false, i), 2.0));
+  });
+}
+
+TEST(CudaKernels, OneUpdateOverManySegmentsMatchesTheCpu) {
+  on_gpu([](Bench& bench) {
+    constexpr std::size_t kElements = 80000;
+    Twin weight(bench, DType::float32, kElements);
+    Twin gradient(bench, DType::float32, kElements);
+    Twin moment1(bench, DType::float32, kElements);
+    Twin moment2(bench, DType::float32, kElements, 0);
+    Twin rounded(bench, DType::bfloat16, kElements + 1);
+    const auto segments = [&](bool on_device) {
+      std::vector<UpdateSegment> all;
+      std::size_t at = 0;
+      for (std::size_t i = 0; i < cuda::kSegmentsPerLaunch + 60; ++i) {
+        const bool adam = i % 5 < 3;
+        all.push_back(
+            {.weight = weight.at<float>(on_device, at),
+             .gradient = gradient.at<float>(on_device, at),
+             .moment1 = i % 5 < 4 ? moment1.at<float>(on_device, at) : nullptr,
+             .moment2 = adam ? moment2.at<float>(on_device, at) : nullptr,
+             .rounded = i % 3 != 0 ? rounded.at(on_device, at + (i % 7 == 6 ? 1 : 0)) : nullptr,
+             .rounded_type = i % 2 == 0 ? DType::float16 : DType::bfloat16,
+             .count = i < 6 ? 8195 + i : i % 37,
+             .coefficients = {.rule = adam ? UpdateRule::adam : UpdateRule::sgd,
+                              .gradient_scale = 0.7F,
+                              .coupled_decay = i % 4 == 0 ? 0.1F : 0,
+                              .step_size = 1e-3F * static_cast<float>(i + 1),
+                              .decay_factor = 0.99F,
+                              .one_minus_beta1 = 0.1F,
+                              .beta2 = 0.999F,
+                              .one_minus_beta2 = 0.001F,
+                              .inverse_sqrt_bias2 = 3.3F,
+                              .eps = 1e-8F,
+                              .momentum = 0.9F,
+                              .one_minus_dampening = 0.8F,
+                              .nesterov = i % 2 == 0}});
+        at = round_up(at + all.back().count + 1, i % 11 == 10 ? 1 : 8);
+      }
+      return all;
+    };
+    for (const UpdateSegment& segment : segments(false)) cpu::update(segment);
+    bench.device->update(segments(true), *bench.stream);
+    for (Twin* array : {&weight, &gradient, &moment1, &moment2, &rounded}) {
+      EXPECT_TRUE(array->agrees());
+    }
+  });
+}
+
+TEST(LargeCudaKernels, APassIsRightOnBothSidesOfTwoToTheThirtyOne) {
+  on_gpu([](Bench& bench) {
+    constexpr std::size_t kCount = (std::size_t{1} << 31) + 8;
+    if (bench.device->available_bytes(Tier::device) < 3 * kCount) GTEST_SKIP() << "it needs 6 GiB";
+    const Buffer memory = bench.device->allocate(2 * kCount, Tier::device);
+    std::byte* edge = memory.data() + 2 * (kCount - 16);
+    std::vector<std::uint16_t> values(16, 0x4000);  // 2 in bfloat16.
+    bench.device->copy(values.data(), edge, 32, *bench.stream);
+    bench.device->convert(
+        {memory.data(), DType::bfloat16, memory.data(), DType::bfloat16, kCount - 1, false, 2},
+        *bench.stream);
+    bench.device->copy(edge, values.data(), 32, *bench.stream);
+    bench.finish();
+    for (std::size_t i = 0; i < 16; ++i) EXPECT_EQ(values[i], i < 15 ? 0x3F80 : 0x4000) << i;
+  });
+}
+
+}  // namespace
+}  // namespace sw::test

@@ -1,0 +1,36 @@
+if(NOT SHARDWIRE_WITH_CUDA)
+  return()
+endif()
+
+# It bears NCCL's name, so the back end finds it as the process's own copy of NCCL.
+add_library(simulated_gpus SHARED machine.cpp memory.cpp nccl.cpp runtime.cpp sites.cpp wire.cpp)
+set_target_properties(simulated_gpus PROPERTIES OUTPUT_NAME nccl SOVERSION 2
+                      LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}
+                      CXX_VISIBILITY_PRESET default)
+target_include_directories(simulated_gpus PUBLIC ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}
+                                                 ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(simulated_gpus PRIVATE -O1)
+target_link_libraries(simulated_gpus PUBLIC shardwire_cuda_headers Threads::Threads)
+target_link_options(simulated_gpus PRIVATE LINKER:-Bsymbolic-functions)
+# Unlike a RUNPATH, an RPATH goes before a real NCCL on LD_LIBRARY_PATH.
+target_link_options(simulated_gpus INTERFACE LINKER:--disable-new-dtags)
+
+# Link this in place of shardwire_hardware.
+add_library(simulator STATIC kernels.cpp)
+target_compile_options(simulator PRIVATE -O2 -fno-strict-aliasing)
+target_link_libraries(simulator PUBLIC simulated_gpus)
+
+# teeth.py finds a wait by its return address, which takes a line table and a frame for each call.
+get_target_property(waiting shardwire_core SOURCES)
+list(FILTER waiting INCLUDE REGEX "/src/(api/memory|comm/nccl|device/cuda|optimizer|partition|reduce|staging)")
+set_property(SOURCE ${waiting} TARGET_DIRECTORY shardwire_core APPEND PROPERTY COMPILE_OPTIONS
+             -g1 -fno-optimize-sibling-calls)
+
+file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
+sw_add_test(cuda_sim_test SOURCES ${tests} LIBRARIES cuda_suite $<TARGET_NAME_IF_EXISTS:conformance_suite>
+            HARDWARE simulator NAME cuda-sim LABELS cuda-sim)
+
+# Those ran with seed 0. Tests that wait for a timeout gain nothing from more.
+add_test(NAME cuda-sim/seeds COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/seeds.sh $<TARGET_FILE:cuda_sim_test>)
+add_test(NAME cuda-sim/teeth COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/teeth.py $<TARGET_FILE:cuda_sim_test>)
+set_tests_properties(cuda-sim/seeds cuda-sim/teeth PROPERTIES LABELS cuda-sim TIMEOUT 3600)

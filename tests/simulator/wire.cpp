@@ -1,0 +1,230 @@
+#include "simulator/wire.hpp"
+
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+
+#include "kernels/element.hpp"
+#include "simulator/memory.hpp"
+
+namespace sw::sim {
+namespace {
+
+constexpr std::size_t kSlotBytes = std::size_t{1} << 20;
+
+struct Id {
+  pid_t process;
+  int file;
+  ino_t inode;
+};
+
+template <class T>
+T combine(ncclRedOp_t op, T a, T b) {
+  if (op == ncclMin) return std::min(a, b);
+  if (op == ncclMax) return std::max(a, b);
+  if constexpr (std::is_integral_v<T>) {
+    using Unsigned = std::make_unsigned_t<T>;
+    return static_cast<T>(static_cast<Unsigned>(a) + static_cast<Unsigned>(b));
+  } else {
+    return a + b;
+  }
+}
+
+template <class T>
+void fold(ncclRedOp_t op, void* total, const void* next, std::size_t count) {
+  std::transform(static_cast<T*>(total), static_cast<T*>(total) + count,
+                 static_cast<const T*>(next), static_cast<T*>(total),
+                 [op](T a, T b) { return combine(op, a, b); });
+}
+
+// As in a ring, a 16-bit sum is rounded at every hop.
+template <DType kType>
+void fold_16(ncclRedOp_t op, void* total, const void* next, std::size_t count) {
+  using Format = element::Format<kType>;
+  auto* bits = static_cast<std::uint16_t*>(total);
+  std::transform(bits, bits + count, static_cast<const std::uint16_t*>(next), bits,
+                 [op](std::uint16_t a, std::uint16_t b) {
+                   return Format::round(combine(op, Format::widen(a), Format::widen(b)));
+                 });
+}
+
+auto folder(ncclDataType_t type) {
+  if (type == ncclFloat16) return fold_16<DType::float16>;
+  if (type == ncclBfloat16) return fold_16<DType::bfloat16>;
+  if (type == ncclFloat32) return fold<float>;
+  if (type == ncclFloat64) return fold<double>;
+  if (type == ncclInt32) return fold<std::int32_t>;
+  return type == ncclInt64 ? fold<std::int64_t> : fold<std::uint8_t>;
+}
+
+}  // namespace
+
+std::size_t size_of(ncclDataType_t type) {
+  if (type == ncclUint8) return 1;
+  if (type == ncclFloat16 || type == ncclBfloat16) return 2;
+  if (type == ncclFloat32 || type == ncclInt32) return 4;
+  if (type == ncclFloat64 || type == ncclInt64) return 8;
+  violation("this NCCL type is not modelled");
+}
+
+struct Wire::Slot {
+  Shape shape;
+  alignas(64) std::array<std::byte, kSlotBytes> data;
+};
+
+// Two slots suffice: a rank posts round n + 2 after all have posted n + 1, and so have read n.
+struct Wire::Seat {
+  std::atomic<std::uint32_t> stage;
+  std::atomic<std::uint64_t> posted;
+  std::size_t place;
+  std::array<Slot, 2> slots;
+};
+
+struct Wire::Shared {
+  std::atomic<std::uint32_t> bell;
+  std::array<Seat, kMaxRanks> seats;
+};
+
+ncclUniqueId Wire::make_id() {
+  const int file = memfd_create("simulated-nccl", MFD_CLOEXEC);
+  struct stat status {};
+  if (file < 0 || ftruncate(file, sizeof(Shared)) != 0 || fstat(file, &status) != 0) {
+    violation("no shared memory for NCCL");
+  }
+  const Id id{getpid(), file, status.st_ino};
+  ncclUniqueId result{};
+  std::memcpy(&result, &id, sizeof id);
+  return result;
+}
+
+std::shared_ptr<Wire> Wire::join(const ncclUniqueId& unique_id, int rank, int size, int device) {
+  Id id{};
+  std::memcpy(&id, &unique_id, sizeof id);
+  const std::string path = "/proc/" + std::to_string(id.process) + "/fd/" + std::to_string(id.file);
+  struct stat status {};
+  if (size > kMaxRanks || stat(path.c_str(), &status) != 0 || status.st_ino != id.inode) return {};
+  const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  void* mapping = mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  close(file);
+  if (mapping == MAP_FAILED) return {};
+
+  const int kept = rank == 0 && id.process == getpid() ? id.file : -1;
+  std::shared_ptr<Wire> wire(new Wire(static_cast<Shared*>(mapping), kept, rank, size));
+  const char* host = std::getenv("NCCL_HOSTID");
+  wire->seat(rank).place = std::hash<std::string>()(host != nullptr ? host : "") + device;
+  wire->reach(joined);
+  return wire;
+}
+
+Wire::~Wire() {
+  munmap(shared_, sizeof(Shared));
+  if (file_ >= 0) close(file_);
+}
+
+Wire::Seat& Wire::seat(int rank) const { return shared_->seats.at(rank); }
+Wire::Slot& Wire::slot(int rank) const { return seat(rank).slots.at(round_ % 2); }
+
+void Wire::reach(Stage stage) {
+  if (seat(rank_).stage.exchange(stage) != stage) ring();
+}
+
+bool Wire::all_reached(Stage stage) const {
+  return std::all_of(&seat(0), &seat(0) + size_, [&](const Seat& s) { return s.stage >= stage; });
+}
+
+int Wire::twin() const {
+  for (int rank = 0; rank < size_; ++rank) {
+    if (rank != rank_ && seat(rank).place == seat(rank_).place) return rank;
+  }
+  return -1;
+}
+
+bool Wire::others_wait() const {
+  const std::uint64_t mine = seat(rank_).posted;
+  return std::any_of(&seat(0), &seat(0) + size_, [&](const Seat& s) { return s.posted > mine; });
+}
+
+bool Wire::advance(Transfer& transfer) {
+  const Shape& shape = transfer.shape;
+  const std::size_t width = size_of(shape.type);
+  const std::size_t total = shape.count * (shape.kind == Kind::reduce_scatter ? size_ : 1);
+  while (transfer.done < total) {
+    const std::size_t count = std::min(total - transfer.done, kSlotBytes / width);
+    if (!transfer.posted) {
+      slot(rank_).shape = shape;
+      if (shape.kind != Kind::broadcast || shape.root == rank_) {
+        std::memcpy(slot(rank_).data.data(),
+                    static_cast<const std::byte*>(transfer.send) + transfer.done * width,
+                    count * width);
+      }
+      seat(rank_).posted = round_ + 1;
+      transfer.posted = true;
+      if (size_ > 1) ring();
+    }
+    for (int rank = 0; rank < size_; ++rank) {
+      if (seat(rank).posted <= round_ || slot(rank).shape != shape) return false;
+    }
+    consume(transfer, count);
+    ++round_;
+    transfer.done += count;
+    transfer.posted = false;
+  }
+  return true;
+}
+
+// The slots hold the elements [transfer.done, transfer.done + count) of each rank's `send`.
+void Wire::consume(const Transfer& transfer, std::size_t count) const {
+  const Shape& shape = transfer.shape;
+  const std::size_t width = size_of(shape.type);
+  const auto recv = [&](std::size_t i) {
+    return static_cast<std::byte*>(transfer.recv) + i * width;
+  };
+  if (shape.kind == Kind::broadcast) {
+    std::memcpy(recv(transfer.done), slot(shape.root).data.data(), count * width);
+    return;
+  }
+  if (shape.kind == Kind::all_gather) {
+    for (int rank = 0; rank < size_; ++rank) {
+      std::memcpy(recv(rank * shape.count + transfer.done), slot(rank).data.data(), count * width);
+    }
+    return;
+  }
+  if (shape.kind == Kind::reduce && shape.root != rank_) return;
+
+  const std::size_t first = shape.kind == Kind::reduce_scatter ? rank_ * shape.count : 0;
+  const std::size_t begin = std::max(first, transfer.done);
+  const std::size_t end = std::min(first + shape.count, transfer.done + count);
+  if (begin >= end) return;
+  // A ring's sum starts after the rank where it ends, so it is not in rank order.
+  const int last = shape.kind == Kind::all_reduce ? 0 : rank_;
+  const auto part = [&](int hop) {
+    return slot((last + 1 + hop) % size_).data.data() + (begin - transfer.done) * width;
+  };
+  std::memcpy(recv(begin - first), part(0), (end - begin) * width);
+  for (int hop = 1; hop < size_; ++hop) {
+    folder(shape.type)(shape.op, recv(begin - first), part(hop), end - begin);
+  }
+}
+
+std::uint32_t Wire::bell() const { return shared_->bell; }
+
+void Wire::ring() {
+  ++shared_->bell;
+  syscall(SYS_futex, &shared_->bell, FUTEX_WAKE, INT_MAX);
+}
+
+void Wire::sleep(std::uint32_t bell, int milliseconds) const {
+  const timespec timeout{0, milliseconds * 1'000'000L};
+  syscall(SYS_futex, &shared_->bell, FUTEX_WAIT, bell, &timeout);
+}
+
+}  // namespace sw::sim

@@ -1,0 +1,82 @@
+// What joins the ranks of a simulated NCCL communicator: memory that their processes share.
+#pragma once
+
+#include <nccl.h>
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace sw::sim {
+
+enum class Kind { all_gather, reduce_scatter, all_reduce, broadcast, reduce };
+
+// Ranks whose shapes differ wait for ever, which is the kindest thing that real NCCL does.
+struct Shape {
+  Kind kind{};
+  std::size_t count = 0;
+  ncclDataType_t type{};
+  ncclRedOp_t op{};
+  int root = 0;
+  std::size_t group_size = 0;
+  bool registered = false;
+  bool operator==(const Shape&) const = default;
+};
+
+struct Transfer {
+  Shape shape;
+  const void* send = nullptr;
+  void* recv = nullptr;
+  std::size_t done = 0;  // Elements of the largest `send` that have been dealt with.
+  bool posted = false;
+};
+
+std::size_t size_of(ncclDataType_t type);
+
+class Wire {
+ public:
+  static constexpr int kMaxRanks = 64;
+
+  static ncclUniqueId make_id();
+  // Null if the process that made `id` has gone.
+  static std::shared_ptr<Wire> join(const ncclUniqueId& id, int rank, int size, int device);
+  Wire(const Wire&) = delete;
+  Wire& operator=(const Wire&) = delete;
+  ~Wire();
+
+  enum Stage : std::uint32_t { joined = 1, connected = 2 };
+  void reach(Stage stage);
+  [[nodiscard]] bool all_reached(Stage stage) const;
+  // Another rank with this one's GPU and NCCL_HOSTID, or -1.
+  [[nodiscard]] int twin() const;
+
+  // Takes it as far as the other ranks allow, and returns whether it has ended.
+  bool advance(Transfer& transfer);
+  [[nodiscard]] bool others_wait() const;
+
+  // The bell rings whenever a rank has moved.
+  [[nodiscard]] std::uint32_t bell() const;
+  void ring();
+  void sleep(std::uint32_t bell, int milliseconds) const;
+
+ private:
+  struct Slot;
+  struct Seat;
+  struct Shared;
+
+  Wire(Shared* shared, int file, int rank, int size)
+      : shared_(shared), file_(file), rank_(rank), size_(size) {}
+  [[nodiscard]] Seat& seat(int rank) const;
+  [[nodiscard]] Slot& slot(int rank) const;
+  void consume(const Transfer& transfer, std::size_t count) const;
+
+  Shared* shared_;
+  int file_;  // Open in the process that made the id.
+  int rank_;
+  int size_;
+  std::uint64_t round_ = 0;  // Those that this rank has finished.
+};
+
+}  // namespace sw::sim
