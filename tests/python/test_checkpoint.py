@@ -6,11 +6,11 @@ import sys
 
 import numpy as np
 import pytest
-from ranks import run_with_comm
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import shardwire as sw
+from ranks import run_with_comm
 from shardwire import checkpoint
 
 NAME = 'a "quoted"/../名前\\'
