@@ -26,7 +26,7 @@ constexpr size_t kPlainBlockBytes = size_t{4} << 20;
 
 struct Options {
   int ranks = 2;
-  int rounds = 3;
+  int rounds = 5;
   std::vector<int64_t> megabytes{100, 1000};
   std::string folder = ".";
 };
@@ -156,19 +156,23 @@ void run_size(sw_comm* comm, const Options& options, int64_t megabytes) {
   const std::string plain = options.folder + "/plain-" + std::to_string(info.rank);
 
   Samples samples(comm);
-  for (int round = 0; round < options.rounds; ++round) {
+  // Each side goes through the same steps, so that both find the page cache in the same state.
+  using Work = std::function<void()>;
+  const auto run = [&](const std::string& side, const Work& save, const Work& load) {
     if (info.rank == 0) fs::create_directory(options.folder);
-    samples.measure("plain save", [&] { plain_io(Direction::write, plain, memory.data(), share); });
-    samples.measure("save",
-                    [&] { ok(sw_checkpoint_save(optimizer, folder, 0, nullptr, nullptr)); });
+    samples.measure(side + "save", save);
     drop_from_cache(options.folder);
-    for (const std::string name : {"load, cold", "load, cached"}) {
-      samples.measure("plain " + name,
-                      [&] { plain_io(Direction::read, plain, memory.data(), share); });
-      samples.measure(name,
-                      [&] { ok(sw_checkpoint_load(optimizer, folder, 0, nullptr, nullptr)); });
-    }
+    samples.measure(side + "load, cold", load);
+    samples.measure(side + "load, cached", load);
     if (info.rank == 0) fs::remove_all(options.folder);
+  };
+  for (int round = 0; round < options.rounds; ++round) {
+    run(
+        "plain ", [&] { plain_io(Direction::write, plain, memory.data(), share); },
+        [&] { plain_io(Direction::read, plain, memory.data(), share); });
+    run(
+        "", [&] { ok(sw_checkpoint_save(optimizer, folder, 0, nullptr, nullptr)); },
+        [&] { ok(sw_checkpoint_load(optimizer, folder, 0, nullptr, nullptr)); });
   }
   ok(sw_optimizer_destroy(optimizer));
   if (info.rank != 0) return;

@@ -21,6 +21,9 @@ std::string hexadecimal(std::uint64_t value) {
 }  // namespace
 
 std::string checksum(const void* data, std::size_t bytes) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return hexadecimal(xxh3_avx2(data, bytes));
+#endif
   return hexadecimal(XXH3_64bits(data, bytes));
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -11,6 +12,9 @@ inline constexpr std::size_t kChecksumDigits = 16;
 // XXH3, 64 bits, seed 0, in lowercase hexadecimal.
 std::string checksum(const void* data, std::size_t bytes);
 inline std::string checksum(std::string_view text) { return checksum(text.data(), text.size()); }
+
+// Only for a CPU that has AVX2.
+std::uint64_t xxh3_avx2(const void* data, std::size_t bytes);
 
 // As many random digits, for a name that no other process picks.
 std::string random_id();

@@ -33,6 +33,7 @@ File File::open(const std::string& path) {
   if (kind != PathKind::file) refuse("\"", path, "\" is not a regular file");
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) fail_on("open", path);
+  ::posix_fadvise(descriptor, 0, 0, POSIX_FADV_SEQUENTIAL);
   return {descriptor, path};
 }
 

@@ -37,29 +37,12 @@ class Loader {
       if (a.piece.file != b.piece.file) return std::less<>()(a.piece.file, b.piece.file);
       return a.piece.entry->offset < b.piece.entry->offset;
     });
-    std::vector<std::exception_ptr> failures(moves_.size());
-    comm_.device().workers().for_ranges(moves_.size(), 1, [&](std::size_t begin, std::size_t end) {
-      try {
-        for (std::size_t i = begin; i < end; ++i) {
-          moves_[i].piece.read([&](auto&&...) { vigil_.keep(); });
-        }
-      } catch (...) {
-        failures[begin] = std::current_exception();
-      }
-    });
-    for (const std::exception_ptr& failure : failures) {
-      if (failure) std::rethrow_exception(failure);
-    }
+    for_moves(true, [&](const Move& move) { move.piece.read([&](auto&&...) { vigil_.keep(); }); });
   }
 
   void apply() {
     try {
-      for (const Move& move : moves_) {
-        move.piece.read([&](std::size_t begin, std::size_t count, const void* values) {
-          vigil_.keep();
-          move.sink(begin, count, values);
-        });
-      }
+      for_moves(cpu_copies_, [&](const Move& move) { carry_out(move); });
     } catch (const Error& error) {
       fail(error.status(), error.what(), "; the state is now partly loaded");
     }
@@ -68,10 +51,48 @@ class Loader {
   }
 
  private:
+  // Memory for the elements of a tensor from `first` on.
+  struct Target {
+    void* data;
+    std::size_t first;
+    ElementType type;
+  };
   struct Move {
     Piece piece;
-    Sink sink;
+    Target target;
   };
+
+  void for_moves(bool in_parallel, const std::function<void(const Move&)>& work) {
+    std::vector<std::exception_ptr> failures(moves_.size());
+    const auto run = [&](std::size_t begin, std::size_t end) {
+      try {
+        for (std::size_t i = begin; i < end; ++i) work(moves_[i]);
+      } catch (...) {
+        failures[begin] = std::current_exception();
+      }
+    };
+    comm_.device().workers().for_ranges(moves_.size(), in_parallel ? 1 : moves_.size(), run);
+    for (const std::exception_ptr& failure : failures) {
+      if (failure) std::rethrow_exception(failure);
+    }
+  }
+
+  void carry_out(const Move& move) {
+    const Target& target = move.target;
+    Converter converter;
+    move.piece.read([&](std::size_t begin, std::size_t count, const void* stored) {
+      vigil_.keep();
+      const void* values =
+          converter.convert(stored, move.piece.entry->type.element, target.type, count);
+      void* place = element(target.data, DType::uint8, (begin - target.first) * target.type.bytes);
+      const std::size_t bytes = count * target.type.bytes;
+      if (cpu_copies_) {
+        cpu::copy(values, place, bytes, cpu::Stores::streaming);
+      } else {
+        transfer(comm_, values, DType::uint8, place, DType::uint8, bytes, stream_);
+      }
+    });
+  }
 
   void check_settings() const {
     const std::optional<OptimizerRecord>& saved = reader_.manifest().optimizer;
@@ -112,25 +133,27 @@ class Loader {
   }
 
   void plan_tensor(Id id, const TensorRecord& saved) {
-    const ShardView shard = optimizer_.partition().shard(id);
-    const auto plan = [&](Field field, const Sink& sink) {
-      for (const Piece& piece :
-           reader_.pieces(saved, field, shard.elements.begin, shard.elements.size())) {
-        moves_.push_back({piece, sink});
+    const auto plan = [&](Field field, const Target& target, std::size_t count) {
+      for (const Piece& piece : reader_.pieces(saved, field, target.first, count)) {
+        moves_.push_back({piece, target});
       }
     };
+    const ShardView shard = optimizer_.partition().shard(id);
     const ElementType type = element_type(optimizer_.model().tensor(id).type);
-    const Field weights = best_field(saved, type);
-    if (weights == Field::weights && saved.has_master() &&
-        optimizer_.state().has(id, StateKind::master)) {
-      plan(Field::weights, into_memory(shard.data, shard.elements.begin, type, type));
-      plan(Field::master, into_state(id, Field::master));
-    } else {
-      plan(weights, into_weights_and_master(id, saved.element_of(weights), type));
-    }
-    if (request_.weights_only) return;
-    for (const Field field : reader_.manifest().fields_of(saved)) {
-      if (field == Field::moment1 || field == Field::moment2) plan(field, into_state(id, field));
+    plan(best_field(saved, type), {shard.data, shard.elements.begin, type}, shard.elements.size());
+
+    const State& state = optimizer_.state();
+    const ElementType fp32 = element_type(DType::float32);
+    for (const Field field : {Field::master, Field::moment1, Field::moment2}) {
+      const bool master = field == Field::master;
+      if (!state.has(id, state_kind(field)) || (request_.weights_only && !master)) continue;
+      const auto plan_run = [&](float* run, std::size_t first, std::size_t count) {
+        // fp32 weights may be their own master weights.
+        if (static_cast<void*>(run) == shard.data + first * type.bytes) return;
+        plan(master ? best_field(saved, fp32) : field, {run, shard.elements.begin + first, fp32},
+             count);
+      };
+      state.for_runs(id, state_kind(field), shard.elements, plan_run);
     }
   }
 
@@ -140,47 +163,22 @@ class Loader {
       const BufferRecord* saved = match_.buffers[i];
       if (saved == nullptr) continue;
       const CallerBuffer& buffer = request_.extras->buffers[i];
-      moves_.push_back({reader_.piece(*saved, rank),
-                        into_memory(buffer.data, 0, saved->type.element, buffer.type.element)});
+      moves_.push_back({reader_.piece(*saved, rank), {buffer.data, 0, buffer.type.element}});
     }
     extra_ = reader_.read_extra(rank);
-  }
-
-  // `data` holds the elements from `first` on.
-  Sink into_memory(std::byte* data, std::size_t first, ElementType from, ElementType to) {
-    return [=, this](std::size_t begin, std::size_t count, const void* values) {
-      transfer(comm_, converter_.convert(values, from, to, count), DType::uint8,
-               data + (begin - first) * to.bytes, DType::uint8, count * to.bytes, stream_);
-    };
-  }
-
-  Sink into_state(Id id, Field field) {
-    return [=, this](std::size_t begin, std::size_t count, const void* values) {
-      optimizer_.state().write(id, state_kind(field), {begin, begin + count},
-                               static_cast<const float*>(values), stream_);
-    };
-  }
-
-  Sink into_weights_and_master(Id id, ElementType from, ElementType to) {
-    // The partition does the rounding to 16 bits, after it has given the master weights fp32.
-    if (from != to && is_16_bit(to.dtype.value())) to = element_type(DType::float32);
-    return [=, this](std::size_t begin, std::size_t count, const void* values) {
-      optimizer_.partition().write(id, {begin, begin + count},
-                                   converter_.convert(values, from, to, count), to.dtype.value(),
-                                   stream_);
-    };
   }
 
   Optimizer& optimizer_;
   Communicator& comm_;
   const Request& request_;
   Stream& stream_;
+  // Where the device's copies are the CPU's own work, any thread can make them.
+  const bool cpu_copies_ = comm_.device().default_stream().runs_inline();
   Vigil vigil_{comm_};
   Reader reader_;
   Match match_;
   std::vector<Move> moves_;
   std::string extra_;
-  Converter converter_;
 };
 
 }  // namespace

@@ -67,13 +67,6 @@ void State::read(Id tensor, StateKind kind, Range elements, float* values, Strea
   });
 }
 
-void State::write(Id tensor, StateKind kind, Range elements, const float* values, Stream& stream) {
-  for_runs(tensor, kind, elements, [&](float* state, std::size_t first, std::size_t count) {
-    transfer(partition_.comm(), values + first, DType::float32, state, DType::float32, count,
-             stream);
-  });
-}
-
 void State::written(Id tensor, Range elements, const void* values, DType type, Stream& stream) {
   const PerTier<Stretch>& part = parts_[partition_.model().tensors()[tensor].part];
   if (!part.device.own_master && !part.host.own_master) return;

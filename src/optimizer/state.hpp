@@ -28,10 +28,12 @@ class State final : public ShardFollower {
   [[nodiscard]] Slice slice(Id tensor, Range range) const;
 
   [[nodiscard]] bool has(Id tensor, StateKind kind) const;
-  // Copy `elements` of a tensor, all owned by this rank, from and to host memory. Local; they
-  // block. Writing master weights leaves the parameters alone, so the caller keeps the two in step.
+  // Copies `elements` of a tensor, all owned by this rank, to host memory. Local; blocks.
   void read(Id tensor, StateKind kind, Range elements, float* values, Stream& stream) const;
-  void write(Id tensor, StateKind kind, Range elements, const float* values, Stream& stream);
+
+  // Calls visit(state, first, count) for each tier's run, with `first` counted from elements.begin.
+  void for_runs(Id tensor, StateKind kind, Range elements,
+                const std::function<void(float*, std::size_t, std::size_t)>& visit) const;
 
   void written(Id tensor, Range elements, const void* values, DType type, Stream& stream) override;
   void edited(Id part, Stream& stream) override;
@@ -41,10 +43,6 @@ class State final : public ShardFollower {
   }
 
  private:
-  // Calls visit(state, first, count) for each tier's run, with `first` counted from elements.begin.
-  void for_runs(Id tensor, StateKind kind, Range elements,
-                const std::function<void(float*, std::size_t, std::size_t)>& visit) const;
-
   Partition& partition_;
   Algorithm algorithm_;
   PerTier<Buffer> storage_;

@@ -6,8 +6,9 @@ set(fixture ${CMAKE_CURRENT_SOURCE_DIR}/fixtures/version1)
 target_compile_definitions(checkpoint_test PRIVATE VERSION1_FIXTURE="${fixture}")
 
 include(${PROJECT_SOURCE_DIR}/cmake/Fuzz.cmake)
-set(readers base/error checkpoint/checksum checkpoint/element checkpoint/file checkpoint/json
-            checkpoint/manifest checkpoint/rank_file checkpoint/safetensors)
+set(readers base/error checkpoint/checksum checkpoint/checksum_avx2 checkpoint/element
+            checkpoint/file checkpoint/json checkpoint/manifest checkpoint/rank_file
+            checkpoint/safetensors)
 list(TRANSFORM readers REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/src/\\1.cpp")
 foreach(input manifest rank_file)
   sw_add_fuzzer(${input}_fuzzer SOURCES ${input}_fuzzer.cpp ${readers} SEEDS ${fixture} RUNS 1000)

@@ -90,6 +90,25 @@ TEST(Checkpoint, WeightsAloneReachMasterWeightsAndModelsThatOnlyRun) {
   });
 }
 
+TEST(Checkpoint, ALoadReachesUnitsThatAreGatheredOrKeptForBackward) {
+  const TemporaryFolder folder;
+  const std::string saved = train_and_save(1, {}, folder.path());
+  run_ranks(2, [&](const Rank& rank) {
+    Trainee job(rank, {}, 2);
+    ok(sw_optimizer_begin_pass(job.optimizer(), SW_PASS_FORWARD, SW_SYNC_DEFAULT, nullptr));
+    ok(sw_optimizer_enter(job.optimizer(), 2, nullptr));
+    ok(sw_optimizer_leave(job.optimizer(), 2, nullptr));
+    ok(sw_optimizer_end_pass(job.optimizer(), nullptr));
+    sw_partition* partition = nullptr;
+    ok(sw_optimizer_partition(job.optimizer(), &partition));
+    const int32_t held = 0;
+    ok(sw_partition_gather(partition, &held, 1, nullptr));
+    ASSERT_OK(job.load(folder.path()));
+    EXPECT_EQ(job.snapshot(), saved);
+    ok(sw_partition_release(partition, &held, 1, nullptr));
+  });
+}
+
 TEST(Checkpoint, MasterWeightsCarryOverBetweenTypes) {
   const TemporaryFolder folder;
   run_ranks(2, [&](const Rank& rank) {

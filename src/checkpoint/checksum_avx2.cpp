@@ -1,0 +1,10 @@
+// xxHash picks its vector code as it is compiled. On x86-64 this file is compiled for AVX2, where
+// it is more than twice as fast, so it must define nothing that another file might share.
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "checkpoint/checksum.hpp"
+
+std::uint64_t sw::checkpoint::xxh3_avx2(const void* data, std::size_t bytes) {
+  return XXH3_64bits(data, bytes);
+}
