@@ -139,6 +139,7 @@ AS_PEOPLE_SAVE_IT = {
     "UTF-16 with no mark": TEXT.encode("utf-16-be"),
     "old Mac line ends and comments": TEXT.replace("\n", " // note\r"),
     "a legacy code page": f"# caf\xe9\n{TEXT} /* fin */".encode("cp1252"),
+    "a code fence": f"```json\n{TEXT}\n```\n",
     "no-break spaces": TEXT.replace(" ", "\u00a0"),
     "trailing commas": re.sub(r"([^,{\[])\n", r"\1,\n", TEXT),
     "exponents": TEXT.replace("500000000", "5e8").replace("0.002", "2E-3").replace("32", "32.0"),

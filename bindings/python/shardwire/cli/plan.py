@@ -169,7 +169,9 @@ def _settings(plan: dict[str, Any]) -> str:
     # Rounded up, so that the printed ratio fits too.
     ratio = -(-round(plan["offload_ratio"] * 1e9) // 10**6) / 1000
     offload = f"offload ratio {ratio:g}" if ratio else "no optimizer offload"
-    return f"stage {plan['stage']}, {offload}" + ", parameter offload" * plan["offload_params"]
+    return f"stage {plan['stage']}, {offload}" + ", parameter offload" * bool(
+        plan["offload_params"]
+    )
 
 
 def _as_text(report: dict[str, Any]) -> str:

@@ -18,6 +18,7 @@ MAX_DEPTH = 32
 # Hjson reads an unquoted word, such as Python's True, to the end of its line.
 _SWALLOWED_KEY = re.compile(r"""^[^{\[]*,\s*["']?\w+["']?\s*:""")
 _LINE_END = re.compile(r"\s*,?\s*((#|//|/\*).*)?$")
+_CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _MAX_WORD = 256
 _CURLY_QUOTES = "\u201c\u201d\u201e\u2018\u2019"
 _TOO_DEEP = f"it nests deeper than the limit of {MAX_DEPTH} levels"
@@ -70,7 +71,8 @@ def _read(path: str | os.PathLike[str]) -> str:
         raise ConfigError(f"byte {error.start} is not valid {encoding}: {error.reason}") from None
     if "\0" in text:
         raise ConfigError("it is not a text file")
-    return re.sub("\r\n?", "\n", text).replace("\u00a0", " ")
+    # What pasting from a web page or a chat brings along.
+    return _CODE_FENCE.sub("", re.sub("\r\n?", "\n", text)).replace("\u00a0", " ")
 
 
 def _parse(text: str) -> Any:

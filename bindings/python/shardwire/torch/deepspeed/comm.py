@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from ...comm import Communicator
 from .accelerator import get_accelerator
+
+dist: Any = torch.distributed  # Its stores are absent from some builds, and from its stubs.
 
 _TORCHRUN_VARIABLES = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 _ADDRESS_BYTES = 512
@@ -53,7 +54,7 @@ def init_distributed(
 
     Under mpirun and srun rank 0 picks a free port, so `distributed_port` is not needed.
     """
-    if dist_init_required is False or dist.is_initialized():
+    if dist_init_required is False or not dist.is_available() or dist.is_initialized():
         return
     where: dict[str, Any] = {"init_method": init_method, "rank": rank, "world_size": world_size}
     if init_method is None and rank < 0 and not os.environ.keys() >= _TORCHRUN_VARIABLES:
@@ -70,7 +71,7 @@ def _meet_without_torchrun(timeout: datetime.timedelta | None) -> dict[str, Any]
         return {"store": store, "rank": comm.rank, "world_size": comm.world_size}
 
 
-def _share_store(comm: Communicator) -> dist.Store:
+def _share_store(comm: Communicator) -> Any:
     message = bytes(_ADDRESS_BYTES)
     if comm.rank == 0:
         host = "127.0.0.1" if comm.local_size == comm.world_size else socket.gethostname()
