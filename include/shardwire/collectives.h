@@ -45,7 +45,7 @@ SW_API sw_status sw_broadcast(const void* send, void* recv, int64_t count, sw_dt
 SW_API sw_status sw_barrier(sw_comm* comm, sw_stream* stream);
 
 /** Stands in for a collective that the caller's own checks have refused, as a binding's do. Ranks
- *  that made the call get an error with `reason`. Does not block. */
+ *  that made the call get an error, with `reason` until this rank goes on. Does not block. */
 SW_API sw_status sw_refuse(const char* reason, sw_comm* comm);
 
 /** Several collectives that run as one call. None may write what another one reads or writes. */

@@ -119,10 +119,13 @@ def test_wrong_sizes_and_settings_are_refused_by_name():
 
 @host_only
 def test_a_call_that_one_rank_refuses_fails_on_its_peer_with_the_reason():
+    both_failed = multiprocessing.Barrier(2)
+
     def body(comm):
         x = np.zeros(8, np.float32)
         with pytest.raises(sw.Error, match="not contiguous") as caught:
             comm.all_reduce(x[:4] if comm.rank == 0 else x[::2])
+        both_failed.wait(60)
         with pytest.raises(sw.Error):
             comm.all_reduce(x[:4])
         return pickle.loads(pickle.dumps(caught.value)).status

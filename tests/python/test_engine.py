@@ -223,6 +223,7 @@ def test_a_script_gets_its_arguments_data_and_helpers_under_another_launcher(tmp
             del os.environ[name]
         os.environ.update(PMI_RANK=str(rank), PMI_SIZE="2", MPI_LOCALRANKID=str(rank))
         parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
+        parser.add_argument("--local_rank", type=int, default=-1)
         args = parser.parse_args(["--deepspeed", "--deepspeed_config", str(config)])
         with deepspeed.zero.Init(config_dict_or_path=config):
             model = make_model()
@@ -245,6 +246,7 @@ def test_a_script_gets_its_arguments_data_and_helpers_under_another_launcher(tmp
         engine.step()
         assert scheduler.get_last_lr() == [optimizer.param_groups[0]["lr"]] == [0.25]
         assert torch.distributed.get_rank() == int(os.environ["LOCAL_RANK"]) == rank
+        assert args.local_rank == rank
         batches = deepspeed.utils.RepeatingLoader(loader)
         first = [next(batches) for _ in range(len(loader))]
         assert next(batches) == first[0] and len(first) == 2

@@ -1,6 +1,8 @@
 """Partitions, reducers and optimizers, driven from NumPy."""
 
 import gc
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -173,6 +175,13 @@ def test_an_array_that_does_not_fit_its_tensor_is_refused_by_name():
         ):
             with pytest.raises(sw.ArgumentError, match=message):
                 call()
+
+
+def test_the_manuals_examples_run(capsys):
+    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
+        exec(example, {})
+    assert "StepResult(grad_norm=8.0, skipped=False)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("elements", [(1 << 31) + 8, (1 << 32) + 8])

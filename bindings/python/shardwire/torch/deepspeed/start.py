@@ -70,6 +70,8 @@ def initialize(
     _, optimizer = shard(model, optimizer, comm=comm, **(options | shard_options))
 
     engine = DeepSpeedEngine(model, optimizer, scheduler, settings, batch, collate_fn)
+    if hasattr(args, "local_rank") and args.local_rank != engine.local_rank:
+        args.local_rank = engine.local_rank  # torchrun doesn't pass --local_rank.
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, optimizer, engine.training_dataloader, scheduler
