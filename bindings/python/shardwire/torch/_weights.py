@@ -102,7 +102,7 @@ def _match(
         message = f"{source.label} has tensors that the model lacks: {listing(unused)}"
         if refuse_unused and isinstance(source, DictSource):
             raise ValueError(message)
-        warnings.warn(message, stacklevel=7)
+        warnings.warn(message, stacklevel=6)
     return keys
 
 
