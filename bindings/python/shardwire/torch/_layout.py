@@ -107,7 +107,7 @@ def _named_units(model: nn.Module, units: Any) -> Iterator[nn.Module]:
     names = {module: name for name, module in model.named_modules()}
     for choice in units:
         if isinstance(choice, type):
-            matches: list[nn.Module] = [module for module in names if isinstance(module, choice)]
+            matches = [module for module in names if issubclass(type(module), choice)]
             if not matches:
                 raise ValueError(f"units names the class {choice.__name__}, but the model has none")
         elif not isinstance(choice, nn.Module):
