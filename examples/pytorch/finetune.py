@@ -51,7 +51,8 @@ def main() -> None:
     with sw.Communicator.from_env(device=arguments.device) as comm:
         # On the meta device the model takes no memory; each rank then receives only its shard.
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+            config = AutoConfig.from_pretrained(folder)
+            model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
         model, optimizer = swt.shard(
             model,
             torch.optim.AdamW(model.parameters(), lr=arguments.lr),
