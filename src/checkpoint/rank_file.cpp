@@ -77,15 +77,14 @@ FileRecord write_rank_file(const std::string& folder, const std::string& name,
 }
 
 RankFile::RankFile(const std::string& folder, const FileRecord& record, std::size_t chunk_bytes)
-    : path_(join(folder, record.name)), chunk_bytes_(chunk_bytes) {
+    : path_(join(folder, record.name)), file_(File::open(path_)), chunk_bytes_(chunk_bytes) {
   const std::string source = cat("\"", path_, "\"");
-  const File file = File::open(path_);
-  const std::size_t size = file.size();
+  const std::size_t size = file_.size();
   if (size != record.bytes) {
     refuse(source, size < record.bytes ? " is truncated" : " is damaged", ": it has ", size,
            " bytes, but ", record.bytes, " were saved");
   }
-  const std::string encoded = Header::read(file);
+  const std::string encoded = Header::read(file_);
   if (checksum(encoded) != record.header_checksum) {
     refuse(source, " is damaged: its header fails its checksum");
   }
@@ -116,7 +115,8 @@ const Entry& RankFile::expect(const std::string& key, const ArrayType& type) con
 
 void RankFile::read(const Entry& entry, std::size_t begin, std::size_t count,
                     const Sink& sink) const {
-  const File file = File::open(path_);
+  const File reopened = file_.descriptor() < 0 ? File::open(path_) : File();
+  const File& file = file_.descriptor() < 0 ? reopened : file_;
   const std::string& checksums = header_.metadata.at(entry.key);
   const std::size_t total = entry.type.count();
   const std::size_t width = entry.type.element.bytes;

@@ -43,13 +43,15 @@ class RankFile {
   // Refuses a file that lacks the entry, or has it with another type.
   [[nodiscard]] const Entry& expect(const std::string& key, const ArrayType& type) const;
 
-  // Passes the elements [begin, begin + count) of `entry` to `sink`, a chunk at a time. The file is
-  // open only meanwhile, as a checkpoint may have more files than a process may have open. Any
-  // thread.
+  // Passes the elements [begin, begin + count) of `entry` to `sink`, a chunk at a time. Any thread.
   void read(const Entry& entry, std::size_t begin, std::size_t count, const Sink& sink) const;
+
+  // Gives up the descriptor, and with it the kernel's readahead. Each later read opens the file.
+  void close() { file_ = File(); }
 
  private:
   std::string path_;
+  File file_;
   std::size_t chunk_bytes_;
   std::size_t data_offset_ = 0;
   Header header_;

@@ -23,6 +23,9 @@ const RankFile& Reader::file(std::size_t rank) {
   std::unique_ptr<RankFile>& file = files_.at(rank);
   if (!file) {
     file = std::make_unique<RankFile>(folder_, manifest_.files[rank], manifest_.chunk_bytes);
+    // A checkpoint may have more files than a process may have open.
+    constexpr std::size_t kMaxOpenFiles = 64;
+    if (++files_opened_ > kMaxOpenFiles) file->close();
   }
   return *file;
 }

@@ -46,6 +46,7 @@ class Reader {
   Manifest manifest_;
   std::string identity_;
   std::vector<std::unique_ptr<RankFile>> files_;
+  std::size_t files_opened_ = 0;
 };
 
 // The most exact stored values of a tensor that is wanted as `type`.

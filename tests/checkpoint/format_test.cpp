@@ -5,7 +5,7 @@
 #include <array>
 
 #include "checkpoint/manifest.hpp"
-#include "checkpoint/safetensors.hpp"
+#include "checkpoint/rank_file.hpp"
 #include "checkpoint/trainee.hpp"
 
 namespace sw::test::checkpoints {
@@ -61,6 +61,19 @@ TEST(CheckpointFormat, Version1Loads) {
     EXPECT_EQ(mask, (std::vector<uint8_t>{1, 0, 1}));
     EXPECT_CONTAINS(extras.data(), rank.rank == 1 ? R"(["rank", 1])" : R"(["rank", 0])");
   });
+}
+
+TEST(CheckpointFormat, AFileThatWasClosedIsStillRead) {
+  const auto manifest = checkpoint::Manifest::decode(read_file(kFixture + "/manifest.json"), "");
+  checkpoint::RankFile file(kFixture, manifest.files[1], manifest.chunk_bytes);
+  const int open_files = descriptor_count();
+  file.close();
+  std::string bytes;
+  file.read(*file.find("master/embed"), 1, 34, [&](size_t, size_t count, const void* values) {
+    bytes.append(static_cast<const char*>(values), count * sizeof(float));
+  });
+  EXPECT_EQ(bytes, bytes_of(ramp(1 + 36.0F / 1024, 1.0F / 1024, 34)));
+  EXPECT_EQ(descriptor_count(), open_files - 1);
 }
 
 // A copy of the fixture to damage.
