@@ -95,7 +95,8 @@ std::vector<Interface> list_interfaces() {
   for (const ifaddrs* entry = found; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_RUNNING) == 0) continue;
     if (entry->ifa_addr->sa_family != AF_INET && entry->ifa_addr->sa_family != AF_INET6) continue;
-    const std::string name = entry->ifa_name;
+    const std::string label = entry->ifa_name;  // Such as "eth0:1", for a second address.
+    const std::string name = label.substr(0, label.find(':'));
     const std::string address = Address(*entry->ifa_addr).host();
     if (address.find('%') != std::string::npos) continue;  // Link-local: of no use to a peer.
     table.push_back({.name = name,

@@ -1,5 +1,7 @@
 #include "comm/ucx/exchange.hpp"
 
+#include <unistd.h>
+
 #include <array>
 #include <utility>
 
@@ -17,11 +19,17 @@ constexpr std::chrono::milliseconds kNap{2};
 
 }  // namespace
 
-Exchange::Exchange(Worker& worker, net::Liveness& liveness, Health& health, const Call& call)
+double spin_seconds_for(const Roster& roster) {
+  return roster.local_size() <= sysconf(_SC_NPROCESSORS_ONLN) ? kSpinSeconds : 0;
+}
+
+Exchange::Exchange(Worker& worker, net::Liveness& liveness, Health& health, const Call& call,
+                   double spin_seconds)
     : worker_(worker),
       liveness_(liveness),
       health_(health),
       call_(call),
+      spin_seconds_(spin_seconds),
       arrival_(health.patience().timeout) {
   health_.check();
   // No rank ends a call before all have begun it, so this death leaves no doubt.
@@ -34,7 +42,7 @@ Exchange::Exchange(Worker& worker, net::Liveness& liveness, Health& health, cons
 // Only a finished transfer ends a stall: connections that break are events too. The spin does not
 // yield, which on a busy machine would give away a whole time slice.
 void Exchange::wait(Ticket ticket) {
-  Deadline spin(kSpinSeconds);
+  Deadline spin(spin_seconds_);
   Deadline stall(0);
   for (Ticket finished = worker_.finished(); finished < ticket;) {
     health_.check();
@@ -42,7 +50,7 @@ void Exchange::wait(Ticket ticket) {
     const Ticket before = std::exchange(finished, worker_.finished());
     if (finished > before) stall = Deadline(0);
     if (moved) {
-      spin = Deadline(kSpinSeconds);
+      spin = Deadline(spin_seconds_);
     } else if (finished < ticket && spin.expired()) {
       explain_stall(stall.elapsed());
       worker_.sleep();

@@ -6,10 +6,14 @@
 
 namespace sw::ucx {
 
+// How long a wait polls before it sleeps: not at all where ranks share processors.
+double spin_seconds_for(const Roster& roster);
+
 // The transfers of one call. Its waits turn whatever stops them into an error that names the cause.
 class Exchange {
  public:
-  Exchange(Worker& worker, net::Liveness& liveness, Health& health, const Call& call);
+  Exchange(Worker& worker, net::Liveness& liveness, Health& health, const Call& call,
+           double spin_seconds);
 
   [[nodiscard]] int rank() const { return health_.roster().rank; }
   [[nodiscard]] int size() const { return health_.roster().size(); }
@@ -31,6 +35,7 @@ class Exchange {
   net::Liveness& liveness_;
   Health& health_;
   const Call& call_;
+  double spin_seconds_;
   Deadline arrival_;
   bool arrived_ = false;
 };

@@ -10,15 +10,14 @@ namespace {
 // Chunks that are on their way from each peer at once.
 constexpr std::size_t kDepth = 2;
 // A chunk is still in the cache when it is summed. With many ranks it shrinks to fit the budget,
-// but never to a size that UCX would send without waiting for the receiver.
+// but never below the size at which sends are paced.
 constexpr std::size_t kMaxChunkBytes = std::size_t{512} << 10;
-constexpr std::size_t kMinChunkBytes = std::size_t{32} << 10;
 constexpr std::size_t kScratchBudget = std::size_t{16} << 20;
 constexpr std::size_t kPageBytes = 4096;
 
 std::size_t chunk_bytes_for(int size) {
   const std::size_t share = kScratchBudget / (kDepth * std::max(size - 1, 1));
-  return std::clamp(share / kPageBytes * kPageBytes, kMinChunkBytes, kMaxChunkBytes);
+  return std::clamp(share / kPageBytes * kPageBytes, kPacedBytes, kMaxChunkBytes);
 }
 
 // Bytes of a buffer.

@@ -106,7 +106,7 @@ class UcxTransport final : public HostTransport {
   void run(const Call& call) override {
     const auto lock = worker_->lock();
     try {
-      Exchange exchange(*worker_, *liveness_, health_, call);
+      Exchange exchange(*worker_, *liveness_, health_, call, spin_seconds_);
       if (!agreement_.run(exchange, device_.workers())) {
         for (const Collective& collective : call.group) {
           pipeline_.run(exchange, device_.workers(), collective);
@@ -141,6 +141,7 @@ class UcxTransport final : public HostTransport {
  private:
   Health& health_;
   Device& device_;
+  const double spin_seconds_ = spin_seconds_for(health_.roster());
   Agreement agreement_;
   Pipeline pipeline_;
   std::optional<Worker> worker_;

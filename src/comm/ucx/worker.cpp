@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <fstream>
 
 #include "base/log.hpp"
 #include "base/settings.hpp"
@@ -14,6 +15,7 @@ namespace sw::ucx {
 namespace {
 
 constexpr ucp_tag_t kWholeTag = ~ucp_tag_t{0};
+constexpr std::size_t kSocketBufferBytes = std::size_t{4} << 20;
 constexpr double kCloseSeconds = 0.25;
 constexpr std::chrono::milliseconds kTenderRest{10};
 constexpr std::chrono::milliseconds kTenderSleep{1000};
@@ -38,6 +40,14 @@ std::string devices_beside(const std::string& interface) {
   return devices;
 }
 
+bool socket_buffers_may_reach(std::size_t bytes) {
+  return std::ranges::all_of(std::array{"rmem_max", "wmem_max"}, [bytes](const char* name) {
+    std::size_t limit = 0;
+    std::ifstream(cat("/proc/sys/net/core/", name)) >> limit;
+    return limit >= bytes;
+  });
+}
+
 ucp_context_h make_context(const std::string& interface) {
   const Library& api = library();
   ucp_config_t* read = nullptr;
@@ -47,12 +57,13 @@ ucp_context_h make_context(const std::string& interface) {
     if (!environment(cat("UCX_", name).c_str()).empty()) return;
     check(api.ucp_config_modify(config.get(), name, value.c_str()), "take a setting");
   };
-  prefer("NET_DEVICES", devices_beside(interface));
+  const std::string devices = devices_beside(interface);
+  prefer("NET_DEVICES", devices);
   // Its shared memory can't report a peer's failure, and only host memory comes here.
   prefer("TLS", "^sm,self,cuda,rocm");
   prefer("KEEPALIVE_INTERVAL", "inf");
-  // A larger message waits for its receiver, so a fast sender can't fill a slow one's memory.
-  prefer("RNDV_THRESH", "32k");
+  // A rendezvous saves RDMA a copy. Over TCP it saves none, and costs a round trip.
+  if (devices == interface) prefer("RNDV_THRESH", "inf");
 
   // Releases differ in whether a transport's setting takes its prefix, and in which ones they have.
   const auto prefer_for_tcp = [&](const char* name, const char* value) {
@@ -63,6 +74,12 @@ ucp_context_h make_context(const std::string& interface) {
   // Half of a large chunk and its header in each system call. The default of 8 KiB is for latency.
   prefer_for_tcp("TX_SEG_SIZE", "260k");
   prefer_for_tcp("RX_SEG_SIZE", "260k");
+  // The kernel's own tuning starts too small for a chunk. Where it would cap a fixed size below
+  // what that tuning reaches, the tuning is the better choice.
+  if (socket_buffers_may_reach(kSocketBufferBytes)) {
+    prefer_for_tcp("SNDBUF", std::to_string(kSocketBufferBytes).c_str());
+    prefer_for_tcp("RCVBUF", std::to_string(kSocketBufferBytes).c_str());
+  }
   // A blocking connect to a machine that has gone would outlast every deadline.
   prefer_for_tcp("CONN_NB", "y");
   prefer_for_tcp("BRIDGE_ENABLE", "y");
@@ -139,11 +156,11 @@ void Worker::send(int peer, Lane lane, const void* data, std::size_t bytes) {
   if (bytes == 0) return;
   ucp_ep_h endpoint = endpoint_of(peers_[peer]);
   const ucp_request_param_t params{};
+  const auto start = bytes < kPacedBytes ? api_.ucp_tag_send_nbx : api_.ucp_tag_send_sync_nbx;
   Transfer& transfer = pending_.emplace_back(Transfer{nullptr, peer, false});
-  transfer.request =
-      peers_[peer].status != UCS_OK
-          ? UCS_STATUS_PTR(peers_[peer].status)  // NOLINT(performance-no-int-to-ptr)
-          : api_.ucp_tag_send_nbx(endpoint, data, bytes, tag_of(rank_, lane), &params);
+  transfer.request = peers_[peer].status != UCS_OK
+                         ? UCS_STATUS_PTR(peers_[peer].status)  // NOLINT(performance-no-int-to-ptr)
+                         : start(endpoint, data, bytes, tag_of(rank_, lane), &params);
 }
 
 void Worker::receive(int peer, Lane lane, void* data, std::size_t bytes) {

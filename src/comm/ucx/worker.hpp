@@ -18,6 +18,10 @@ namespace sw::ucx {
 // Messages from one rank on one lane arrive in the order in which they were sent.
 enum class Lane : std::uint8_t { agreement, scatter, gather };
 
+// A send of this size or more ends only once its receiver has asked for it, so that a fast sender
+// can't fill a slow one's memory.
+inline constexpr std::size_t kPacedBytes = std::size_t{32} << 10;
+
 // Stands for every transfer that was started before it was taken.
 using Ticket = std::uint64_t;
 
