@@ -1,4 +1,5 @@
 // Partitioned buffers and the prefetcher, with no optimizer.
+#include <atomic>
 #include <map>
 
 #include "conformance/trainer.hpp"
@@ -130,7 +131,8 @@ TEST(Partition, TheCallersMemoryIsAcquiredAndReleasedInPairs) {
     std::map<int32_t, void*> lent;
     bool empty = false;
   };
-  run_ranks(2, [](const Rank& rank) {
+  const Shared<std::atomic<int>> gathered;
+  run_ranks(2, [&](const Rank& rank) {
     Lender lender{{rank.comm, Floats(512)}, {}};
     sw_partition_config config = released();
     config.memory = {[](void* user, int32_t buffer, int64_t bytes) -> void* {
@@ -150,7 +152,9 @@ TEST(Partition, TheCallersMemoryIsAcquiredAndReleasedInPairs) {
 
     const std::vector<int32_t> units{0, 1};
     ok(sw_partition_gather(partition.get(), units.data(), 1, nullptr));
-    ok(sw_barrier(rank.comm, nullptr));
+    // Not a barrier: on CUDA, one that has ended may still report a peer's next failure.
+    ++*gathered;
+    ASSERT_TRUE(eventually([&] { return *gathered == rank.size; }));
     lender.empty = true;
     EXPECT_NE(sw_partition_gather(partition.get(), units.data(), 2, nullptr), SW_OK);
     EXPECT_CONTAINS(sw_last_error(), "the acquire callback gave no memory");

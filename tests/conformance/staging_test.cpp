@@ -69,8 +69,8 @@ TEST(PinnedPool, ReusesCloseFitsAndStaysBoundedWhenSizesNeverRepeat) {
     EXPECT_EQ(pool.acquire(0), nullptr);
     for (const int64_t bytes : {kMiB, kMiB, kMiB - kMiB / 10, kMiB / 2}) {
       pool.release(pool.acquire(bytes));
-      ok(sw_barrier(self.comm,
-                    nullptr));  // On a GPU, the block is idle once the stream gets there.
+      // On a GPU, the block is idle once the stream gets there.
+      ok(sw_barrier(self.comm, nullptr));
     }
     EXPECT_EQ(pool["allocations"], 2);
     EXPECT_EQ(pool["reuses"], 2);

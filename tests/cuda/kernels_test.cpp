@@ -177,6 +177,22 @@ TEST(CudaKernels, NormsOnTwoStreamsDoNotShareTheirPartialSums) {
   });
 }
 
+UpdateCoefficients coefficients_of(std::size_t i, bool adam) {
+  return {.rule = adam ? UpdateRule::adam : UpdateRule::sgd,
+          .gradient_scale = 0.7F,
+          .coupled_decay = i % 4 == 0 ? 0.1F : 0,
+          .step_size = 1e-3F * static_cast<float>(i + 1),
+          .decay_factor = 0.99F,
+          .one_minus_beta1 = 0.1F,
+          .beta2 = 0.999F,
+          .one_minus_beta2 = 0.001F,
+          .inverse_sqrt_bias2 = 3.3F,
+          .eps = 1e-8F,
+          .momentum = 0.9F,
+          .one_minus_dampening = 0.8F,
+          .nesterov = i % 2 == 0};
+}
+
 TEST(CudaKernels, OneUpdateOverManySegmentsMatchesTheCpu) {
   on_gpu([](Bench& bench) {
     constexpr std::size_t kElements = 80000;
@@ -198,19 +214,7 @@ TEST(CudaKernels, OneUpdateOverManySegmentsMatchesTheCpu) {
              .rounded = i % 3 != 0 ? rounded.at(on_device, at + (i % 7 == 6 ? 1 : 0)) : nullptr,
              .rounded_type = i % 2 == 0 ? DType::float16 : DType::bfloat16,
              .count = i < 6 ? 8195 + i : i % 37,
-             .coefficients = {.rule = adam ? UpdateRule::adam : UpdateRule::sgd,
-                              .gradient_scale = 0.7F,
-                              .coupled_decay = i % 4 == 0 ? 0.1F : 0,
-                              .step_size = 1e-3F * static_cast<float>(i + 1),
-                              .decay_factor = 0.99F,
-                              .one_minus_beta1 = 0.1F,
-                              .beta2 = 0.999F,
-                              .one_minus_beta2 = 0.001F,
-                              .inverse_sqrt_bias2 = 3.3F,
-                              .eps = 1e-8F,
-                              .momentum = 0.9F,
-                              .one_minus_dampening = 0.8F,
-                              .nesterov = i % 2 == 0}});
+             .coefficients = coefficients_of(i, adam)});
         at = round_up(at + all.back().count + 1, i % 11 == 10 ? 1 : 8);
       }
       return all;

@@ -26,11 +26,25 @@ list(FILTER waiting INCLUDE REGEX "/src/(api/memory|comm/nccl|device/cuda|optimi
 set_property(SOURCE ${waiting} TARGET_DIRECTORY shardwire_core APPEND PROPERTY COMPILE_OPTIONS
              -g1 -fno-optimize-sibling-calls)
 
-file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
-sw_add_test(cuda_sim_test SOURCES ${tests} LIBRARIES cuda_suite $<TARGET_NAME_IF_EXISTS:conformance_suite>
-            HARDWARE simulator NAME cuda-sim LABELS cuda-sim)
+add_library(simulator_suite OBJECT engine_test.cpp fault_test.cpp simulator_test.cpp)
+target_link_libraries(simulator_suite PUBLIC test_support shardwire_cuda_headers)
+set(suites simulator_suite cuda_suite conformance_suite)
+sw_add_test(cuda_sim_test LIBRARIES ${suites} HARDWARE simulator NAME cuda-sim LABELS cuda-sim WHOLE
+            TIMEOUT 1200)
+sw_run_tests(cuda_sim_test NAME cuda-sim-large FILTER Large* LABELS cuda-sim)
 
-# Those ran with seed 0. Tests that wait for a timeout gain nothing from more.
 add_test(NAME cuda-sim/seeds COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/seeds.sh $<TARGET_FILE:cuda_sim_test>)
 add_test(NAME cuda-sim/teeth COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/teeth.py $<TARGET_FILE:cuda_sim_test>)
 set_tests_properties(cuda-sim/seeds cuda-sim/teeth PROPERTIES LABELS cuda-sim TIMEOUT 3600)
+
+# The back end's line coverage. Its counted objects go before the archive's.
+file(GLOB back_end ${PROJECT_SOURCE_DIR}/src/device/cuda/*.cpp ${PROJECT_SOURCE_DIR}/src/comm/nccl/*.cpp)
+add_library(counted_back_end OBJECT EXCLUDE_FROM_ALL ${back_end} kernels.cpp)
+set_target_properties(counted_back_end PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+target_compile_options(counted_back_end PRIVATE --coverage)
+target_link_libraries(counted_back_end PUBLIC shardwire_core simulated_gpus)
+add_executable(counted_sim_test EXCLUDE_FROM_ALL)
+target_link_libraries(counted_sim_test PRIVATE counted_back_end ${suites} --coverage)
+add_custom_target(cuda_coverage COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/line_coverage.py
+                  $<TARGET_FILE:counted_sim_test> "$<TARGET_OBJECTS:counted_back_end>"
+                  DEPENDS counted_sim_test COMMAND_EXPAND_LISTS USES_TERMINAL)

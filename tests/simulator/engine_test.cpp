@@ -22,6 +22,10 @@ struct Plan {
   bool offload_params = false;
 };
 
+constexpr std::array kPlans{Plan{3, SW_BFLOAT16}, Plan{3, SW_FLOAT32, 0.5},
+                            Plan{3, SW_BFLOAT16, 0.5, true}, Plan{2, SW_BFLOAT16, 1},
+                            Plan{1, SW_FLOAT32}};
+
 // Each gradient is the weight itself, read on the caller's stream, and SGD's rate is one half. So a
 // step halves every weight exactly, unless some work has run out of order.
 class Halving {
@@ -126,9 +130,7 @@ class Halving {
 
 TEST(CudaOrdering, TrainingOnTheCallersStreamIsExactInEveryTier) {
   run_without_leaks(2, [](const Rank& self) {
-    for (const Plan& plan :
-         {Plan{3, SW_BFLOAT16}, Plan{3, SW_FLOAT32, 0.5}, Plan{3, SW_BFLOAT16, 0.5, true},
-          Plan{2, SW_BFLOAT16, 1}, Plan{1, SW_FLOAT32}}) {
+    for (const Plan& plan : kPlans) {
       Halving job(self, plan);
       job.train(3);
       job.expect_halved();
@@ -228,6 +230,21 @@ std::vector<sim::Activity> all_of(const std::string& what) {
   std::vector<sim::Activity> found = sim::journal();
   std::erase_if(found, [&](const sim::Activity& activity) { return activity.what != what; });
   return found;
+}
+
+TEST(CudaEngine, TrainingIsExactUnderManySchedules) {
+  for (const int size : {1, 2, 3, 4}) {
+    run_without_leaks(size, [](const Rank& self) {
+      for (std::size_t i = 0; i < 2 * kPlans.size(); ++i) {
+        const std::size_t seed = 100 * self.size + i;
+        SCOPED_TRACE("seed " + std::to_string(seed));
+        sim::set_seed(seed);
+        Halving job(self, kPlans[i % kPlans.size()]);
+        job.train(2);
+        job.expect_halved();
+      }
+    });
+  }
 }
 
 TEST(CudaEngine, ASteadyStepWithoutOffloadWaitsForTheGpuOnceAndAllocatesNothing) {

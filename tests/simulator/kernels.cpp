@@ -7,7 +7,6 @@
 
 #include "simulator/simulator.hpp"
 
-// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming,bugprone-macro-parentheses)
 namespace {
 
 // The simulator runs one kernel at a time.
@@ -52,6 +51,5 @@ cudaError_t launch_simulated(const cudaLaunchConfig_t* config, void (*kernel)(Pa
 #undef __grid_constant__
 #define __grid_constant__ &
 #define cudaLaunchKernelEx launch_simulated
-// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming,bugprone-macro-parentheses)
 
-#include "kernels/cuda/kernels.cu"  // NOLINT(bugprone-suspicious-include)
+#include "kernels/cuda/kernels.cu"

@@ -212,7 +212,6 @@ void Machine::check_races(const Stream& stream, const Stream::Entry& entry) cons
 
 void Machine::require_reachable(const Access& access, int device, const char* what) const {
   if (access.begin == access.end) return;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
   const Region* region = memory.find(reinterpret_cast<const void*>(access.begin));
   const char* problem = nullptr;
   if (region == nullptr) {

@@ -20,9 +20,7 @@ constexpr std::size_t kGranule = std::size_t{2} << 20;
 constexpr std::size_t kMostBytesFilled = std::size_t{64} << 20;
 
 std::uintptr_t number(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
-void* pointer(std::uintptr_t address) {
-  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
+void* pointer(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
 
 }  // namespace
 

@@ -236,9 +236,8 @@ ncclResult_t free_handle(Machine::Lock& machine, ncclComm_t handle) {
 }  // namespace
 }  // namespace sw::sim
 
-using namespace sw::sim;  // NOLINT(google-build-using-namespace)
+using namespace sw::sim;
 
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 ncclResult_t ncclGetVersion(int* version) {
   const int chosen = Machine::Lock()->faults.nccl_version;
   *version = chosen != 0 ? chosen : NCCL_VERSION_CODE;
@@ -394,4 +393,3 @@ ncclResult_t ncclReduce(const void* send, void* recv, size_t count, ncclDataType
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
   return collective(__func__, {{Kind::reduce, count, type, op, root}, send, recv}, comm, stream);
 }
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -211,9 +211,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
 
 }  // namespace sw::sim
 
-using namespace sw::sim;  // NOLINT(google-build-using-namespace)
+using namespace sw::sim;
 
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 const char* cudaGetErrorName(cudaError_t error) { return text_of(error).name; }
 const char* cudaGetErrorString(cudaError_t error) { return text_of(error).text; }
 
@@ -440,4 +439,3 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
     return cudaSuccess;
   });
 }
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -27,7 +27,7 @@ void need(void* handle, const char* name, Function*& function) {
 void* open_file() {
   if (void* loaded = dlopen(kFile, RTLD_NOW | RTLD_NOLOAD)) return loaded;
   if (void* found = dlopen(kFile, RTLD_NOW | RTLD_LOCAL)) return found;
-  fail(SW_ERROR_UNAVAILABLE, "NCCL is not available: ", dlerror(),  // NOLINT(concurrency-mt-unsafe)
+  fail(SW_ERROR_UNAVAILABLE, "NCCL is not available: ", dlerror(),
        "; install it, or put the folder of ", kFile, " on LD_LIBRARY_PATH");
 }
 
