@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import hjson
@@ -17,6 +17,7 @@ MAX_DEPTH = 32
 
 # Hjson reads an unquoted word, such as Python's True, to the end of its line.
 _SWALLOWED_KEY = re.compile(r"""^[^{\[]*,\s*["']?\w+["']?\s*:""")
+_QUOTED = [re.compile(f"{quote}[^{quote}\\n]*{quote}") for quote in "\"'"]
 _LINE_END = re.compile(r"\s*,?\s*((#|//|/\*).*)?$")
 _CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _MAX_WORD = 256
@@ -49,7 +50,11 @@ def word(text: str) -> str:
 
 def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
     """Errors name a line or a key; the caller adds the file."""
-    tree = _plain(source if isinstance(source, Mapping) else _parse(_read(source)), "", 1)
+    if isinstance(source, Mapping):
+        return dict(_plain(source, "", 1, lambda _value: False))
+    text = _read(source)
+    quoted = {match[1:-1] for pattern in _QUOTED for match in pattern.findall(text)}
+    tree = _plain(_parse(text), "", 1, lambda value: value not in quoted)
     if not isinstance(tree, dict):
         raise ConfigError(f"it must hold a {{...}} block of settings, not {shown(tree)}")
     return tree
@@ -106,8 +111,8 @@ def _integer(text: str) -> int:
     return int(text)
 
 
-def _plain(value: Any, path: str, depth: int) -> Any:
-    if isinstance(value, str) and _SWALLOWED_KEY.match(value[:_MAX_WORD]):
+def _plain(value: Any, path: str, depth: int, unquoted: Callable[[str], bool]) -> Any:
+    if isinstance(value, str) and unquoted(value) and _SWALLOWED_KEY.match(value[:_MAX_WORD]):
         raise ConfigError(
             f"{path}: the value {shown(value)} runs on into another key; an unquoted word takes "
             "the rest of its line, so put it in quotes"
@@ -117,7 +122,7 @@ def _plain(value: Any, path: str, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise ConfigError(_TOO_DEEP)
     if not isinstance(value, Mapping | _Pairs):
-        return [_plain(item, path, depth + 1) for item in value]
+        return [_plain(item, path, depth + 1, unquoted) for item in value]
     block = {}
     for written, item in value.items() if isinstance(value, Mapping) else value:
         key = str(written).strip()
@@ -126,5 +131,5 @@ def _plain(value: Any, path: str, depth: int) -> Any:
             raise ConfigError(f"{where}: this key appears twice")
         if any(quote in key for quote in _CURLY_QUOTES):
             raise ConfigError(f"{where}: use straight quotes, not curly ones")
-        block[key] = _plain(item, where, depth + 1)
+        block[key] = _plain(item, where, depth + 1, unquoted)
     return block

@@ -94,9 +94,16 @@ class Settings:
         # Programs keep their own keys at the top level. But to pass over a near miss of a key that
         # matters would change the results.
         near = _closest(key, keys, 0.7 if isinstance(value, dict) else 0.8)
-        if near and not isinstance(keys[near], NoEffect):
+        if near and _may_be_meant(keys[near], key, value):
             raise ConfigError(message)
         self.warnings.append(message.replace("unknown key", "unknown key, which has no effect"))
+
+
+def _may_be_meant(rule: object, key: str, value: Any) -> bool:
+    """Whether a key that resembles one with this rule could be a misspelling that matters."""
+    if isinstance(rule, NoEffect) or key.startswith(("eval_", "val_", "valid_", "test_")):
+        return False
+    return isinstance(value, dict | bool) or not isinstance(rule, dict | Typed)
 
 
 def _require_block(value: Any, path: str) -> None:
