@@ -55,8 +55,12 @@ def deepspeed_python(tmp_path):
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
     (packages / "with_torch.pth").write_text("\n".join(site.getsitepackages()))
     python = tmp_path / "venv/bin/python"
-    install = [python, "-m", "pip", "install", "--no-build-isolation", "deepspeed==0.19.6"]
-    subprocess.run(install, check=True, timeout=900)
+    # Its setup sees PyTorch only without isolation, and then pip supplies none of its own needs.
+    # Left to choose, it would also want a CUDA compiler wherever there is a GPU.
+    install = [python, "-m", "pip", "install", "--no-build-isolation"]
+    for needs in (["setuptools", "wheel", "ninja", "psutil", "py-cpuinfo"], ["deepspeed==0.19.6"]):
+        environment = os.environ | {"DS_ACCELERATOR": "cpu"}
+        subprocess.run(install + needs, check=True, timeout=900, env=environment)
     return python
 
 
