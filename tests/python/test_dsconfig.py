@@ -128,6 +128,7 @@ def test_auto_asks_the_arguments_and_then_the_default():
     config = read_config(tree, args)
     assert (config.batch(2), config.dtype, config.clip_norm) == ((6, 3, 1), "bfloat16", 1)
     assert config.optimizer.params["lr"] == 0.5
+    assert read_config(tree, vars(args)).settings.values == config.settings.values
     plain = read_config(tree)
     assert (plain.batch(2), plain.dtype, plain.optimizer.params["lr"]) == ((2, 1, 1), None, 1e-3)
     assert tree["bf16"] == {"enabled": "Auto"}
@@ -224,9 +225,19 @@ def test_a_missing_feature_is_named_and_a_misspelt_key_gets_a_suggestion(path, v
         read_config(nested(path, value))
 
 
-def test_a_programs_own_top_level_key_passes_with_a_warning():
-    with pytest.warns(ConfigWarning, match="num_epochs: unknown key, which has no effect"):
-        assert read_config(CLEAN | {"num_epochs": 3}).stage == 3
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("num_epochs", 3),
+        ("checkpoint_dir", "out"),
+        ("eval_micro_batch_size_per_gpu", 8),
+        ("_comment", "Stage 3, note: it's for 8 GPUs"),
+    ],
+)
+def test_a_programs_own_top_level_key_passes_with_a_warning(read, key, value):
+    for reader in (read_config, lambda tree: read(json.dumps(tree))):
+        with pytest.warns(ConfigWarning, match=f"{key}: unknown key, which has no effect"):
+            assert reader(CLEAN | {key: value}).stage == 3
 
 
 def leaves(block, prefix=""):

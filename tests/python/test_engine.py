@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import logging
 import math
 import os
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -12,7 +14,7 @@ from torch import nn
 
 import shardwire as sw
 import shardwire.torch as deepspeed
-from ranks import DEVICE, run_ranks
+from ranks import DEVICE, host_only, run_ranks
 from shardwire.dsconfig import ConfigError, ConfigWarning
 
 MICRO = "train_micro_batch_size_per_gpu"
@@ -145,7 +147,9 @@ def test_with_unmanaged_accumulation_every_step_updates():
 )
 def test_schedules_give_deepspeeds_rates(kind, params, expected):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=4)
-    scheduler = getattr(deepspeed, kind)(optimizer, warmup_num_steps=4, **params)
+    scheduler = getattr(deepspeed.runtime.lr_schedules, kind)(
+        optimizer, warmup_num_steps=4, **params
+    )
     rates = []
     for _ in expected:
         rates.append(optimizer.param_groups[0]["lr"])
@@ -192,6 +196,8 @@ def test_a_job_resumes_from_latest_at_another_stage_with_the_same_bits(tmp_path)
 
         resumed = start(2, make_model(1), zero={"cpu_offload": True}, **keys)
         train(resumed, 0, 1)
+        with pytest.raises(sw.Error, match="between the micro-batches"):
+            resumed.save_checkpoint(tmp_path)
         path, client_state = resumed.load_checkpoint(tmp_path)
         assert (path, client_state) == (str(tmp_path / "global_step2"), {"epoch": 7, "rank": rank})
         train(resumed, 4, 4)
@@ -214,14 +220,18 @@ def test_a_job_resumes_from_latest_at_another_stage_with_the_same_bits(tmp_path)
     run_ranks(2, body)
 
 
+def launch_with_mpi(rank):
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"):
+        del os.environ[name]
+    os.environ.update(PMI_RANK=str(rank), PMI_SIZE="2", MPI_LOCALRANKID=str(rank))
+
+
 def test_a_script_gets_its_arguments_data_and_helpers_under_another_launcher(tmp_path):
     config = tmp_path / "ds.json"
     config.write_text(json.dumps({MICRO: 2, "zero_optimization": {"stage": 3}}))
 
     def body(rank):
-        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"):
-            del os.environ[name]
-        os.environ.update(PMI_RANK=str(rank), PMI_SIZE="2", MPI_LOCALRANKID=str(rank))
+        launch_with_mpi(rank)
         parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
         parser.add_argument("--local_rank", type=int, default=-1)
         args = parser.parse_args(["--deepspeed", "--deepspeed_config", str(config)])
@@ -253,6 +263,58 @@ def test_a_script_gets_its_arguments_data_and_helpers_under_another_launcher(tmp
         return [sample for batch in first for sample in batch]
 
     assert sorted(sample for part in run_ranks(2, body) for sample in part) == list(range(8))
+
+
+def test_a_schedules_open_lengths_come_from_the_arguments_and_the_data():
+    def lengths(kind="WarmupDecayLR", drop_last=False, **args):
+        params = {"warmup_num_steps": "auto"}
+        if kind != "WarmupLR":
+            params["total_num_steps"] = "auto"
+        config = {
+            MICRO: 4,
+            "gradient_accumulation_steps": 2,
+            "dataloader_drop_last": drop_last,
+            "optimizer": SGD,
+            "scheduler": {"type": kind, "params": params},
+        }
+        arguments = (argparse.Namespace(**args), make_model())
+        *_, scheduler = deepspeed.initialize(*arguments, training_data=range(81), config=config)
+        return scheduler.warmup_num_steps, getattr(scheduler, "total_num_steps", None)
+
+    def body(_rank):
+        assert lengths(max_steps=50, num_train_epochs=4, warmup_steps=7) == (7, 50)
+        assert lengths(max_steps=-1, num_train_epochs=4, warmup_steps=0.5) == (11, 22)
+        assert lengths(drop_last=True, epochs=4, warmup_steps=0, warmup_ratio=0.25) == (5, 20)
+        assert lengths("WarmupLR", max_steps=40, warmup_ratio=0.1) == (4, None)
+        assert lengths("WarmupCosineLR", max_train_steps=9, warmup_steps=0) == (2, 9)
+        assert lengths("WarmupLR") == (1000, None)
+        with pytest.raises(ConfigError, match=r"0\.1 of a run whose length is not known"):
+            lengths("WarmupLR", warmup_ratio=0.1)
+
+    run_ranks(2, body)
+
+
+def listening_addresses():
+    """Of this process's TCP sockets, in the kernel's hexadecimal."""
+    own = {path.resolve().name for path in Path("/proc/self/fd").iterdir()}
+    tables = Path("/proc/self/net").glob("tcp*")
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    return {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
+
+
+@host_only
+def test_on_one_machine_the_process_group_listens_only_on_loopback(caplog):
+    def body(rank):
+        launch_with_mpi(rank)
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        deepspeed.init_distributed()
+        assert listening_addresses() == {"0100007F"}
+        assert "GLOO_SOCKET_IFNAME" not in os.environ
+        deepspeed.comm.barrier()
+        deepspeed.log_dist("ready", ranks=[1], level=logging.WARNING)
+        return caplog.messages
+
+    assert run_ranks(2, body) == [[], ["[rank 1] ready"]]
 
 
 def test_what_is_missing_or_left_open_is_said():

@@ -8,30 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from . import document
+from . import auto, document
 from .document import ConfigError, ConfigWarning
 from .settings import Settings
-from .values import is_auto
 
 _ZERO = "zero_optimization."
 _OLD_OFFLOAD_KEYS = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_offload_param"}
 _MAX_BYTES = 1 << 56
 _MAX_STEPS = (1 << 31) - 1
-
-# Where "auto" finds a value in the caller's arguments, by the names that Transformers gives them.
-_ARGUMENT_NAMES = {
-    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
-    "gradient_accumulation_steps": "gradient_accumulation_steps",
-    "gradient_clipping": "max_grad_norm",
-    "fp16.enabled": "fp16",
-    "bf16.enabled": "bf16",
-    "optimizer.params.lr": "learning_rate",
-    "optimizer.params.eps": "adam_epsilon",
-    "optimizer.params.weight_decay": "weight_decay",
-    "scheduler.params.warmup_max_lr": "learning_rate",
-    "scheduler.params.warmup_num_steps": "warmup_steps",
-    "scheduler.params.total_num_steps": "max_steps",
-}
 
 
 class Batch(NamedTuple):
@@ -180,21 +164,6 @@ def _bytes(elements: int | None, dtype: str) -> int | None:
     return None if elements is None else min(elements * size, _MAX_BYTES)
 
 
-def _fill_auto(block: dict[str, Any], args: object, prefix: str = "") -> None:
-    for key, value in block.items():
-        path = prefix + key
-        if isinstance(value, dict):
-            _fill_auto(value, args, f"{path.replace('bfloat16', 'bf16')}.")
-        elif not is_auto(value):
-            continue
-        elif path == "optimizer.params.betas":
-            block[key] = [getattr(args, "adam_beta1", 0.9), getattr(args, "adam_beta2", 0.999)]
-        elif path in _ARGUMENT_NAMES:
-            given = getattr(args, _ARGUMENT_NAMES[path], None)
-            if given is not None and given != -1:  # Transformers leaves max_steps at -1.
-                block[key] = given
-
-
 def read_config(source: str | os.PathLike[str] | Mapping[str, Any], args: object = None) -> Config:
     """Reads a file or a dict. "auto" takes its value from `args`, or else the default."""
     if not isinstance(source, str | os.PathLike | Mapping):
@@ -202,7 +171,7 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any], args: object
     origin = "the config" if isinstance(source, Mapping) else os.fspath(source)
     try:
         tree = document.load(source)
-        _fill_auto(tree, args)
+        auto.fill(tree, args)
         config = Config(origin, tree, Settings(tree))
         config._check()
     except ConfigError as error:

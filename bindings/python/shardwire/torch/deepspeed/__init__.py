@@ -1,11 +1,12 @@
 """DeepSpeed's calls on top of shard(). shardwire.torch exports the same names."""
 
-from . import checkpointing, comm, ops, utils, zero
+from . import checkpointing, comm, ops, runtime, utils, zero
 from .accelerator import get_accelerator
 from .comm import init_distributed
 from .engine import DeepSpeedEngine
-from .schedulers import WarmupCosineLR, WarmupDecayLR, WarmupLR
+from .runtime.lr_schedules import WarmupCosineLR, WarmupDecayLR, WarmupLR
 from .start import add_config_arguments, initialize
+from .utils import log_dist, logger
 
 __all__ = [
     "DeepSpeedEngine",
@@ -18,7 +19,10 @@ __all__ = [
     "get_accelerator",
     "init_distributed",
     "initialize",
+    "log_dist",
+    "logger",
     "ops",
+    "runtime",
     "utils",
     "zero",
 ]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import os
 import socket
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from .accelerator import get_accelerator
 dist: Any = torch.distributed  # Its stores are absent from some builds, and from its stubs.
 
 _TORCHRUN_VARIABLES = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+_GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 _ADDRESS_BYTES = 512
 
 
@@ -57,26 +60,54 @@ def init_distributed(
     if dist_init_required is False or not dist.is_available() or dist.is_initialized():
         return
     where: dict[str, Any] = {"init_method": init_method, "rank": rank, "world_size": world_size}
-    if init_method is None and rank < 0 and not os.environ.keys() >= _TORCHRUN_VARIABLES:
-        where = _meet_without_torchrun(timeout)
+    one_machine = False
+    if init_method is None and rank < 0:
+        if os.environ.keys() >= _TORCHRUN_VARIABLES:
+            one_machine = os.environ["WORLD_SIZE"] in ("1", os.environ.get("LOCAL_WORLD_SIZE"))
+        else:
+            where, one_machine = _meet_without_torchrun(timeout)
     backend = dist_backend or get_accelerator().communication_backend_name()
     local_device()
-    dist.init_process_group(backend, timeout=timeout, **where)
+    with _gloo_on_loopback() if one_machine else contextlib.nullcontext():
+        dist.init_process_group(backend, timeout=timeout, **where)
 
 
-def _meet_without_torchrun(timeout: datetime.timedelta | None) -> dict[str, Any]:
+@contextlib.contextmanager
+def _gloo_on_loopback() -> Iterator[None]:
+    """Unless the user chose an interface. A later group may reach other machines, so it ends."""
+    chosen = _GLOO_INTERFACE in os.environ
+    os.environ.setdefault(_GLOO_INTERFACE, "lo")
+    try:
+        yield
+    finally:
+        if not chosen:
+            del os.environ[_GLOO_INTERFACE]
+
+
+def _meet_without_torchrun(timeout: datetime.timedelta | None) -> tuple[dict[str, Any], bool]:
+    """The arguments of init_process_group, and whether all ranks are on this machine."""
     with Communicator.from_env(timeout=timeout.total_seconds() if timeout else None) as comm:
         os.environ.setdefault("LOCAL_RANK", str(comm.local_rank))
         store = dist.HashStore() if comm.world_size == 1 else _share_store(comm)
-        return {"store": store, "rank": comm.rank, "world_size": comm.world_size}
+        where = {"store": store, "rank": comm.rank, "world_size": comm.world_size}
+        return where, comm.local_size == comm.world_size
+
+
+def _open_store(one_machine: bool) -> Any:
+    options = {"is_master": True, "wait_for_workers": False}
+    if not one_machine:
+        return dist.TCPStore(socket.gethostname(), 0, **options)
+    # A store that makes its own socket listens on every interface, whatever host it is given.
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    return dist.TCPStore(host, port, master_listen_fd=listener.detach(), **options)
 
 
 def _share_store(comm: Communicator) -> Any:
     message = bytes(_ADDRESS_BYTES)
     if comm.rank == 0:
-        host = "127.0.0.1" if comm.local_size == comm.world_size else socket.gethostname()
-        store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
-        message = f"{host} {store.port}".encode().ljust(_ADDRESS_BYTES)
+        store = _open_store(one_machine=comm.local_size == comm.world_size)
+        message = f"{store.host} {store.port}".encode().ljust(_ADDRESS_BYTES)
     address = np.frombuffer(bytearray(message), np.uint8)
     comm.broadcast(address)
     host, port = address.tobytes().decode().split()

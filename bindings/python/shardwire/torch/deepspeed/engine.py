@@ -254,6 +254,12 @@ class DeepSpeedEngine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Writes save_dir/tag in Shardwire's format, and then save_dir/latest. Collective."""
+        if self._window.partly_filled and state_of(self.module).has_gradients:
+            raise Error(
+                "save_checkpoint() between the micro-batches of an update would lose their "
+                "gradients. Call it when engine.micro_steps % engine.gradient_accumulation_steps() "
+                "is 0, or keep only the weights with save_16bit_model()"
+            )
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
         saving.save(self, save_dir, name, client_state or {}, not exclude_frozen_parameters)
         if save_latest:

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...dsconfig import Config, ConfigError, ConfigWarning, read_config
+from ...dsconfig import Batch, Config, ConfigError, ConfigWarning, auto, read_config
 from .._connect import connect
 from .._layout import ROOT, lay_out
 from .._shard import shard
-from . import schedulers
 from .comm import init_distributed, local_device
 from .engine import DeepSpeedEngine
+from .runtime import lr_schedules
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -56,7 +57,6 @@ def initialize(
         raise NotImplementedError("mpu, mesh_param: Shardwire lacks model parallelism")
     settings = read_config(_config_source(args, config, config_params), args)
     optimizer = _make_optimizer(settings, model, optimizer, model_parameters)
-    scheduler = _make_scheduler(settings, optimizer, lr_scheduler)
 
     comm = shard_options.pop("comm", None)
     if comm is None:
@@ -64,6 +64,11 @@ def initialize(
         device = shard_options.pop("device", None) or local_device()
         comm = connect(device, shard_options.pop("timeout", None))
     batch = settings.batch(comm.world_size)
+    if lr_scheduler is None:
+        length = auto.total_steps(args, _steps_per_epoch(settings, batch, training_data))
+        scheduler = _make_scheduler(settings, optimizer, args, length)
+    else:
+        scheduler = lr_scheduler(optimizer) if callable(lr_scheduler) else lr_scheduler
     dtype = _convert(model, settings)
     options = settings.sharding(dtype, _largest_unit(model, shard_options.get("units")))
     options["accumulation_steps"] = batch.accumulation_steps
@@ -100,24 +105,39 @@ def _make_optimizer(config: Config, model: nn.Module, given: Any, parameters: An
         raise ConfigError(f"{config.origin}: optimizer.params: {error}") from None
 
 
-def _make_scheduler(config: Config, optimizer: Any, given: Any) -> Any:
-    if given is not None:
-        return given(optimizer) if callable(given) else given
+def _steps_per_epoch(config: Config, batch: Batch, data: Any) -> float | None:
+    """Not a whole number, since accumulation runs on from one epoch into the next."""
+    if not isinstance(data, Sized):
+        return None
+    ranks = batch.train_batch_size // batch.micro_batch_size // batch.accumulation_steps
+    rounded = math.floor if config.get("dataloader_drop_last") else math.ceil
+    return rounded(math.ceil(len(data) / ranks) / batch.micro_batch_size) / batch.accumulation_steps
+
+
+def _make_scheduler(config: Config, optimizer: Any, args: Any, length: int | None) -> Any:
+    """`length` is the run's number of updates, if `args` tell it."""
     if config.scheduler is None or optimizer is None:
         return None
     name, params = config.scheduler
-    if name != "WarmupLR" and "total_num_steps" not in params:
+    length = params.get("total_num_steps", length)
+    try:
+        open_warmup = "scheduler.params.warmup_num_steps" in config.settings.auto
+        if open_warmup and (warmup := auto.warmup_steps(args, length)) is not None:
+            params["warmup_num_steps"] = warmup
+        if name != "WarmupLR":
+            params["total_num_steps"] = length or sys.maxsize
+        scheduler = getattr(lr_schedules, name)(optimizer, **params)
+    except ValueError as error:
+        raise ConfigError(f"{config.origin}: scheduler.params: {error}") from None
+    if name != "WarmupLR" and not length:
         warnings.warn(
-            f'{config.origin}: scheduler.params.total_num_steps is "auto" and args has no '
-            "max_steps, so the rate stays at its peak after the warm-up",
+            f'{config.origin}: scheduler.params.total_num_steps is "auto" and nothing tells the '
+            "run's length, so the rate stays at its peak after the warm-up. Write a number there, "
+            "or give args.max_steps, or args.num_train_epochs and training_data",
             ConfigWarning,
             stacklevel=3,
         )
-        params["total_num_steps"] = sys.maxsize
-    try:
-        return getattr(schedulers, name)(optimizer, **params)
-    except ValueError as error:
-        raise ConfigError(f"{config.origin}: scheduler.params: {error}") from None
+    return scheduler
 
 
 def _convert(model: nn.Module, config: Config) -> str:

@@ -6,9 +6,17 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 logger = logging.getLogger("shardwire")
+
+
+def log_dist(message: str, ranks: Iterable[int] | None = None, level: int = logging.INFO) -> None:
+    """Logs on the ranks listed, or with -1 among them on all."""
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    if {rank, -1}.intersection(ranks or ()):
+        logger.log(level, "[rank %d] %s", rank, message)
 
 
 class Loader(DataLoader[Any]):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...errors import ArgumentError
+from ....errors import ArgumentError
 
 Rates = float | Sequence[float]
 
