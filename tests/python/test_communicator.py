@@ -118,13 +118,20 @@ def test_wrong_sizes_and_settings_are_refused_by_name():
 
 
 @host_only
-def test_a_call_that_one_rank_refuses_fails_on_its_peer_with_the_reason():
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda comm, x: comm.all_reduce(x[::2] if comm.rank else x[:4]), "not contiguous"),
+        (lambda comm, _: comm.barrier(stream=0 if comm.rank else None), "Stream, not 0"),
+    ],
+)
+def test_a_call_that_one_rank_refuses_fails_on_its_peer_with_the_reason(call, reason):
     both_failed = multiprocessing.Barrier(2)
 
     def body(comm):
         x = np.zeros(8, np.float32)
-        with pytest.raises(sw.Error, match="not contiguous") as caught:
-            comm.all_reduce(x[:4] if comm.rank == 0 else x[::2])
+        with pytest.raises(sw.Error, match=reason) as caught:
+            call(comm, x)
         both_failed.wait(60)
         with pytest.raises(sw.Error):
             comm.all_reduce(x[:4])

@@ -173,18 +173,26 @@ class Communicator(Counted):
         self._run(stream, _collectives.broadcast, out, x, root)
 
     def barrier(self, *, stream: Stream | None = None) -> None:
-        check(lib.sw_barrier(self._pointer, stream and stream._pointer))
+        check(lib.sw_barrier(self._pointer, self._queue(stream)))
 
     def _run(
         self, stream: Stream | None, describe: Callable[..., _collectives.Collective], *values: Any
     ) -> None:
         try:
             name, arguments, arrays = describe(self, *values)
-            queue = holding(stream, arrays)
         except Exception as error:
             self._refuse(error)
             raise
+        queue = self._queue(stream, arrays)
         check(getattr(lib, f"sw_{name}")(*arguments, self._pointer, queue))
+
+    def _queue(self, stream: Stream | None, *arrays: object) -> ctypes.c_void_p | None:
+        """The stream argument of a collective."""
+        try:
+            return holding(stream, *arrays)
+        except Exception as error:
+            self._refuse(error)
+            raise
 
     def _refuse(self, error: Exception) -> None:
         """Takes a refused collective's call number, so that peers can't pair with the next call."""
@@ -212,7 +220,7 @@ class Group(Handle):
 
     def launch(self, *, stream: Stream | None = None) -> None:
         """Collective."""
-        check(lib.sw_group_launch(self._pointer, holding(stream, self._resource)))
+        check(lib.sw_group_launch(self._pointer, self._comm._queue(stream, self._resource)))
 
     def _add(self, collective: _collectives.Collective) -> None:
         check(getattr(lib, f"sw_group_{collective.name}")(*collective.arguments, self._pointer))

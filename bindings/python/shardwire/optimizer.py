@@ -17,7 +17,7 @@ from .comm import Communicator
 from .model import Model, TensorSpecs
 from .partition import GatherMemory, Partition, gather_callbacks
 from .reducer import Reducer
-from .streams import Stream
+from .streams import Stream, pointer_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,15 +150,15 @@ class Optimizer(Sharded):
 
     def begin_pass(self, kind: str, stream: Stream | None = None, *, sync: str = "default") -> None:
         """Starts a "forward", "backward" or "evaluate" pass. `sync` may be "now" or "defer"."""
-        queue = stream and stream._pointer
+        queue = pointer_of(stream)
         check(lib.sw_optimizer_begin_pass(self._pointer, PASS[kind], SYNC[sync], queue))
 
     def enter(self, unit: int, stream: Stream | None = None) -> None:
-        queue = stream and stream._pointer
+        queue = pointer_of(stream)
         check(lib.sw_optimizer_enter(self._pointer, integer(unit, "unit"), queue))
 
     def leave(self, unit: int, stream: Stream | None = None) -> None:
-        queue = stream and stream._pointer
+        queue = pointer_of(stream)
         check(lib.sw_optimizer_leave(self._pointer, integer(unit, "unit"), queue))
 
     def add_gradient(self, tensor: int, gradient: Any, stream: Stream | None = None) -> None:
@@ -166,26 +166,26 @@ class Optimizer(Sharded):
         check(lib.sw_optimizer_add_gradient(*self._gradient(tensor, gradient, stream)))
 
     def end_pass(self, stream: Stream | None = None) -> None:
-        check(lib.sw_optimizer_end_pass(self._pointer, stream and stream._pointer))
+        check(lib.sw_optimizer_end_pass(self._pointer, pointer_of(stream)))
 
     def step(self, stream: Stream | None = None) -> StepResult:
         """Finishes and clips the gradients, updates, and clears them. Collective."""
         result = _abi.sw_step_result()
-        queue = stream and stream._pointer
+        queue = pointer_of(stream)
         check(lib.sw_optimizer_step(self._pointer, result, ctypes.sizeof(result), queue))
         return read_struct(StepResult, result)
 
     def local_norm(self, stream: Stream | None = None) -> float:
         """After reducer.finish(): the sum of squares of this rank's gradient shards."""
         total = ctypes.c_double()
-        check(lib.sw_optimizer_local_norm(self._pointer, total, stream and stream._pointer))
+        check(lib.sw_optimizer_local_norm(self._pointer, total, pointer_of(stream)))
         return total.value
 
     def apply(self, scale: float, stream: Stream | None = None) -> StepResult:
         """As step, but multiplies the gradients by `scale` instead of clipping them."""
         result = _abi.sw_step_result()
         arguments = (real(scale, "scale"), result, ctypes.sizeof(result))
-        check(lib.sw_optimizer_apply(self._pointer, *arguments, stream and stream._pointer))
+        check(lib.sw_optimizer_apply(self._pointer, *arguments, pointer_of(stream)))
         return read_struct(StepResult, result)
 
     def read_state(
@@ -195,7 +195,7 @@ class Optimizer(Sharded):
         shard = _abi.sw_shard()
         check(lib.sw_partition_shard(self.partition._pointer, integer(tensor, "tensor"), shard))
         values = np.empty(shard.count, np.float32)
-        arguments = (STATE[state], values.ctypes.data, None, stream and stream._pointer)
+        arguments = (STATE[state], values.ctypes.data, None, pointer_of(stream))
         check(lib.sw_optimizer_read_state(self._pointer, tensor, *arguments))
         return values
 

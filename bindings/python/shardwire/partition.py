@@ -18,7 +18,7 @@ from ._sharded import Sharded
 from .arrays import Array, export, require_like, view
 from .comm import Communicator
 from .model import Model, Shard, TensorSpecs
-from .streams import Stream
+from .streams import Stream, pointer_of
 
 
 class GatherMemory(Protocol):
@@ -120,7 +120,7 @@ class Partition(Sharded):
         if begin is None:
             require_like(array, name, spec.size)
         elements = (integer(begin or 0, "begin", 64), array.size, array.address, DTYPE[array.dtype])
-        check(lib.sw_partition_write(self._pointer, tensor, *elements, stream and stream._pointer))
+        check(lib.sw_partition_write(self._pointer, tensor, *elements, pointer_of(stream)))
 
     def read(self, tensor: int, out: Any, *, stream: Stream | None = None) -> None:
         """Copies a whole tensor to `out`, or to nowhere on a rank that gives None. Collective."""
@@ -133,7 +133,7 @@ class Partition(Sharded):
             self.comm._refuse(error)
             raise
         address = array and array.address
-        check(lib.sw_partition_read(self._pointer, tensor, address, stream and stream._pointer))
+        check(lib.sw_partition_read(self._pointer, tensor, address, pointer_of(stream)))
 
     def shard(self, tensor: int) -> Shard:
         """This rank's part of a tensor. Publish after editing it."""
@@ -144,11 +144,11 @@ class Partition(Sharded):
 
     def publish(self, stream: Stream | None = None) -> None:
         """Brings every whole copy up to date with the ranks' shards. Collective."""
-        check(lib.sw_partition_publish(self._pointer, stream and stream._pointer))
+        check(lib.sw_partition_publish(self._pointer, pointer_of(stream)))
 
     def gather(self, units: Iterable[int], stream: Stream | None = None) -> None:
         """Makes units whole until the matching release. Collective."""
-        check(lib.sw_partition_gather(self._pointer, *_units(units), stream and stream._pointer))
+        check(lib.sw_partition_gather(self._pointer, *_units(units), pointer_of(stream)))
 
     def data(self, tensor: int) -> Any:
         """A whole tensor, in place. Unless it is resident, it is valid only until its release."""
@@ -160,11 +160,11 @@ class Partition(Sharded):
 
     def commit(self, units: Iterable[int], root: int = 0, stream: Stream | None = None) -> None:
         """Makes rank `root`'s edited copy of gathered units the value everywhere. Collective."""
-        arguments = (*_units(units), integer(root, "root"), stream and stream._pointer)
+        arguments = (*_units(units), integer(root, "root"), pointer_of(stream))
         check(lib.sw_partition_commit(self._pointer, *arguments))
 
     def release(self, units: Iterable[int], stream: Stream | None = None) -> None:
-        check(lib.sw_partition_release(self._pointer, *_units(units), stream and stream._pointer))
+        check(lib.sw_partition_release(self._pointer, *_units(units), pointer_of(stream)))
 
     @contextlib.contextmanager
     def gathered(self, units: Iterable[int], stream: Stream | None = None) -> Iterator[None]:
@@ -178,15 +178,15 @@ class Partition(Sharded):
 
     def begin_pass(self, kind: str, stream: Stream | None = None) -> None:
         """Starts a "forward", "backward" or "evaluate" pass of the prefetcher. Collective."""
-        check(lib.sw_prefetch_begin_pass(self._pointer, PASS[kind], stream and stream._pointer))
+        check(lib.sw_prefetch_begin_pass(self._pointer, PASS[kind], pointer_of(stream)))
 
     def enter(self, unit: int, stream: Stream | None = None) -> None:
-        queue = stream and stream._pointer
+        queue = pointer_of(stream)
         check(lib.sw_prefetch_enter(self._pointer, integer(unit, "unit"), queue))
 
     def leave(self, unit: int, stream: Stream | None = None) -> None:
-        queue = stream and stream._pointer
+        queue = pointer_of(stream)
         check(lib.sw_prefetch_leave(self._pointer, integer(unit, "unit"), queue))
 
     def end_pass(self, stream: Stream | None = None) -> None:
-        check(lib.sw_prefetch_end_pass(self._pointer, stream and stream._pointer))
+        check(lib.sw_prefetch_end_pass(self._pointer, pointer_of(stream)))

@@ -12,7 +12,7 @@ from ._library import check, lib
 from ._sharded import Sharded
 from .comm import Communicator
 from .model import Model, Shard, TensorSpecs
-from .streams import Stream
+from .streams import Stream, pointer_of
 
 
 class Reducer(Sharded):
@@ -46,14 +46,14 @@ class Reducer(Sharded):
 
     def begin_pass(self, kind: str, stream: Stream | None = None, *, sync: str = "default") -> None:
         """Starts a "forward" or "backward" pass. `sync` may also be "now" or "defer"."""
-        queue = stream and stream._pointer
+        queue = pointer_of(stream)
         check(lib.sw_reducer_begin_pass(self._pointer, PASS[kind], SYNC[sync], queue))
 
     def enter(self, unit: int) -> None:
         check(lib.sw_reducer_enter(self._pointer, integer(unit, "unit")))
 
     def leave(self, unit: int, stream: Stream | None = None) -> None:
-        queue = stream and stream._pointer
+        queue = pointer_of(stream)
         check(lib.sw_reducer_leave(self._pointer, integer(unit, "unit"), queue))
 
     def add_gradient(self, tensor: int, gradient: Any, stream: Stream | None = None) -> None:
@@ -61,11 +61,11 @@ class Reducer(Sharded):
         check(lib.sw_reducer_add_gradient(*self._gradient(tensor, gradient, stream)))
 
     def end_pass(self, stream: Stream | None = None) -> None:
-        check(lib.sw_reducer_end_pass(self._pointer, stream and stream._pointer))
+        check(lib.sw_reducer_end_pass(self._pointer, pointer_of(stream)))
 
     def finish(self, stream: Stream | None = None) -> None:
         """Reduces what was deferred. Collective, between passes."""
-        check(lib.sw_reducer_finish(self._pointer, stream and stream._pointer))
+        check(lib.sw_reducer_finish(self._pointer, pointer_of(stream)))
 
     def shard(self, tensor: int, tier: str = "device") -> Shard:
         """After finishing: this rank's fp32 gradient of a tensor, as far as it lies in `tier`."""
@@ -77,7 +77,7 @@ class Reducer(Sharded):
 
     def clear(self, stream: Stream | None = None) -> None:
         """Discards all gradients. Every rank must do so at the same point."""
-        check(lib.sw_reducer_clear(self._pointer, stream and stream._pointer))
+        check(lib.sw_reducer_clear(self._pointer, pointer_of(stream)))
 
     def _read(self, tensor: int, tier: str) -> tuple[Shard, bool]:
         shard, used = _abi.sw_shard(), ctypes.c_int32()

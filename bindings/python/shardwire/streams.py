@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ._convert import integer
 from ._handle import Handle, create
 from ._library import check, lib
+from .errors import ArgumentError
 
 if TYPE_CHECKING:
     from .comm import Communicator
@@ -75,7 +76,7 @@ class Event(Handle):
 
     def record(self, stream: Stream | None = None) -> None:
         """Marks the work that is on `stream` now."""
-        check(lib.sw_event_record(self._pointer, stream and stream._pointer))
+        check(lib.sw_event_record(self._pointer, pointer_of(stream)))
 
     def query(self) -> bool:
         """Whether the marked work has ended. Does not block."""
@@ -87,9 +88,21 @@ class Event(Handle):
         check(lib.sw_event_synchronize(self._pointer))
 
 
-def holding(stream: Stream | None, *arrays: object) -> ctypes.c_void_p | None:
-    """The stream argument of a call that may return while its work still uses `arrays`."""
+def pointer_of(stream: object) -> ctypes.c_void_p | None:
+    """The stream argument of a call."""
     if stream is None:
         return None
-    stream._hold(*arrays)
+    if not isinstance(stream, Stream):
+        raise ArgumentError(
+            f"stream must be a shardwire.Stream, not {stream!r}; comm.stream(handle) wraps a "
+            "cudaStream_t"
+        )
     return stream._pointer
+
+
+def holding(stream: Stream | None, *arrays: object) -> ctypes.c_void_p | None:
+    """The stream argument of a call that may return while its work still uses `arrays`."""
+    pointer = pointer_of(stream)
+    if stream is not None:
+        stream._hold(*arrays)
+    return pointer
