@@ -173,6 +173,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(read, form):
         ),
         ('{"gradient_clipping": 1e999}', "too large"),
         ('{"gradient_clipping": "NaN"}', 'gradient_clipping: expected a number .*, not "NaN"'),
+        ('{"gradient_clipping": null}', "gradient_clipping: null may mean off or the default"),
         ('{"train_batch_size": "1,024"}', "train_batch_size: expected a whole number"),
         ('{"train_batch_size": true}', "train_batch_size: expected a whole number"),
         ('{"zero_optimization": {"stage": 2.5}}', "stage: expected a whole number from 0 to 3"),

@@ -108,6 +108,7 @@ def test_each_stage_and_style_of_loop_trains_as_one_process_does():
                 torch.testing.assert_close(deepspeed.full_state_dict(engine.module), weights)
                 assert engine.get_global_grad_norm() == pytest.approx(norm, rel=1e-4)
         assert (engine.global_steps, engine.micro_steps, engine.global_samples) == (4, 12, 96)
+        assert all(p.grad is None for p in engine.to(engine.device).parameters())
         assert engine.get_lr() == [0.1] and engine.frequencies is engine.module.frequencies
         return engine.global_rank, engine.world_size, deepspeed.comm.get_world_size()
 

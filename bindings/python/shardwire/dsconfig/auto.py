@@ -58,4 +58,4 @@ def warmup_steps(args: object, total: int | None) -> int | None:
         return None if share is None else int(share)
     if total is None:
         raise ValueError(f"warmup_num_steps is {share} of a run whose length is not known")
-    return math.ceil(share * total)
+    return math.ceil(float(share) * total)

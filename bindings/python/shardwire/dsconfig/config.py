@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from . import auto, document
 from .document import ConfigError, ConfigWarning
 from .settings import Settings
+from .values import is_unset
 
 _ZERO = "zero_optimization."
 _OLD_OFFLOAD_KEYS = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_offload_param"}
@@ -141,6 +142,8 @@ class Config:
 
     def _check(self) -> None:
         """What no single key shows."""
+        if is_unset(self.tree.get("gradient_clipping", 0)):
+            raise ConfigError("gradient_clipping: null may mean off or the default; write 0 or 1.0")
         if self.get("fp16.enabled") and self.get("bf16.enabled"):
             raise ConfigError("fp16.enabled, bf16.enabled: only one of them can be true")
         for key, old_key in _OLD_OFFLOAD_KEYS.items():

@@ -127,6 +127,7 @@ class DeepSpeedEngine(nn.Module):
 
     def _update(self, optimizer: ShardedOptimizer, lr_kwargs: dict[str, Any]) -> None:
         optimizer.step()
+        optimizer._state.zero_grad()  # As in DeepSpeed, every p.grad is None now.
         self._publish_scale(optimizer)
         self._step_applied = not optimizer.step_skipped
         self.skipped_steps += optimizer.step_skipped
