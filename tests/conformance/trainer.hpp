@@ -1,59 +1,13 @@
-// A stand-in for a framework, and the unsharded reference that it is held against.
+// A stand-in for a framework, which is held against the unsharded reference.
 //
 // Nothing in a pass waits on the host, so a missing stream wait shows. A tensor's gradient is its
 // weights as forward saw them, plus its weights as backward sees them, plus noise that depends on
 // rank and pass. So a stale or torn gather changes the result.
 #pragma once
 
-#include <memory>
-
-#include "support/ranks.hpp"
+#include "conformance/reference.hpp"
 
 namespace sw::test {
-
-using Floats = std::vector<float>;
-
-struct TensorDef {
-  int unit;
-  int64_t count;
-  sw_dtype dtype = SW_FLOAT32;
-  int group = 0;
-};
-
-// Tensor i is named "t<i>" and unit i "u<i>". Units run in order, inside unit 0 if that is outer.
-struct Net {
-  std::vector<TensorDef> tensors;
-  bool outer = false;
-  int64_t alignment = SW_AUTO;
-
-  [[nodiscard]] int units() const;
-  [[nodiscard]] int size() const { return static_cast<int>(tensors.size()); }
-  [[nodiscard]] const TensorDef& at(int tensor) const { return tensors.at(tensor); }
-};
-
-// A unit for each count.
-Net chain(const std::vector<int64_t>& counts, sw_dtype dtype = SW_FLOAT32);
-// An outer unit and `blocks` equal ones, each with a matrix of `count` elements and a small bias.
-Net transformer(int blocks, int64_t count, sw_dtype dtype = SW_FLOAT32);
-
-template <class T>
-using Owned = std::unique_ptr<T, sw_status (*)(T*)>;
-
-Owned<sw_model> describe(const Net& net);
-Owned<sw_stream> make_stream(sw_comm* comm);
-
-// The defaults, but with no unit resident at stage 3.
-sw_optimizer_config config_for(int stage, double offload_ratio = 0);
-sw_group_settings settings_for(double lr, double weight_decay = 0);
-
-// These use none of the library's conversions.
-float round_to(sw_dtype dtype, float value);
-Floats to_floats(const std::vector<std::uint16_t>& bits, sw_dtype dtype);
-
-Floats initial_weights(int tensor, int64_t count);
-Floats read_floats(sw_comm* comm, const void* data, int64_t count, sw_dtype dtype = SW_FLOAT32);
-Floats read_tensor(sw_partition* partition, const Net& net, int tensor);
-void write_initial_weights(sw_partition* partition, const Net& net);
 
 // How one rank makes a forward and a backward pass.
 struct Habits {
@@ -76,7 +30,8 @@ class Trainer {
   void set_group(int group, const sw_group_settings& settings);
   // A forward and a backward pass, here and in the reference.
   void accumulate(const Habits& habits = {});
-  void evaluate(const std::vector<int>& units);
+  // A pass of this kind that no backward pass follows.
+  void evaluate(const std::vector<int>& units, sw_pass pass = SW_PASS_EVALUATE);
   // A backward pass with just these gradients, which the reference doesn't follow.
   void give(const std::vector<std::pair<int, Floats>>& gradients, sw_sync sync = SW_SYNC_DEFAULT);
   sw_step_result step();
@@ -90,22 +45,14 @@ class Trainer {
   void expect_reference() const;
 
  private:
-  struct Reference {
-    std::vector<double> weight, gradient, moment1, moment2;
-    int steps = 0;
-    bool used = false;
-  };
-
   void forward(sw_pass pass, const std::vector<int>& units, const Habits& habits);
   void backward_unit(int unit, const Habits& habits);
-  double step_reference();
 
   Rank rank_;
   Net net_;
   sw_optimizer_config config_;
   std::vector<int64_t> offsets_;
-  std::vector<Reference> reference_;
-  std::vector<sw_group_settings> groups_;
+  Reference reference_;
   int passes_ = 0;
   bool followed_ = true;
   DeviceArray<float> seen_;
