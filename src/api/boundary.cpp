@@ -41,10 +41,17 @@ std::size_t to_size(std::int64_t value, const char* name) {
   return static_cast<std::size_t>(value);
 }
 
-void check_struct_size(std::size_t size, std::size_t first_size, const char* name) {
-  require(size >= first_size && size <= kMaxStructSize, name, " has size ", size, ", but at least ",
-          first_size, " and at most ", kMaxStructSize,
+void check_struct_size(std::size_t size, std::size_t least, const char* name) {
+  require(size >= least && size <= kMaxStructSize, name, " has size ", size, ", but at least ",
+          least, " and at most ", kMaxStructSize,
           " is expected; pass sizeof, and fill a config with its init function");
+}
+
+void check_unknown_fields(const void* in, std::size_t size, std::size_t known, const char* name) {
+  for (std::size_t at = known; at < size; ++at) {
+    require(static_cast<const char*>(in)[at] == 0, name, " sets a field at byte ", at,
+            ", which needs a newer version of the library");
+  }
 }
 
 void read_counter(const Counters& counters, const char* key, std::int64_t* value) {

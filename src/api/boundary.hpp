@@ -60,23 +60,37 @@ sw_status destroy(T* handle) {
 // Refuses a negative count, and one whose bytes no machine could address.
 std::size_t to_size(std::int64_t value, const char* name);
 
-// A size-tagged struct may come from a caller that was built against other headers. The first
-// release's fields are the least that it can have; fields that it lacks keep their defaults.
-void check_struct_size(std::size_t size, std::size_t first_size, const char* name);
+// A size-tagged struct may come from a caller that was built against other headers. Its size in the
+// first release is the least that it can have, so these numbers stay when a struct grows.
+constexpr std::size_t first_size(const sw_comm_config*) { return 96; }
+constexpr std::size_t first_size(const sw_comm_info*) { return 48; }
+constexpr std::size_t first_size(const sw_partition_config*) { return 56; }
+constexpr std::size_t first_size(const sw_tensor_info*) { return 40; }
+constexpr std::size_t first_size(const sw_reducer_config*) { return 32; }
+constexpr std::size_t first_size(const sw_optimizer_config*) { return 152; }
+constexpr std::size_t first_size(const sw_memory_plan*) { return 72; }
+constexpr std::size_t first_size(const sw_group_settings*) { return 72; }
+constexpr std::size_t first_size(const sw_step_result*) { return 24; }
+
+void check_struct_size(std::size_t size, std::size_t least, const char* name);
+// The init function zeroes the fields that this library lacks. Setting one must not go unnoticed.
+void check_unknown_fields(const void* in, std::size_t size, std::size_t known, const char* name);
 
 template <class T>
 void write_struct(T value, T* out, std::size_t size, const char* name) {
   require(out != nullptr, name, " is null");
-  check_struct_size(size, sizeof(T), name);
+  check_struct_size(size, first_size(out), name);
   value.size = size;
   std::memset(static_cast<void*>(out), 0, size);
   std::memcpy(out, &value, std::min(size, sizeof(T)));
 }
 
+// Fields that the caller's struct lacks keep their defaults.
 template <class T>
 T read_struct(const T* in, T defaults, const char* name) {
   if (in == nullptr) return defaults;
-  check_struct_size(in->size, sizeof(T), name);
+  check_struct_size(in->size, first_size(in), name);
+  check_unknown_fields(in, in->size, sizeof(T), name);
   std::memcpy(&defaults, in, std::min(in->size, sizeof(T)));
   return defaults;
 }
