@@ -28,7 +28,8 @@ enum {
  *  SW_AUTO is 64. With 1, a lone tensor of N elements has shards of ceil(N / W). */
 SW_API sw_status sw_model_create(int64_t alignment, sw_model** model);
 
-/** Adds a unit. `name` appears in errors and traces. `flags` is 0 or SW_UNIT_OUTER. */
+/** Adds a unit. `name` appears in errors and traces, with the unit's number if it is not the first
+ *  of that name. `flags` is 0 or SW_UNIT_OUTER. */
 SW_API sw_status sw_model_add_unit(sw_model* model, const char* name, int32_t flags, int32_t* unit);
 
 /** Adds a tensor with a name of its own to `unit`. `group` is its parameter group, or SW_FROZEN. A

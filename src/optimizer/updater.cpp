@@ -38,14 +38,16 @@ double Updater::sum_of_squares(Stream& stream) {
     }
   }
   auto* sum = reinterpret_cast<double*>(device_sum_.data());
+  const Mark reduced = host_works_ ? mark(comm_.device(), stream) : nullptr;
   {
     const StreamRange range(stream, "update", "norm");
     comm_.device().sum_squares(spans.device, sum, stream);
   }
   lane_.note(stream);
+  if (reduced) comm_.wait(*reduced);
+  const std::vector<double> blocks = comm_.device().workers().sum_squares(spans.host);
   comm_.synchronize(stream);
   // The host's blocks all come after the device's, so this continues one fixed order of additions.
-  const std::vector<double> blocks = comm_.device().workers().sum_squares(spans.host);
   return std::accumulate(blocks.begin(), blocks.end(), *sum);
 }
 
@@ -150,7 +152,10 @@ std::vector<UpdateSegment> Updater::segments_beside_shards(Tier tier, Orders ord
 void Updater::add_segments(std::vector<UpdateSegment>& segments, Run run, Tier tier, Orders orders,
                            std::byte* rounded) const {
   const State::Stretch& stretch = state_.stretch(run.part, tier);
-  for (const Id tensor : partition_.model().parts()[run.part].tensors) {
+  const Model& model = partition_.model();
+  const std::size_t first = model.layout(run.part, comm_.size()).owned_by(comm_.rank()).begin;
+  for (const Id tensor :
+       model.tensors_in(run.part, {first + run.range.begin, first + run.range.end})) {
     const std::optional<UpdateCoefficients>& order = orders[tensor];
     const Slice slice = state_.slice(tensor, run.range);
     if (!order || slice.elements.empty()) continue;

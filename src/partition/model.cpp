@@ -61,7 +61,10 @@ Model::Model(std::int64_t alignment)
 Id Model::add_unit(const std::string& name, bool outer) {
   check_text(name);
   require(units_.size() < kMaxUnits, "a model has at most ", kMaxUnits, " units");
-  units_.push_back({name, outer, {}});
+  // Ranks compare calls by their units' names, so two alike would let different gathers pair up.
+  std::string distinct = name;
+  while (!unit_names_.insert(distinct).second) distinct += cat(" #", units_.size());
+  units_.push_back({std::move(distinct), outer, {}});
   return units_.size() - 1;
 }
 
@@ -108,6 +111,14 @@ void Model::check_unit(Id id) const {
 
 void Model::check_tensor(Id id) const {
   require(id < tensors_.size(), "there is no tensor ", id, ": the model has ", tensors_.size());
+}
+
+std::span<const Id> Model::tensors_in(Id part, Range range) const {
+  const std::vector<Id>& all = parts_[part].tensors;
+  const auto first = std::partition_point(
+      all.begin(), all.end(), [&](Id id) { return tensors_[id].place.end <= range.begin; });
+  return {first, std::partition_point(first, all.end(),
+                                      [&](Id id) { return tensors_[id].place.begin < range.end; })};
 }
 
 std::string Model::describe() const {

@@ -71,6 +71,9 @@ class Model {
     return {parts_[part].count, world_size, alignment_};
   }
 
+  // The part's tensors that reach into `range` of it, found without visiting the others.
+  [[nodiscard]] std::span<const Id> tensors_in(Id part, Range range) const;
+
   // A line for each unit and tensor, for comparing models across ranks.
   [[nodiscard]] std::string describe() const;
   // The units' names, shortened if there are many, for a call's label.
@@ -86,6 +89,7 @@ class Model {
   std::vector<TensorSpec> tensors_;
   std::vector<PartSpec> parts_;
   std::unordered_set<std::string> names_;
+  std::unordered_set<std::string> unit_names_;
 };
 
 }  // namespace sw

@@ -37,6 +37,23 @@ RC_GTEST_PROP(Layout, TheRanksSlicesTileEveryTensor, ()) {
   }
 }
 
+RC_GTEST_PROP(Layout, ARangeFindsTheTensorsThatHaveElementsInIt, ()) {
+  Model model(1 << pick(0, 3));
+  model.add_unit("unit", false);
+  for (int i = pick(1, 20); i > 0; --i) {
+    const std::int64_t count = pick(0, 12);
+    model.add_tensor(0, std::to_string(i), DType::float32, {&count, 1}, 0);
+  }
+  const auto begin = static_cast<std::size_t>(pick(0, 150));
+  const Range range{begin, begin + static_cast<std::size_t>(pick(1, 50))};
+  const std::span<const Id> found = model.tensors_in(0, range);
+  for (Id id = 0; id < model.tensors().size(); ++id) {
+    const Range place = model.tensors()[id].place;
+    if (place.empty()) continue;
+    RC_ASSERT((std::ranges::count(found, id) == 0) == place.within(range).empty());
+  }
+}
+
 TEST(Layout, CountsBeyondThirtyTwoBitsStayExact) {
   for (const std::size_t half : {std::size_t{1} << 30, std::size_t{1} << 31}) {
     const Range tensor{0, 2 * half + 8};
