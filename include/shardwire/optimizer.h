@@ -82,8 +82,8 @@ SW_API sw_status sw_plan_memory(const sw_model* model, const sw_optimizer_config
                                 int32_t world_size, sw_memory_plan* plan, size_t size);
 
 /** Allocates all state, with parameters zero: set them through the partition. NULL means the
- * default config. Collective; blocks. It fails on every rank if their models or settings differ, or
- * if the plan doesn't fit on one. */
+ *  default config. Collective; blocks. It fails on every rank if their models or settings differ,
+ *  or if the plan doesn't fit on one. */
 SW_API sw_status sw_optimizer_create(sw_comm* comm, const sw_model* model,
                                      const sw_optimizer_config* config, sw_optimizer** optimizer);
 
@@ -119,9 +119,9 @@ SW_API sw_status sw_optimizer_set_group(sw_optimizer* optimizer, int32_t group,
 SW_API sw_status sw_optimizer_get_group(sw_optimizer* optimizer, int32_t group,
                                         sw_group_settings* settings, size_t size);
 
-/** A pass, told to the prefetcher and the reducer at once; see both for the rules. At stages 1 and
- * 2 every unit is resident. At stage 1, give the last pass of a step SW_SYNC_NOW to overlap its
- *  reduction with backward. Every pass since the last step counts. */
+/** A pass, told to the prefetcher and the reducer at once; see both for the rules. At stages 1
+ *  and 2 every unit is resident. At stage 1, give the last pass of a step SW_SYNC_NOW to overlap
+ *  its reduction with backward. Every pass since the last step counts. */
 SW_API sw_status sw_optimizer_begin_pass(sw_optimizer* optimizer, sw_pass pass, sw_sync sync,
                                          sw_stream* stream);
 SW_API sw_status sw_optimizer_enter(sw_optimizer* optimizer, int32_t unit, sw_stream* stream);
@@ -132,6 +132,9 @@ SW_API sw_status sw_optimizer_end_pass(sw_optimizer* optimizer, sw_stream* strea
 
 /** What to multiply the loss by before backward. The step divides it out again. */
 SW_API sw_status sw_optimizer_loss_scale(sw_optimizer* optimizer, double* scale);
+
+/** Sets the loss scale, before a step's first backward pass. Every rank must set the same one. */
+SW_API sw_status sw_optimizer_set_loss_scale(sw_optimizer* optimizer, double scale);
 
 typedef struct sw_step_result {
   size_t size;
@@ -147,7 +150,7 @@ SW_API sw_status sw_optimizer_step(sw_optimizer* optimizer, sw_step_result* resu
 
 /** A step in three parts is sw_reducer_finish, this call and sw_optimizer_apply. This gives the sum
  *  of squares of this rank's finished shards, without the loss scale. It is not finite if a
- * gradient isn't. Blocks. */
+ *  gradient isn't. Blocks. */
 SW_API sw_status sw_optimizer_local_norm(sw_optimizer* optimizer, double* sum_of_squares,
                                          sw_stream* stream);
 
@@ -167,6 +170,13 @@ enum {
  *  memory, and tells how many updates the tensor has had. Either output may be NULL. Blocks. */
 SW_API sw_status sw_optimizer_read_state(sw_optimizer* optimizer, int32_t tensor, sw_state state,
                                          float* values, int64_t* steps, sw_stream* stream);
+
+/** The reverse, for a caller that keeps its own checkpoints. Either input may be NULL. Every rank
+ *  must set the same `steps`. Master weights also set the parameter shard, as sw_partition_write
+ *  does, so all ranks publish after the last of them. Blocks. */
+SW_API sw_status sw_optimizer_write_state(sw_optimizer* optimizer, int32_t tensor, sw_state state,
+                                          const float* values, const int64_t* steps,
+                                          sw_stream* stream);
 
 /** Reads one of the optimizer's, its partition's or its reducer's counters. */
 SW_API sw_status sw_optimizer_counter(sw_optimizer* optimizer, const char* key, int64_t* value);

@@ -72,20 +72,22 @@ SW_API sw_status sw_partition_write(sw_partition* partition, int32_t tensor, int
                                     sw_stream* stream);
 
 /** Copies a whole tensor, in its own type, to host or device memory. A rank that wants no copy
- *  gives NULL. Collective; waits for `stream`, and blocks. */
+ *  gives NULL. Collective; waits for `stream`, and blocks. It gathers the tensor's whole unit, so
+ *  gather that once before reading many of its tensors. */
 SW_API sw_status sw_partition_read(sw_partition* partition, int32_t tensor, void* values,
                                    sw_stream* stream);
 
 /** This rank's part of a tensor, for a caller that applies its own update and then publishes. */
 SW_API sw_status sw_partition_shard(sw_partition* partition, int32_t tensor, sw_shard* shard);
 
-/** Brings every whole copy up to date with the ranks' shards. Collective. */
+/** Brings every whole copy up to date with the ranks' shards. Collective. An optimizer's master
+ *  weights follow wherever a shard was edited; if it has any, the call blocks. */
 SW_API sw_status sw_partition_publish(sw_partition* partition, sw_stream* stream);
 
 /** Starts gathering `count` units in one call. Collective; returns before the data has arrived.
  *  Work put on `stream` afterwards sees whole tensors, which stay valid until the matching release.
  *  Gathers nest. While every unit is held so, passes don't gather, and ranks may run different
- * ones. */
+ *  ones. */
 SW_API sw_status sw_partition_gather(sw_partition* partition, const int32_t* units, int32_t count,
                                      sw_stream* stream);
 

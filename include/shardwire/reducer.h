@@ -60,8 +60,7 @@ SW_API sw_status sw_reducer_leave(sw_reducer* reducer, int32_t unit, sw_stream* 
 SW_API sw_status sw_reducer_add_gradient(sw_reducer* reducer, int32_t tensor, const void* gradient,
                                          sw_dtype dtype, sw_stream* stream);
 
-/** In a pass that reduces: launches what is left, and blocks until every rank has ended the pass.
- */
+/** In a pass that reduces: launches what is left, and blocks until every rank has ended it. */
 SW_API sw_status sw_reducer_end_pass(sw_reducer* reducer, sw_stream* stream);
 
 /** Reduces what was deferred. Collective, between passes; blocks until every rank has called it.

@@ -52,8 +52,8 @@ typedef int32_t (*sw_chunk_fn)(void* user, void* chunk, int64_t offset, int64_t 
 
 /** For each chunk in order: copies it from `source`, calls `work` on the calling thread, and copies
  *  it to `destination`. With a NULL source `work` must fill the chunks; a NULL destination or
- * `work` leaves that step out. Source and destination are device or host memory, the same or
- * disjoint. A run has at most 2^24 chunks.
+ *  `work` leaves that step out. Source and destination are device or host memory, the same or
+ *  disjoint. A run has at most 2^24 chunks.
  *
  *  The copies follow the work that is on `stream` now, and later work on it follows them. Blocks
  *  until the last `work` has returned. If one fails, the call returns SW_ERROR_CALLBACK with the

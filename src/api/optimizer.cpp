@@ -16,13 +16,18 @@ template <class Step>
 sw_status take_step(sw_optimizer* handle, sw_step_result* result, size_t size, sw_stream* stream,
                     Step step) {
   return call(handle, Refusal::numbered, stream, [&](Stream& on) {
-    if (result != nullptr) check_struct_size(size, sizeof *result, "result");
+    if (result != nullptr) check_struct_size(size, first_size(result), "result");
     const StepResult taken = step(on);
     if (result != nullptr) {
       write_struct(sw_step_result{0, taken.grad_norm, taken.skipped ? 1 : 0}, result, size,
                    "result");
     }
   });
+}
+
+StateKind to_state(sw_state state) {
+  require(state >= SW_STATE_MASTER && state <= SW_STATE_MOMENT2, state, " is not an sw_state");
+  return static_cast<StateKind>(state);
 }
 
 sw_group_settings to_settings(const GroupSettings& g) {
@@ -125,6 +130,10 @@ sw_status sw_optimizer_loss_scale(sw_optimizer* optimizer, double* scale) {
   return guard([&] { output(scale, "scale") = optimizer_of(optimizer).loss_scale().scale; });
 }
 
+sw_status sw_optimizer_set_loss_scale(sw_optimizer* optimizer, double scale) {
+  return guard([&] { optimizer_of(optimizer).set_loss_scale(to_loss_scale(scale, "scale")); });
+}
+
 sw_status sw_optimizer_step(sw_optimizer* optimizer, sw_step_result* result, size_t size,
                             sw_stream* stream) {
   return take_step(optimizer, result, size, stream,
@@ -151,10 +160,27 @@ sw_status sw_optimizer_read_state(sw_optimizer* optimizer, int32_t tensor, sw_st
     Optimizer& source = *optimizer->optimizer;
     const Id id = to_id(tensor, "tensor");
     const Range owned = source.partition().shard(id).elements;
-    require(state >= SW_STATE_MASTER && state <= SW_STATE_MOMENT2, state, " is not an sw_state");
-    if (values != nullptr)
-      source.state().read(id, static_cast<StateKind>(state), owned, values, on);
+    const StateKind kind = to_state(state);
+    if (values != nullptr) source.state().read(id, kind, owned, values, on);
     if (steps != nullptr) *steps = source.tensor_steps()[id];
+  });
+}
+
+sw_status sw_optimizer_write_state(sw_optimizer* optimizer, int32_t tensor, sw_state state,
+                                   const float* values, const int64_t* steps, sw_stream* stream) {
+  return call(optimizer, Refusal::local, stream, [&](Stream& on) {
+    Optimizer& target = *optimizer->optimizer;
+    const Id id = to_id(tensor, "tensor");
+    const StateKind kind = to_state(state);
+    target.state().require_has(id, kind);
+    if (steps != nullptr) to_size(*steps, "steps");
+    const Range owned = target.partition().shard(id).elements;
+    if (values != nullptr && kind == StateKind::master) {
+      target.partition().write(id, owned, values, DType::float32, on);
+    } else if (values != nullptr) {
+      target.state().write(id, kind, owned, values, on);
+    }
+    if (steps != nullptr) target.tensor_steps()[id] = *steps;
   });
 }
 

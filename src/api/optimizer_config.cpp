@@ -43,23 +43,24 @@ void read_loss_scale(const sw_optimizer_config& config, const Model& model,
   const bool half = std::ranges::any_of(model.parts(), [](const PartSpec& part) {
     return part.trained && part.type == DType::float16;
   });
-  const auto scale = [](double value, const char* name) {
-    require(value >= 1 / kMaxLossScale && value <= kMaxLossScale, name, " is ", value,
-            ", but must be from 2^-64 to 2^64");
-    return value;
-  };
   const double automatic = half ? kHalfLossScale : 1;
   options.loss_scale =
-      config.loss_scale == SW_AUTO ? automatic : scale(config.loss_scale, "loss_scale");
+      config.loss_scale == SW_AUTO ? automatic : to_loss_scale(config.loss_scale, "loss_scale");
   require(config.hysteresis >= 1, "hysteresis is ", config.hysteresis, ", but must be 1 or more");
   const std::size_t window = to_setting(config.loss_scale_window, "loss_scale_window")
                                  .value_or(half ? kHalfLossScaleWindow : 0);
   options.loss_scale_rules = {static_cast<std::int64_t>(window), config.hysteresis,
                               config.consecutive_hysteresis != 0,
-                              scale(config.min_loss_scale, "min_loss_scale")};
+                              to_loss_scale(config.min_loss_scale, "min_loss_scale")};
 }
 
 }  // namespace
+
+double to_loss_scale(double value, const char* name) {
+  require(value >= 1 / kMaxLossScale && value <= kMaxLossScale, name, " is ", value,
+          ", but must be from 2^-64 to 2^64");
+  return value;
+}
 
 OptimizerOptions to_options(const sw_optimizer_config* given, const Model& model) {
   const sw_optimizer_config config = read_struct(given, default_config(), "config");

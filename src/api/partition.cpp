@@ -104,8 +104,10 @@ sw_status sw_partition_shard(sw_partition* partition, int32_t tensor, sw_shard* 
 }
 
 sw_status sw_partition_publish(sw_partition* partition, sw_stream* stream) {
-  return call(partition, Refusal::numbered, stream,
-              [&](Stream& on) { partition->partition->publish(on); });
+  return call(partition, Refusal::numbered, stream, [&](Stream& on) {
+    partition->partition->adopt_edits(on);
+    partition->partition->publish(on);
+  });
 }
 
 sw_status sw_partition_gather(sw_partition* partition, const int32_t* units, int32_t count,

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "device/host/host_device.hpp"
 #include "partition/agreement.hpp"
 
 namespace sw {
@@ -14,6 +15,7 @@ constexpr double kClipEpsilon = 1e-6;
 struct Vote {
   double sum_of_squares;
   double scale;
+  double loss_scale;
   std::uint64_t settings;
 };
 
@@ -24,7 +26,11 @@ std::unique_ptr<Optimizer> Optimizer::create(const std::shared_ptr<Communicator>
                                              OptimizerOptions options) {
   const Label label{"creating an optimizer"};
   require_same_everywhere(*comm, options.describe() + model->describe(), label);
+  std::optional<std::size_t> both_tiers;
   comm->agree(label, [&] {
+    if (tiers_share_memory(comm->device()) && !(options.limits.device && options.limits.host)) {
+      both_tiers = comm->device().available_bytes(Tier::host);
+    }
     for (const Tier tier : kTiers) {
       if (!options.limits[tier]) options.limits[tier] = comm->device().available_bytes(tier);
     }
@@ -38,7 +44,7 @@ std::unique_ptr<Optimizer> Optimizer::create(const std::shared_ptr<Communicator>
     options = choose_ratio(*model, options, comm->size());
   }
   const MemoryPlan plan(*model, options, comm->size());
-  comm->agree(label, [&] { plan.require_fits(); });
+  comm->agree(label, [&] { plan.require_fits(both_tiers); });
   std::unique_ptr<Optimizer> optimizer;
   comm->agree(label, [&] { optimizer = std::make_unique<Optimizer>(comm, model, options, plan); });
   return optimizer;
@@ -74,23 +80,35 @@ void Optimizer::set_group(std::size_t index, const GroupSettings& settings) {
   groups_[index] = settings;
 }
 
+void Optimizer::set_loss_scale(double scale) {
+  require_state(!reducer_.accumulating(),
+                "the loss scale can't change while there are gradients; step or clear them first");
+  loss_scale_ = {scale};
+}
+
+// The caller may also drive the prefetcher or the reducer alone. So each of these four calls first
+// asks the one that goes second, lest its refusal leave the other changed.
 void Optimizer::begin_pass(Pass pass, Sync sync, Stream& stream) {
-  reducer_.begin_pass(pass, sync);
+  prefetcher_.pass().require_between_passes("beginning a pass");
+  reducer_.begin_pass(pass, sync, partition_.all_held());
   prefetcher_.begin_pass(pass, stream);
 }
 
 void Optimizer::enter(Id unit, Stream& stream) {
+  prefetcher_.pass().require_may_enter(unit);
   reducer_.enter(unit);
   prefetcher_.enter(unit, stream);
 }
 
 // Compute waits for gathers but not for reductions, so the gathers go first.
 void Optimizer::leave(Id unit, Stream& stream) {
+  reducer_.pass().require_may_leave(unit);
   prefetcher_.leave(unit, stream);
   reducer_.leave(unit, stream);
 }
 
 void Optimizer::end_pass(Stream& stream) {
+  reducer_.pass().require_may_end();
   prefetcher_.end_pass(stream);
   reducer_.end_pass(stream);
 }
@@ -131,7 +149,7 @@ void Optimizer::require_updates() const {
 }
 
 StepResult Optimizer::conclude(std::optional<double> scale, Stream& stream) {
-  Vote mine{local_norm_, scale.value_or(1), 0};
+  Vote mine{local_norm_, scale.value_or(1), loss_scale_.scale, 0};
   for (const GroupSettings& settings : groups_) mine.settings = settings.digest(mine.settings);
   std::vector<Vote> votes(static_cast<std::size_t>(comm().size()));
   comm().host_all_gather(&mine, votes.data(), sizeof mine, {scale ? "an update" : "a step"});
@@ -143,6 +161,10 @@ StepResult Optimizer::conclude(std::optional<double> scale, Stream& stream) {
       fail(SW_ERROR_MISMATCH,
            "the parameter groups' settings, such as lr, differ between rank 0 and rank ", rank,
            "; the step was not taken");
+    }
+    if (votes[rank].loss_scale != votes[0].loss_scale) {
+      fail(SW_ERROR_MISMATCH, "the loss scale is ", votes[0].loss_scale, " on rank 0 but ",
+           votes[rank].loss_scale, " on rank ", rank, "; the step was not taken");
     }
     sum += votes[rank].sum_of_squares;
     finite = finite && std::isfinite(votes[rank].scale);

@@ -37,6 +37,7 @@ class Optimizer {
   // How many updates each tensor has had.
   std::span<std::int64_t> tensor_steps() { return tensor_steps_; }
   LossScale& loss_scale() { return loss_scale_; }
+  void set_loss_scale(double scale);
 
   void begin_pass(Pass pass, Sync sync, Stream& stream);
   void enter(Id unit, Stream& stream);

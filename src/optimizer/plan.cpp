@@ -55,18 +55,23 @@ MemoryPlan::MemoryPlan(const Model& model, const OptimizerOptions& options, int 
   footprint.bytes.host += sizeof(double);  // Where the device leaves its share of the norm.
 }
 
-void MemoryPlan::require_fits() const {
-  const auto need = [&](Tier tier, const char* kind) {
-    return cat(format_bytes(footprint.bytes[tier]), " of ", kind, " memory (",
-               footprint.bytes[tier], " bytes) but the limit is ",
-               format_bytes(limits[tier].value_or(0)), " (", limits[tier].value_or(0), " bytes)");
+void MemoryPlan::require_fits(std::optional<std::size_t> both_tiers) const {
+  const auto shortage = [](std::size_t need, const char* kind, std::optional<std::size_t> limit) {
+    return cat(format_bytes(need), " of ", kind, " memory (", need, " bytes) but the limit is ",
+               format_bytes(limit.value_or(0)), " (", limit.value_or(0), " bytes)");
   };
+  const PerTier<std::size_t>& need = footprint.bytes;
+  if (both_tiers && need.device + need.host > *both_tiers) {
+    fail(SW_ERROR_MEMORY, "the job needs ", shortage(need.device + need.host, "host", both_tiers),
+         "; without a GPU offload saves nothing, so raise the stage or add machines");
+  }
   if (!fits(Tier::device)) {
     fail(SW_ERROR_MEMORY, "at offload_ratio ", offload_ratio, " the job needs ",
-         need(Tier::device, "device"), "; raise the stage, offload more or add ranks");
+         shortage(need.device, "device", limits.device),
+         "; raise the stage, offload more or add ranks");
   }
   if (!fits(Tier::host)) {
-    fail(SW_ERROR_MEMORY, "offload needs ", need(Tier::host, "pinned host"),
+    fail(SW_ERROR_MEMORY, "offload needs ", shortage(need.host, "pinned host", limits.host),
          "; lower offload_ratio or add ranks");
   }
 }

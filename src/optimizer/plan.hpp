@@ -52,8 +52,8 @@ struct MemoryPlan {
   [[nodiscard]] bool fits(Tier tier) const {
     return !limits[tier] || footprint.bytes[tier] <= *limits[tier];
   }
-  // Fails with need and limit.
-  void require_fits() const;
+  // Fails with need and limit. `both_tiers` is a limit on their sum.
+  void require_fits(std::optional<std::size_t> both_tiers) const;
 
   PartitionPlan partition;
   ReducerPlan reducer;

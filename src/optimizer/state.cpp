@@ -60,9 +60,23 @@ bool State::has(Id tensor, StateKind kind) const {
          static_cast<std::size_t>(kind) <= moments_of(algorithm_);
 }
 
+void State::require_has(Id tensor, StateKind kind) const {
+  const TensorSpec& spec = partition_.model().tensor(tensor);
+  require(has(tensor, kind), "tensor \"", spec.name, "\" has no such state: it is ",
+          spec.trained() ? cat("trained with ", name_of(algorithm_)) : "frozen");
+}
+
 void State::read(Id tensor, StateKind kind, Range elements, float* values, Stream& stream) const {
   for_runs(tensor, kind, elements, [&](float* state, std::size_t first, std::size_t count) {
     transfer(partition_.comm(), state, DType::float32, values + first, DType::float32, count,
+             stream);
+  });
+}
+
+void State::write(Id tensor, StateKind kind, Range elements, const float* values,
+                  Stream& stream) const {
+  for_runs(tensor, kind, elements, [&](float* state, std::size_t first, std::size_t count) {
+    transfer(partition_.comm(), values + first, DType::float32, state, DType::float32, count,
              stream);
   });
 }
@@ -104,9 +118,8 @@ void State::edited(Id part, Stream& stream) {
 
 void State::for_runs(Id tensor, StateKind kind, Range elements,
                      const std::function<void(float*, std::size_t, std::size_t)>& visit) const {
-  const TensorSpec& spec = partition_.model().tensor(tensor);
-  require(has(tensor, kind), "tensor \"", spec.name, "\" has no such state: it is ",
-          spec.trained() ? cat("trained with ", name_of(algorithm_)) : "frozen");
+  require_has(tensor, kind);
+  const TensorSpec& spec = partition_.model().tensors()[tensor];
   require(elements.within(partition_.shard(tensor).elements) == elements,
           "this rank does not own elements ", elements.begin, " to ", elements.end, " of tensor \"",
           spec.name, "\"");

@@ -28,8 +28,11 @@ class State final : public ShardFollower {
   [[nodiscard]] Slice slice(Id tensor, Range range) const;
 
   [[nodiscard]] bool has(Id tensor, StateKind kind) const;
-  // Copies `elements` of a tensor, all owned by this rank, to host memory. Local; blocks.
+  void require_has(Id tensor, StateKind kind) const;
+  // Copy `elements` of a tensor, all owned by this rank, to and from host memory. Local; they
+  // block. Writing master weights leaves the parameters alone.
   void read(Id tensor, StateKind kind, Range elements, float* values, Stream& stream) const;
+  void write(Id tensor, StateKind kind, Range elements, const float* values, Stream& stream) const;
 
   // Calls visit(state, first, count) for each tier's run, with `first` counted from elements.begin.
   void for_runs(Id tensor, StateKind kind, Range elements,

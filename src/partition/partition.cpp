@@ -131,6 +131,11 @@ void Partition::publish(Stream& stream, Scope scope) {
   pool_.trim();
 }
 
+void Partition::adopt_edits(Stream& stream) {
+  if (follower_ == nullptr) return;
+  for (Id part = 0; part < parts_.size(); ++part) follower_->edited(part, stream);
+}
+
 void Partition::gather(std::span<const Id> units, Stream& stream) {
   for (const Id unit : units) model_->check_unit(unit);
   fetch(units, stream);

@@ -50,6 +50,10 @@ class Partition {
 
   enum class Scope { all, trained };
   void publish(Stream& stream, Scope scope = Scope::all);
+  // Tells the follower that the caller may have edited any shard in place.
+  void adopt_edits(Stream& stream);
+  // Frees the spill that nothing has taken since the last trim or publish.
+  void trim() { pool_.trim(); }
 
   // The caller's own gathers.
   void gather(std::span<const Id> units, Stream& stream);

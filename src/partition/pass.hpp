@@ -19,6 +19,10 @@ class PassState {
   void leave(Id unit);
   void end();
 
+  // Refuse what those calls would, and change nothing.
+  void require_may_enter(Id unit) const;
+  void require_may_leave(Id unit) const;
+  void require_may_end() const;
   // Refuses `call` while a pass is under way.
   void require_between_passes(const char* call) const;
 

@@ -48,6 +48,8 @@ void Prefetcher::end_pass(Stream& stream) {
   if (!uses_.empty()) record(pass_.kind()) = uses_;
   on_record_ = !uses_.empty();
   settle(stream);
+  // A model that is only run has no step to do this.
+  if (pass_.kind() == Pass::evaluate) partition_.trim();
 }
 
 void Prefetcher::drop_all(Stream& stream) {

@@ -14,6 +14,7 @@ class Prefetcher {
  public:
   explicit Prefetcher(Partition& partition) : partition_(partition), pass_(partition.model()) {}
 
+  [[nodiscard]] const PassState& pass() const { return pass_; }
   void begin_pass(Pass pass, Stream& stream);
   void enter(Id unit, Stream& stream);
   void leave(Id unit, Stream& stream);

@@ -27,8 +27,8 @@ Reducer::Reducer(std::shared_ptr<Communicator> comm, std::shared_ptr<const Model
       used_(model_->tensors().size()),
       lane_(*comm_, "reductions", options.overlap && plan_.pool.ring.end > 0) {}
 
-void Reducer::begin_pass(Pass pass, Sync sync) {
-  schedule_.begin(pass);
+void Reducer::begin_pass(Pass pass, Sync sync, bool held) {
+  schedule_.begin(pass, held);
   if (pass != Pass::backward) return;
   accumulating_ = true;
   finished_ = false;
@@ -48,6 +48,8 @@ void Reducer::add_gradient(Id tensor, const void* gradient, DType type, Stream& 
   require(is_trainable(type), "the gradient of \"", spec.name, "\" is ", name_of(type),
           ", but must be float32, float16 or bfloat16");
   require(gradient != nullptr || spec.count() == 0, "the gradient of \"", spec.name, "\" is null");
+  require(reinterpret_cast<std::uintptr_t>(gradient) % size_of(type) == 0, "the gradient of \"",
+          spec.name, "\" is not aligned to its ", name_of(type), " elements");
   require_state(pass().in(Pass::backward), "the gradient of \"", spec.name,
                 "\" comes outside a backward pass");
   if (spec.count() > 0) comm_->device().require_reachable(gradient, "the gradient");

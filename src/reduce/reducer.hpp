@@ -23,7 +23,8 @@ class Reducer {
   [[nodiscard]] const ReducerPlan& plan() const { return plan_; }
   [[nodiscard]] const PassState& pass() const { return schedule_.pass(); }
 
-  void begin_pass(Pass pass, Sync sync);
+  // `held` is as for Schedule::begin.
+  void begin_pass(Pass pass, Sync sync, bool held = false);
   void enter(Id unit) { schedule_.enter(unit); }
   void leave(Id unit, Stream& stream);
   void add_gradient(Id tensor, const void* gradient, DType type, Stream& stream);

@@ -23,13 +23,16 @@ std::vector<Bucket> make_buckets(std::span<const Id> order, std::span<const std:
 
 Schedule::Schedule(const Model& model) : pass_(model), units_(model.units().size()) {}
 
-void Schedule::begin(Pass pass) { pass_.begin(pass); }
+void Schedule::begin(Pass pass, bool held) {
+  pass_.begin(pass);
+  held_ = held;
+}
 
 void Schedule::enter(Id id) {
   pass_.enter(id);
   if (!pass_.in(Pass::forward)) return;
   Unit& unit = units_[id];
-  ++unit.uses;
+  ++(held_ ? unit.held_uses : unit.uses);
   if (learning_ && !std::exchange(unit.seen, true)) first_forward_.push_back(id);
 }
 
@@ -37,7 +40,7 @@ void Schedule::leave(Id id) {
   pass_.leave(id);
   if (!pass_.in(Pass::backward) || order_.empty()) return;
   Unit& unit = units_[id];
-  if (++unit.exits < unit.uses || pass_.entered(id)) return;
+  if (++unit.exits < unit.uses + (held_ ? unit.held_uses : 0) || pass_.entered(id)) return;
   unit.closed = true;
   for (; swept_ < unit.position; ++swept_) {
     const Id ahead = order_[swept_];
@@ -59,7 +62,7 @@ void Schedule::end() {
 }
 
 void Schedule::forget_uses() {
-  for (Unit& unit : units_) unit.uses = 0;
+  for (Unit& unit : units_) unit.uses = unit.held_uses = 0;
 }
 
 std::vector<Id> Schedule::proposed_order() const {

@@ -21,7 +21,10 @@ class Schedule {
   explicit Schedule(const Model& model);
 
   [[nodiscard]] const PassState& pass() const { return pass_; }
-  void begin(Pass pass);
+  // With `held`, the caller holds every unit, so other ranks may not be making this pass. Such a
+  // forward pass doesn't delay the buckets of a backward pass that gathers, which ranks make in
+  // step.
+  void begin(Pass pass, bool held);
   void enter(Id unit);
   void leave(Id unit);
   void end();
@@ -38,6 +41,7 @@ class Schedule {
  private:
   struct Unit {
     std::size_t uses = 0;  // By forward passes since the last backward pass.
+    std::size_t held_uses = 0;
     std::size_t exits = 0;
     bool closed = false;
     bool seen = false;  // In the first forward pass.
@@ -45,6 +49,7 @@ class Schedule {
   };
 
   PassState pass_;
+  bool held_ = false;
   std::vector<Unit> units_;
   std::vector<Id> first_forward_;
   bool learning_ = true;

@@ -223,6 +223,9 @@ TEST(Optimizer, RefusesBadCallsAndCarriesOn) {
                  "null");
     EXPECT_FAILS(sw_optimizer_add_gradient(o, 0, g.data(), SW_INT32, nullptr), SW_ERROR_ARGUMENT,
                  "int32");
+    EXPECT_FAILS(sw_optimizer_add_gradient(o, 0, reinterpret_cast<const char*>(g.data()) + 2,
+                                           SW_FLOAT32, nullptr),
+                 SW_ERROR_ARGUMENT, "not aligned");
     EXPECT_FAILS(sw_optimizer_add_gradient(o, -1, g.data(), 0, nullptr), SW_ERROR_ARGUMENT,
                  "negative");
     ok(sw_optimizer_end_pass(o, nullptr));
@@ -238,6 +241,71 @@ TEST(Optimizer, RefusesBadCallsAndCarriesOn) {
     EXPECT_FAILS(sw_optimizer_counter(o, "hits", &value), SW_ERROR_ARGUMENT, "prefetch_hits");
     trainer.train(2);
     trainer.expect_reference();
+  });
+}
+
+TEST(Optimizer, RefusesBadStateAndALossScaleThatRanksDoNotShare) {
+  run_ranks(2, [](const Rank& rank) {
+    Trainer trainer(rank, {{{0, 70}, {1, 5, SW_FLOAT32, SW_FROZEN}}}, config_for(3));
+    sw_optimizer* o = trainer.get();
+    const int64_t steps = -1;
+    EXPECT_FAILS(sw_optimizer_write_state(o, 0, 0, nullptr, &steps, nullptr), SW_ERROR_ARGUMENT,
+                 "steps is negative");
+    EXPECT_FAILS(sw_optimizer_write_state(o, 1, 0, nullptr, nullptr, nullptr), SW_ERROR_ARGUMENT,
+                 "frozen");
+    EXPECT_FAILS(sw_optimizer_set_loss_scale(o, 0), SW_ERROR_ARGUMENT, "2^-64");
+    ok(sw_optimizer_set_loss_scale(o, 1 + rank.rank));
+    trainer.accumulate();
+    EXPECT_FAILS(sw_optimizer_set_loss_scale(o, 1), SW_ERROR_STATE, "while there are gradients");
+    EXPECT_FAILS(sw_optimizer_step(o, nullptr, 0, trainer.stream()), SW_ERROR_MISMATCH,
+                 "1 on rank 0 but 2 on rank 1");
+  });
+}
+
+TEST(Optimizer, ARefusalByThePrefetcherOrTheReducerLeavesTheOtherAsItWas) {
+  run_ranks(2, [](const Rank& rank) {
+    Trainer trainer(rank, chain({70}), config_for(3));
+    sw_optimizer* o = trainer.get();
+    ok(sw_prefetch_begin_pass(trainer.partition(), SW_PASS_EVALUATE, nullptr));
+    ok(sw_prefetch_enter(trainer.partition(), 0, nullptr));
+    EXPECT_FAILS(sw_optimizer_begin_pass(o, 0, 0, nullptr), SW_ERROR_STATE, "ended first");
+    EXPECT_FAILS(sw_optimizer_leave(o, 0, nullptr), SW_ERROR_STATE, "not entered");
+    EXPECT_FAILS(sw_optimizer_end_pass(o, nullptr), SW_ERROR_STATE, "no pass");
+    ok(sw_prefetch_leave(trainer.partition(), 0, nullptr));
+    ok(sw_prefetch_end_pass(trainer.partition(), nullptr));
+
+    ok(sw_reducer_begin_pass(trainer.reducer(), SW_PASS_EVALUATE, SW_SYNC_DEFAULT, nullptr));
+    EXPECT_FAILS(sw_optimizer_enter(o, 0, nullptr), SW_ERROR_STATE, "outside a pass");
+    EXPECT_FAILS(sw_reducer_leave(trainer.reducer(), 0, nullptr), SW_ERROR_STATE, "not entered");
+    ok(sw_reducer_end_pass(trainer.reducer(), nullptr));
+    trainer.train(1);
+    trainer.expect_reference();
+  });
+}
+
+TEST(Optimizer, AForwardPassOfOneRankOnHeldUnitsLeavesTheRanksInStep) {
+  run_ranks(2, [](const Rank& rank) {
+    Trainer trainer(rank, chain({90, 90, 90, 90, 90}), config_for(3));
+    const std::vector<int32_t> all{0, 1, 2, 3, 4};
+    trainer.train(1);
+    ok(sw_partition_gather(trainer.partition(), all.data(), 5, trainer.stream()));
+    if (rank.rank == 0) trainer.evaluate(all, SW_PASS_FORWARD);
+    ok(sw_partition_release(trainer.partition(), all.data(), 5, trainer.stream()));
+    trainer.train(1);
+    trainer.expect_reference();
+  });
+}
+
+TEST(Optimizer, AConfigFromANewerHeaderIsRefusedOnlyIfItSetsANewField) {
+  run_ranks(1, [](const Rank& rank) {
+    struct Newer {
+      sw_optimizer_config known;
+      int64_t added;
+    } config{{}, 7};
+    ok(sw_optimizer_config_init(&config.known, sizeof config));
+    EXPECT_OK(try_create(rank, chain({8}), config.known));
+    config.added = 7;
+    EXPECT_FAILS(try_create(rank, chain({8}), config.known), SW_ERROR_ARGUMENT, "newer version");
   });
 }
 

@@ -205,6 +205,35 @@ TEST(Prefetch, RanksThatEnterDifferentUnitsAllGetAnError) {
   });
 }
 
+TEST(Prefetch, UnitsOfOneNameAreToldApart) {
+  run_ranks(2, [](const Rank& rank) {
+    const Owned<sw_model> model = describe({});
+    const int64_t count = 90;
+    for (int32_t unit = 0, id = 0; unit < 2; ++unit) {
+      ok(sw_model_add_unit(model.get(), "block", 0, &id));
+      ok(sw_model_add_tensor(model.get(), unit, std::to_string(unit).c_str(), SW_FLOAT32, &count, 1,
+                             0, &id));
+    }
+    const sw_partition_config config = released();
+    sw_partition* raw = nullptr;
+    ok(sw_partition_create(rank.comm, model.get(), &config, &raw));
+    const Owned<sw_partition> partition(raw, sw_partition_destroy);
+    EXPECT_FAILS(sw_partition_gather(raw, &rank.rank, 1, nullptr), SW_ERROR_MISMATCH, "block #1");
+  });
+}
+
+TEST(Prefetch, EvaluationFreesWhatAnEarlierGatherSpilled) {
+  run_ranks(2, [](const Rank& rank) {
+    const auto partition = make(rank, chain({90, 90, 90, 90}));
+    const std::vector<int32_t> all{0, 1, 2, 3};
+    ok(sw_partition_gather(partition.get(), all.data(), 4, nullptr));
+    ok(sw_partition_release(partition.get(), all.data(), 4, nullptr));
+    EXPECT_GT(counter(partition, "spill_bytes"), 0);
+    for (int pass = 0; pass < 2; ++pass) run_pass(rank, partition, 90, all);
+    EXPECT_EQ(counter(partition, "spill_bytes"), 0);
+  });
+}
+
 TEST(Partition, RefusesBadArguments) {
   run_ranks(1, [](const Rank& rank) {
     const auto partition = make(rank, chain({10}));

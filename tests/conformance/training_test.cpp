@@ -381,5 +381,45 @@ TEST(Training, MasterWeightsFollowEditsAndKeepTheirPrecisionElsewhere) {
   });
 }
 
+TEST(Training, MasterWeightsFollowAPublishedEditOfTheShards) {
+  for_each_setup(2, [](const Rank& rank, sw_optimizer_config config) {
+    Trainer trainer(rank, {{{0, 128, SW_BFLOAT16}, {1, 128}}}, config);
+    const std::vector<std::uint16_t> twos(128, 0x4000);
+    for (const int tensor : {0, 1}) {
+      sw_shard shard{};
+      ok(sw_partition_shard(trainer.partition(), tensor, &shard));
+      ok(sw_copy(rank.comm, twos.data(), shard.data, shard.count * (2 + 2 * tensor), nullptr));
+    }
+    ok(sw_partition_publish(trainer.partition(), nullptr));
+    trainer.set_group(0, settings_for(0));
+    trainer.give({{0, Floats(128, 1)}, {1, Floats(128, 1)}});
+    trainer.step();
+    EXPECT_EQ(trainer.weights(0), Floats(128, 2));
+    EXPECT_EQ(trainer.weights(1), Floats(128, 2 + 0x1p-8));
+  });
+}
+
+TEST(Training, StateThatTheCallerKeptResumesBitForBit) {
+  for_each_setup(3, [](const Rank& rank, sw_optimizer_config config) {
+    const Net net{{{0, 300, SW_BFLOAT16}, {0, 5}, {1, 200}}};
+    Trainer first(rank, net, config);
+    Trainer second(rank, net, config_for(config.stage % 3 + 1, 1 - config.offload_ratio));
+    first.train(2);
+    for (int tensor = 0; tensor < net.size(); ++tensor) {
+      const int64_t steps = first.steps_of(tensor);
+      for (const sw_state kind : {SW_STATE_MASTER, SW_STATE_MOMENT1, SW_STATE_MOMENT2}) {
+        ok(sw_optimizer_write_state(second.get(), tensor, kind, first.state(tensor, kind).data(),
+                                    &steps, nullptr));
+      }
+    }
+    ok(sw_partition_publish(second.partition(), nullptr));
+    ok(sw_optimizer_set_loss_scale(second.get(), 4));
+    first.give({{0, Floats(300, 1)}, {2, Floats(200, -1)}});
+    second.give({{0, Floats(300, 4)}, {2, Floats(200, -4)}});
+    EXPECT_EQ(first.step().grad_norm, second.step().grad_norm);
+    EXPECT_EQ(first.bits(), second.bits());
+  });
+}
+
 }  // namespace
 }  // namespace sw::test

@@ -1,6 +1,7 @@
+#include "optimizer/plan.hpp"
+
 #include <shardwire/optimizer.h>
 
-#include "optimizer/loss_scale.hpp"
 #include "support/status.hpp"
 
 namespace sw::test {
@@ -46,6 +47,17 @@ TEST(Plan, TheAutomaticRatioIsZeroWhenAllFitsAndSaysWhenNothingDoes) {
   const sw_memory_plan hopeless = plan_for(3, SW_AUTO, 1 << 30);
   EXPECT_EQ(hopeless.fits, 0);
   EXPECT_EQ(hopeless.offload_ratio, 1);
+}
+
+TEST(Plan, TiersThatShareOneMemoryMustFitItTogether) {
+  Model model(SW_AUTO);
+  model.add_tensor(model.add_unit("unit", false), "w", DType::float32, {&kBlock, 1}, 0);
+  OptimizerOptions options;
+  options.reducer.offload_ratio = 1;
+  const MemoryPlan plan(model, options, 2);
+  const std::size_t both = plan.footprint.bytes.device + plan.footprint.bytes.host;
+  EXPECT_NO_THROW(plan.require_fits(both));
+  EXPECT_THROW(plan.require_fits(both - 1), Error);
 }
 
 // Each letter is a step: x overflows. Gives the scale after each.

@@ -73,6 +73,10 @@ def test_every_stage_takes_the_steps_of_one_process():
             mine = velocity[1][shard.begin :][: shard.count]
             np.testing.assert_allclose(optimizer.read_state(1, "moment1"), mine, atol=1e-6)
             assert optimizer.steps(1) == 2 and optimizer.stats()["gradient_bytes_sent"] > 0
+            optimizer.write_state(1, "moment1", np.ones(shard.count, np.float32), steps=7)
+            assert (optimizer.read_state(1, "moment1") == 1).all() and optimizer.steps(1) == 7
+            optimizer.set_loss_scale(8)
+            assert optimizer.loss_scale == 8
             for weight, reference in zip(read_all(optimizer.partition), expected, strict=True):
                 np.testing.assert_allclose(weight, reference, atol=1e-6)
 

@@ -283,10 +283,12 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_optimizer_add_gradient": (ptr, i32, ptr, i32, ptr),
     "sw_optimizer_end_pass": (ptr, ptr),
     "sw_optimizer_loss_scale": (ptr, p_f64),
+    "sw_optimizer_set_loss_scale": (ptr, f64),
     "sw_optimizer_step": (ptr, POINTER(sw_step_result), size, ptr),
     "sw_optimizer_local_norm": (ptr, p_f64, ptr),
     "sw_optimizer_apply": (ptr, f64, POINTER(sw_step_result), size, ptr),
     "sw_optimizer_read_state": (ptr, i32, i32, ptr, p_i64, ptr),
+    "sw_optimizer_write_state": (ptr, i32, i32, ptr, p_i64, ptr),
     "sw_optimizer_counter": (ptr, text, p_i64),
     "sw_optimizer_counter_key": (ptr, i32, out_text),
 }

@@ -13,6 +13,7 @@ from ._convert import ALGORITHM, DTYPE, PASS, STATE, SYNC, integer, make_config,
 from ._handle import create
 from ._library import check, lib
 from ._sharded import Sharded
+from .arrays import require_like, view
 from .comm import Communicator
 from .model import Model, TensorSpecs
 from .partition import GatherMemory, Partition, gather_callbacks
@@ -137,6 +138,10 @@ class Optimizer(Sharded):
         check(lib.sw_optimizer_loss_scale(self._pointer, scale))
         return scale.value
 
+    def set_loss_scale(self, scale: float) -> None:
+        """Before a step's first backward pass. Every rank must set the same."""
+        check(lib.sw_optimizer_set_loss_scale(self._pointer, real(scale, "scale")))
+
     def set_group(self, group: int, settings: GroupSettings) -> None:
         """Every rank must set the same."""
         struct = make_config(_abi.sw_group_settings, **vars(settings))
@@ -198,6 +203,24 @@ class Optimizer(Sharded):
         arguments = (STATE[state], values.ctypes.data, None, pointer_of(stream))
         check(lib.sw_optimizer_read_state(self._pointer, tensor, *arguments))
         return values
+
+    def write_state(
+        self,
+        tensor: int,
+        state: str,
+        values: Any,
+        stream: Stream | None = None,
+        *,
+        steps: int | None = None,
+    ) -> None:
+        """The reverse of read_state, and of steps. After "master", all ranks publish."""
+        shard = _abi.sw_shard()
+        check(lib.sw_partition_shard(self.partition._pointer, integer(tensor, "tensor"), shard))
+        array = view(values, "values")
+        require_like(array, "values", shard.count, "float32")
+        count = None if steps is None else ctypes.c_int64(integer(steps, "steps", 64))
+        arguments = (STATE[state], array.address, count, stream and stream._pointer)
+        check(lib.sw_optimizer_write_state(self._pointer, tensor, *arguments))
 
     def steps(self, tensor: int) -> int:
         """How many updates a trained tensor has had."""
