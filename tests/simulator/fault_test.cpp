@@ -113,24 +113,6 @@ TEST(CudaFaults, AStickyErrorReachesEveryRank) {
   expect_all_fail(sim::break_context, SW_ERROR_DEVICE, "illegal memory access");
 }
 
-TEST(CudaFaults, AStickyErrorInWorkThatIsQueuedReachesEveryRank) {
-  const Meeting ready;
-  run_without_leaks(2, [&](const Rank& self) {
-    const DeviceArray<float> x(self.comm, Floats(8, 1));
-    sw_stream* stream = nullptr;
-    ASSERT_OK(sw_stream_create(self.comm, &stream));
-    ready.attend(self);
-    if (self.rank == 1) {
-      ASSERT_OK(sum(self, x, 8, stream));
-      sim::break_context();
-    }
-    // Rank 1 makes no further call: its watchdog has to notice.
-    ASSERT_TRUE(eventually([&] { return sw_comm_check(self.comm) != SW_OK; }));
-    EXPECT_CONTAINS(sw_last_error(), "failed on GPU 1: an illegal memory access");
-    sw_stream_destroy(stream);
-  });
-}
-
 TEST(CudaFaults, AnNcclErrorReachesEveryRank) {
   expect_all_fail(sim::break_nccl, SW_ERROR_DEVICE, "a simulated network failure");
   for (const char* function : {"ncclGroupStart", "ncclAllReduce", "ncclGroupEnd"}) {
@@ -139,7 +121,8 @@ TEST(CudaFaults, AnNcclErrorReachesEveryRank) {
   }
 }
 
-TEST(CudaFaults, AnNcclErrorAfterTheLaunchIsFoundByTheWatchdog) {
+// Rank 1 does `fault` while a collective of its own is queued.
+void expect_watchdog_finds(const std::function<void()>& fault, const std::string& text) {
   const Meeting ready;
   run_without_leaks(2, [&](const Rank& self) {
     const DeviceArray<float> x(self.comm, Floats(8, 1));
@@ -148,12 +131,18 @@ TEST(CudaFaults, AnNcclErrorAfterTheLaunchIsFoundByTheWatchdog) {
     ready.attend(self);
     if (self.rank == 1) {
       ASSERT_OK(sum(self, x, 8, stream));
-      sim::break_nccl();
+      fault();
     }
+    // Rank 1 makes no further call: its watchdog has to notice.
     ASSERT_TRUE(eventually([&] { return sw_comm_check(self.comm) != SW_OK; }));
-    EXPECT_CONTAINS(sw_last_error(), "failed in a collective on GPU 1");
+    EXPECT_CONTAINS(sw_last_error(), text);
     sw_stream_destroy(stream);
   });
+}
+
+TEST(CudaFaults, AnErrorInQueuedWorkReachesEveryRankWithNoFurtherCall) {
+  expect_watchdog_finds(sim::break_context, "failed on GPU 1: an illegal memory access");
+  expect_watchdog_finds(sim::break_nccl, "failed in a collective on GPU 1");
 }
 
 TEST(CudaFaults, AMismatchThatHangsNcclIsNamedAndAborted) {

@@ -75,8 +75,11 @@ void MemoryPool::fail_to_allocate(std::size_t bytes) {
 Buffer counted(Buffer memory, std::shared_ptr<Ledger> ledger) {
   const auto owner = std::make_shared<Buffer>(std::move(memory));
   (*ledger)[Tier::device].add(owner->size());
-  return {owner->data(), owner->size(),
-          [owner, ledger = std::move(ledger)] { (*ledger)[Tier::device].subtract(owner->size()); }};
+  return {owner->data(), owner->size(), [owner, ledger = std::move(ledger)] {
+            (*ledger)[Tier::device].subtract(owner->size());
+            // An owner frees its last buffer after its collectives have ended, but others before.
+            reclaimer::collect();
+          }};
 }
 
 }  // namespace sw::cuda
