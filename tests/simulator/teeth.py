@@ -22,7 +22,7 @@ FOLDERS = ["api", "checkpoint", "optimizer", "partition", "reduce", "staging"]
 FOLDERS += ["comm/nccl", "device/cuda"]
 WAIT = re.compile(r"(\.|->)wait\((?!lock\b)")
 # These go first, because they are quick and need most of the waits.
-FIRST = ("CudaOrdering.", "CudaKernels.Norms", "CudaBackend.CallsOn")
+FIRST = ("CudaOrdering.", "CudaKernels.Norms", "CudaBackend.CallsOn", "Training.Clipping")
 NEVER = "Large*:Simulator.*:CudaFaults.*"
 
 
