@@ -7,6 +7,7 @@
 #include <array>
 #include <charconv>
 #include <initializer_list>
+#include <span>
 
 #include "base/error.hpp"
 #include "comm/roster.hpp"
@@ -83,10 +84,24 @@ constexpr std::array<Launcher, 4> kLaunchers{{
      }},
 }};
 
+// Scripts set RANK and WORLD_SIZE from the variables of mpirun or srun, and srun sets PMI_RANK.
+// Such copies lack the local size, so the launcher that they came from knows more.
+const Launcher& origin_of(const Launcher& inner) {
+  for (const Launcher& launcher : std::span(&inner, kLaunchers.data() + kLaunchers.size())) {
+    const bool is_copy = launcher.local_size != nullptr && !is_set(launcher.local_size);
+    if (launcher.present() && !is_copy && environment(launcher.size) == environment(inner.size)) {
+      return launcher;
+    }
+  }
+  return inner;
+}
+
 std::string derive_name(bool one_machine) {
   for (const Launcher& launcher : kLaunchers) {
     const std::string job = launcher.present() ? launcher.job(one_machine) : "";
-    if (!job.empty()) return launcher.name + job;
+    if (job.empty()) continue;
+    const Launcher& origin = origin_of(launcher);
+    return launcher.name + job + (one_machine && &origin != &launcher ? origin.job(true) : "");
   }
   return one_machine ? cat("children of process ", getppid()) : "unnamed";
 }
@@ -123,8 +138,9 @@ JobOptions resolve_job(const sw_comm_config& config, const Settings& settings) {
     job.rank = read_number(launcher->rank);
     job.size = read_number(launcher->size);
     source = cat(" (from ", launcher->rank, " and ", launcher->size, ")");
-    require(!launcher->spans_machines() || !job.address.empty() || config.allgather != nullptr,
-            launcher->name,
+    const Launcher& origin = origin_of(*launcher);
+    require(!origin.spans_machines() || !job.address.empty() || config.allgather != nullptr,
+            origin.name,
             " started this job on several machines; set SHARDWIRE_ADDR to host:port of rank 0, and "
             "SHARDWIRE_TOKEN to a secret that all ranks share");
   }

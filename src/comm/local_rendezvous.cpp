@@ -27,6 +27,9 @@ constexpr std::size_t kMaxFrame = std::size_t{1} << 30U;
 constexpr std::size_t kAbsentShown = 16;
 // Rank 0 knows who is missing, so the others wait a little longer, for its report.
 constexpr double kGraceSeconds = 2;
+constexpr const char* kNoSibling =
+    "two jobs have this name, and another process started rank 0; give each job its own name or "
+    "MASTER_PORT";
 
 struct Hello {
   std::uint64_t magic = kMagic;
@@ -34,7 +37,9 @@ struct Hello {
   std::int32_t version = kVersion;
   std::int32_t rank = 0;
   std::int32_t size = 0;
-  std::int32_t pid = 0;
+  std::int32_t pid = getpid();
+  std::int32_t parent = getppid();
+  std::int32_t padding = 0;
 };
 
 // Heads data, or the message of a failure.
@@ -57,7 +62,10 @@ void send_failure(const Descriptor& socket, const Error& error) {
 class Star final : public Bootstrap {
  public:
   explicit Star(const JobOptions& job)
-      : job_(job), links_(job.rank == 0 ? static_cast<std::size_t>(job.size) : 1) {
+      : job_(job),
+        hello_{.token = digest_of(job.token), .rank = job.rank, .size = job.size},
+        links_(job.rank == 0 ? static_cast<std::size_t>(job.size) : 1),
+        joined_(links_.size(), hello_) {
     telling_others([&] { job_.rank == 0 ? admit_all() : join(); });
   }
 
@@ -139,10 +147,8 @@ class Star final : public Bootstrap {
       std::this_thread::sleep_for(nap);
       nap = std::min(nap * 2, kPollInterval);
     }
-    const Hello hello{
-        .token = digest_of(job_.token), .rank = job_.rank, .size = job_.size, .pid = getpid()};
     const Deadline answer(job_.patience.timeout + kGraceSeconds);
-    send_all(links_[0], &hello, sizeof hello, answer, job_.patience);
+    send_all(links_[0], &hello_, sizeof hello_, answer, job_.patience);
     receive_from(0, nullptr, 0, answer);
   }
 
@@ -155,11 +161,15 @@ class Star final : public Bootstrap {
   void wait_for_all(const Deadline& deadline) {
     const Descriptor listener = local::listen_on(socket_name(job_));
     if (!listener) {
+      // Unwarned, the other would take this job's ranks for its own.
+      if (const Descriptor other = local::connect_to(socket_name(job_))) {
+        send_all(other, &hello_, sizeof hello_, deadline, job_.patience);
+      }
       fail(SW_ERROR_PEER, "another rank 0 is starting the job \"", job_.name,
            "\" on this machine; give each job its own name or MASTER_PORT");
     }
     std::vector<Descriptor> callers;
-    while (joined_ + 1 < links_.size()) {
+    while (absent() > 0) {
       job_.patience.check_cancel();
       if (deadline.expired()) fail(SW_ERROR_TIMEOUT, absent_ranks(), not_arrived(), last_refusal_);
 
@@ -187,41 +197,67 @@ class Star final : public Bootstrap {
       return;
     const std::string objection = object_to(hello);
     if (!objection.empty()) {
-      const std::string refusal = cat("rank ", hello.rank, " (pid ", hello.pid,
-                                      ") was refused by the job \"", job_.name, "\": ", objection);
-      send_failure(caller, {SW_ERROR_MISMATCH, refusal});
-      last_refusal_ = "; " + refusal;
+      turn_away(std::move(caller), hello, objection);
       return;
     }
-    Descriptor& link = links_[static_cast<std::size_t>(hello.rank)];
-    if (link) {
+    const auto rank = static_cast<std::size_t>(hello.rank);
+    const bool taken = rank == 0 || links_[rank];
+    if (taken && is_sibling(hello) == is_sibling(joined_[rank])) {
       // Nothing tells which of the two belongs here, so going on could mix two jobs.
       const std::string message = cat("rank ", hello.rank, " joined the job \"", job_.name,
                                       "\" twice; give each job its own name or MASTER_PORT");
       send_failure(caller, {SW_ERROR_MISMATCH, message});
       throw Error(SW_ERROR_MISMATCH, message);
     }
-    link = std::move(caller);
-    ++joined_;
+    if (taken) keep_only_siblings();
+    if (contested_ && !is_sibling(hello)) {
+      turn_away(std::move(caller), hello, kNoSibling);
+      return;
+    }
+    links_[rank] = std::move(caller);
+    joined_[rank] = hello;
+  }
+
+  [[nodiscard]] bool is_sibling(const Hello& hello) const { return hello.parent == hello_.parent; }
+
+  // Once two jobs are known to share the name, only a rank's parent tells whose it is.
+  void keep_only_siblings() {
+    contested_ = true;
+    for (std::size_t rank = 1; rank < links_.size(); ++rank) {
+      if (links_[rank] && !is_sibling(joined_[rank])) {
+        turn_away(std::move(links_[rank]), joined_[rank], kNoSibling);
+      }
+    }
+  }
+
+  void turn_away(Descriptor caller, const Hello& hello, const std::string& objection) {
+    const std::string refusal = cat("rank ", hello.rank, " (pid ", hello.pid,
+                                    ") was refused by the job \"", job_.name, "\": ", objection);
+    send_failure(caller, {SW_ERROR_MISMATCH, refusal});
+    last_refusal_ = "; " + refusal;
   }
 
   [[nodiscard]] std::string object_to(const Hello& hello) const {
     if (hello.version != kVersion) return "it runs another version of Shardwire than rank 0";
-    if (hello.token != digest_of(job_.token)) return "its token differs from rank 0's";
-    if (hello.size != job_.size || hello.rank <= 0 || hello.rank >= job_.size) {
+    if (hello.token != hello_.token) return "its token differs from rank 0's";
+    if (hello.size != job_.size || hello.rank < 0 || hello.rank >= job_.size) {
       return cat("its world size is ", hello.size, ", but rank 0's is ", job_.size);
     }
     return "";
   }
 
+  [[nodiscard]] std::size_t absent() const {
+    return static_cast<std::size_t>(
+        std::count_if(links_.begin() + 1, links_.end(), [](const auto& link) { return !link; }));
+  }
+
   [[nodiscard]] std::string absent_ranks() const {
-    const std::size_t absent = links_.size() - 1 - joined_;
     std::string text;
     for (std::size_t rank = 1, shown = 0; rank < links_.size() && shown < kAbsentShown; ++rank) {
       if (!links_[rank]) text += cat(shown++ == 0 ? "" : ", ", "rank ", rank);
     }
-    if (absent > kAbsentShown) text += cat(" and ", absent - kAbsentShown, " more");
-    return text + (absent == 1 ? " has" : " have");
+    if (absent() > kAbsentShown) text += cat(" and ", absent() - kAbsentShown, " more");
+    return text + (absent() == 1 ? " has" : " have");
   }
 
   [[nodiscard]] std::string not_arrived() const {
@@ -231,8 +267,10 @@ class Star final : public Bootstrap {
   }
 
   JobOptions job_;
+  Hello hello_;
   std::vector<Descriptor> links_;  // By rank. Ranks other than 0 have only the first.
-  std::size_t joined_ = 0;
+  std::vector<Hello> joined_;      // On rank 0: who is at each link.
+  bool contested_ = false;
   std::string last_refusal_;
 };
 

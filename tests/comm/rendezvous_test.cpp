@@ -68,6 +68,23 @@ TEST(Launchers, ThatCannotWorkAreRefusedWithTheVariablesName) {
                SW_ERROR_ARGUMENT, "set SHARDWIRE_ADDR");
 }
 
+TEST(Launchers, AreSeenBehindVariablesThatWereCopiedFromThem) {
+  const Variables srun{{"SLURM_PROCID", "1"}, {"SLURM_STEP_NUM_TASKS", "4"}};
+  for (Variables variables :
+       {Variables{{"RANK", "1"}, {"WORLD_SIZE", "4"}, {"MASTER_PORT", "29500"}},
+        Variables{{"PMI_RANK", "1"}, {"PMI_SIZE", "4"}}}) {
+    variables.insert(srun.begin(), srun.end());
+    const std::string before = resolve_under(variables).name;
+    variables["SLURM_STEP_ID"] = "1";
+    EXPECT_NE(resolve_under(variables).name, before);
+    variables["SLURM_STEP_NUM_NODES"] = "2";
+    EXPECT_FAILS(api::guard([&] { resolve_under(variables); }), SW_ERROR_ARGUMENT,
+                 "srun started this job on several machines");
+    variables["LOCAL_WORLD_SIZE"] = variables["MPI_LOCALNRANKS"] = "4";
+    EXPECT_EQ(resolve_under(variables).size, 4) << "each task runs a launcher of its own";
+  }
+}
+
 void expect_sum_of_ones(sw_comm* comm, int size) {
   int32_t value = 1;
   EXPECT_OK(sw_all_reduce(&value, &value, 1, SW_INT32, SW_SUM, comm, nullptr));
@@ -106,14 +123,25 @@ Process try_joining(const Job& job, int rank, const Configure& configure = {}) {
   });
 }
 
+// As a rank that another process has started.
+Process try_joining_from_elsewhere(const Job& job, int rank) {
+  return Process([&] { Process::reply(try_joining(job, rank).finish()); });
+}
+
+// Returns once rank 0 listens.
+void expect_other_token_is_refused(const Job& job) {
+  EXPECT_CONTAINS(try_joining(job, 1, [](auto& config) { config.token = "other"; }).finish(),
+                  "its token differs");
+}
+
 TEST(Rendezvous, TurnsAwayAnotherJobOfTheSameNameAndGoesOn) {
   const Job job(2);
   Process first = try_joining(job, 0);
-  EXPECT_CONTAINS(try_joining(job, 1, [](auto& config) { config.token = "other"; }).finish(),
-                  "its token differs");
+  expect_other_token_is_refused(job);
   EXPECT_CONTAINS(try_joining(job, 1, [](auto& config) { config.world_size = 3; }).finish(),
                   "its world size is 3, but rank 0's is 2");
-  EXPECT_CONTAINS(try_joining(job, 0).finish(), "another rank 0 is starting");
+  EXPECT_CONTAINS(try_joining_from_elsewhere(job, 0).finish(), "another rank 0 is starting");
+  EXPECT_CONTAINS(try_joining_from_elsewhere(job, 1).finish(), "two jobs have this name");
 
   const std::string name = cat("shardwire-", geteuid(), "-", digest_of(job.name()));
   const local::Descriptor silent = local::connect_to(name);
@@ -124,6 +152,32 @@ TEST(Rendezvous, TurnsAwayAnotherJobOfTheSameNameAndGoesOn) {
 
   EXPECT_EQ(try_joining(job, 1).finish(), "joined");
   EXPECT_EQ(first.finish(), "joined");
+}
+
+TEST(Rendezvous, PrefersTheSiblingOfRankZeroWhenARankComesTwice) {
+  const Job job(3);
+  Process stranger = try_joining_from_elsewhere(job, 1);
+  Process first = try_joining(job, 0);
+  Process second = try_joining(job, 1);
+  EXPECT_CONTAINS(stranger.finish(), "two jobs have this name");
+  EXPECT_EQ(try_joining(job, 2).finish(), "joined");
+  EXPECT_EQ(first.finish(), "joined");
+  EXPECT_EQ(second.finish(), "joined");
+}
+
+TEST(Rendezvous, NeedsNoCommonParentWhenNothingCompetes) {
+  const Job job(2);
+  Process first = try_joining(job, 0);
+  EXPECT_EQ(try_joining_from_elsewhere(job, 1).finish(), "joined");
+  EXPECT_EQ(first.finish(), "joined");
+}
+
+TEST(Rendezvous, StopsWhenOneProcessStartsRankZeroTwice) {
+  const Job job(2);
+  Process first = try_joining(job, 0);
+  expect_other_token_is_refused(job);
+  EXPECT_CONTAINS(try_joining(job, 0).finish(), "another rank 0 is starting");
+  EXPECT_CONTAINS(first.finish(), "rank 0 joined the job");
 }
 
 TEST(Rendezvous, StopsWhenARankComesTwice) {
