@@ -102,11 +102,11 @@ TEST(SharedBuffers, BeyondTheMachineOrTheFileSizeLimitAreRefused) {
   }).finish();
 }
 
-// Makes the kernel refuse process_vm_readv to this process, as containers do.
-void deny_reading_other_processes() {
+// Makes a system call of this process fail with the errno `reason`.
+void deny(uint32_t call, uint32_t reason) {
   std::array<sock_filter, 4> code{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                                   BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
-                                   BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                                   BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
+                                   BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | reason),
                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
   const sock_fprog program{code.size(), code.data()};
   ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
@@ -122,9 +122,21 @@ TEST(OwnMemory, GoesThroughTheWindowIfOneRankMayNotReadTheOthers) {
     EXPECT_EQ(counter_of(self.comm, "shm_bytes_staged"), 400000);
   };
   const auto restrict_one = [](const sw_comm_config& config) {
-    if (config.rank == 1) deny_reading_other_processes();
+    if (config.rank == 1) deny(SYS_process_vm_readv, EPERM);  // As containers do.
   };
   for (Process& rank : Job(2).start(gather, restrict_one)) rank.finish();
+}
+
+TEST(Board, ThatOneRankHasNoMemoryForIsAnErrorOnAll) {
+  const Job job(2);
+  const auto join = [&](int rank) {
+    if (rank == 1) deny(SYS_fallocate, ENOSPC);
+    const sw_comm_config config = job.config(rank);
+    sw_comm* comm = nullptr;
+    EXPECT_FAILS(sw_comm_create(&config, &comm), SW_ERROR_MEMORY, "rank 1: can't allocate");
+  };
+  std::array ranks{Process([&] { join(0); }), Process([&] { join(1); })};
+  for (Process& rank : ranks) rank.finish();
 }
 
 TEST(Rounds, ASmallCallTakesOneAndALargeOneOnSharedBuffersTwo) {

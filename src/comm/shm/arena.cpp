@@ -25,6 +25,10 @@ std::size_t round_down(std::size_t value, std::size_t unit) { return value / uni
 
 std::size_t page_size() { return static_cast<std::size_t>(sysconf(_SC_PAGESIZE)); }
 
+[[noreturn]] void fail_to_allocate(std::size_t bytes) {
+  fail(SW_ERROR_MEMORY, "can't allocate ", format_bytes(bytes), " of shared memory");
+}
+
 }  // namespace
 
 Mapping::Mapping(const local::Descriptor& file, std::size_t offset, std::size_t bytes,
@@ -68,6 +72,13 @@ Arena::Arena(local::Descriptor file, int ranks, std::size_t board_bytes)
   if (fstat(file_.get(), &status) != 0) fail_errno("can't read the size of shared memory");
   const std::size_t ranges = static_cast<std::size_t>(status.st_size) - first_range_;
   range_bytes_ = round_down(ranges / static_cast<std::size_t>(ranks), kHugePage);
+}
+
+void Arena::take_pages(std::size_t offset, std::size_t bytes) const {
+  if (TEMP_FAILURE_RETRY(
+          fallocate(file_.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(bytes))) != 0) {
+    fail_to_allocate(bytes);
+  }
 }
 
 Heap::Heap(std::shared_ptr<const Arena> arena, int rank)
@@ -139,13 +150,8 @@ void Heap::commit(std::size_t offset, std::size_t bytes) {
   const std::size_t begin = round_down(offset, page_size());
   const std::size_t size = round_up(offset + bytes, page_size()) - begin;
   if (madvise(address_of(begin), size, kPopulateWrite) == 0) return;
-  // Kernels before 5.14 don't know that advice.
-  if (errno == EINVAL &&
-      TEMP_FAILURE_RETRY(fallocate(arena_->file().get(), 0, static_cast<off_t>(range_ + begin),
-                                   static_cast<off_t>(size))) == 0) {
-    return;
-  }
-  fail(SW_ERROR_MEMORY, "can't allocate ", format_bytes(bytes), " of shared memory");
+  if (errno != EINVAL) fail_to_allocate(bytes);
+  arena_->take_pages(range_ + begin, size);  // Kernels before 5.14 don't know that advice.
 }
 
 void Heap::release(std::size_t offset, std::size_t bytes) noexcept {

@@ -41,6 +41,8 @@ class Arena {
   [[nodiscard]] std::size_t range_of(int rank) const {
     return first_range_ + static_cast<std::size_t>(rank) * range_bytes_;
   }
+  // Gives that part of the file its memory now.
+  void take_pages(std::size_t offset, std::size_t bytes) const;
 
  private:
   local::Descriptor file_;

@@ -35,10 +35,18 @@ std::size_t Board::bytes_for(int ranks) {
          static_cast<std::size_t>(ranks) * (sizeof(Seat) + 2 * slot_bytes_for(ranks));
 }
 
-Board::Board(const Arena& arena, int ranks)
+Board::Board(const Arena& arena, int rank, int ranks)
     : mapping_(arena.file(), 0, bytes_for(ranks), true),
       slot_bytes_(slot_bytes_for(ranks)),
       seats_(reinterpret_cast<Seat*>(mapping_.data() + sizeof(Notices))),
-      slots_(reinterpret_cast<std::byte*>(seats_ + ranks)) {}
+      slots_(reinterpret_cast<std::byte*>(seats_ + ranks)) {
+  const auto take = [&](const void* data, std::size_t bytes) {
+    arena.take_pages(
+        static_cast<std::size_t>(static_cast<const std::byte*>(data) - mapping_.data()), bytes);
+  };
+  take(&notices(), sizeof(Notices));
+  take(&seat(rank), sizeof(Seat));
+  take(&slot(rank, 0), 2 * slot_bytes_);
+}
 
 }  // namespace sw::shm

@@ -89,7 +89,8 @@ struct Notices {
 class Board {
  public:
   static std::size_t bytes_for(int ranks);
-  Board(const Arena& arena, int ranks);
+  // Takes the pages that `rank` writes, so that a shortage is an error and not a SIGBUS.
+  Board(const Arena& arena, int rank, int ranks);
 
   [[nodiscard]] std::size_t window_bytes() const { return slot_bytes_ - sizeof(Slot); }
 

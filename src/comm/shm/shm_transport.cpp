@@ -19,7 +19,7 @@ class Transport final : public HostTransport {
     agree_on(bootstrap, size, [&] {
       arena = std::make_shared<const Arena>(std::move(file), size, board_bytes);
       heap_ = std::make_shared<Heap>(arena, roster.rank);
-      board_ = std::make_unique<Board>(*arena, size);
+      board_ = std::make_unique<Board>(*arena, roster.rank, size);
       presence_ = std::make_unique<Presence>(*board_, health_);
     });
     const ProcessReader reader(roster, bootstrap,
