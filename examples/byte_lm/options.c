@@ -65,7 +65,7 @@ options parse_options(int argc, char** argv) {
                                         {"json", no_argument, NULL, 'j'},
                                         {"help", no_argument, NULL, 'h'},
                                         {NULL, 0, NULL, 0}};
-  options o = {.ranks = 2, .stage = 3, .accumulate = 1, .steps = 200};
+  options o = {.ranks = default_ranks(2), .stage = 3, .accumulate = 1, .steps = 200};
   for (int flag = 0; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
     if (flag == 'w' && under_launcher()) refuse("--ranks: the launcher has started the ranks");
     if (flag == 'w') o.ranks = parse_count("--ranks", MAX_LOCAL_RANKS);

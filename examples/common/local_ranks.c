@@ -11,9 +11,17 @@
 /* After a rank has failed, the others get this long to say what they saw. */
 enum { GRACE_SECONDS = 3 };
 
-int under_launcher(void) {
-  return (getenv("RANK") && getenv("WORLD_SIZE")) || getenv("OMPI_COMM_WORLD_SIZE") ||
-         getenv("PMI_SIZE") || getenv("SLURM_STEP_NUM_TASKS");
+int under_launcher(void) { return default_ranks(1) != 1; }
+
+int default_ranks(int usual) {
+  /* Launchers nest, so the innermost comes first. */
+  const char* sizes[] = {getenv("RANK") ? getenv("WORLD_SIZE") : NULL,
+                         getenv("OMPI_COMM_WORLD_SIZE"), getenv("PMI_SIZE"),
+                         getenv("SLURM_STEP_NUM_TASKS")};
+  for (size_t i = 0; i < sizeof sizes / sizeof *sizes; ++i) {
+    if (sizes[i] != NULL && *sizes[i] != '\0') return (int)strtol(sizes[i], NULL, 10);
+  }
+  return usual;
 }
 
 static int wait_for_ranks(pid_t* pids, int count, int result) {

@@ -175,7 +175,7 @@ void settle(const CLI::App& app, Words words, Options& options) {
   if (options.plain_nccl && !cuda) refuse("--nccl", "needs --device cuda");
   if (options.ranks != 0 && under_launcher())
     refuse("--ranks", "the launcher has started the ranks");
-  if (options.ranks == 0) options.ranks = cuda ? 1 : 2;
+  if (options.ranks == 0) options.ranks = default_ranks(cuda ? 1 : 2);
 }
 
 }  // namespace

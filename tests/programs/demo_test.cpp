@@ -76,6 +76,12 @@ TEST(Demo, MpirunGivesTheSameBits) {
   }
 }
 
+TEST(Demo, ForksRanksUnderALauncherOfOneTaskOnlyIfAsked) {
+  const std::string shell = "env SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1";
+  EXPECT_EQ(train("--steps 1", {}, shell)["ranks"], 1);
+  EXPECT_EQ(train("--steps 1 --ranks 3", {}, shell)["ranks"], 3);
+}
+
 TEST(Demo, LearnsAnyBytesHoweverFew) {
   const TemporaryFolder folder;
   for (const std::string& bytes : {std::string("x"), std::string("\0\xFF\xC3\xA9\r\n", 6)}) {
