@@ -3,9 +3,10 @@ include_guard(GLOBAL)
 # libFuzzer comes with clang, whatever compiler builds the rest.
 find_program(SHARDWIRE_FUZZ_COMPILER NAMES clang++ clang++-14 DOC "clang++, for the fuzzers")
 if(SHARDWIRE_FUZZ_COMPILER)
-  execute_process(COMMAND ${SHARDWIRE_FUZZ_COMPILER} -print-runtime-dir
-                  OUTPUT_VARIABLE runtime_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  file(GLOB runtimes "${runtime_folder}/libclang_rt.fuzzer*.a")
+  execute_process(COMMAND ${SHARDWIRE_FUZZ_COMPILER} -print-resource-dir
+                  OUTPUT_VARIABLE resources OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  # The folder is named for the system or for the target, as the distribution chose.
+  file(GLOB runtimes "${resources}/lib/*/libclang_rt.fuzzer*.a")
   set_property(GLOBAL PROPERTY sw_fuzz_runtimes "${runtimes}")
 endif()
 

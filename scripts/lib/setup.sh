@@ -46,8 +46,12 @@ install_packages() {
   fi
   say "installing with ${apt[0]/env/apt-get}: ${missing[*]}"
   "${apt[@]}" update </dev/null >&2 || true
-  "${apt[@]}" install -y --no-install-recommends "${missing[@]}" </dev/null >&2 ||
-    say "going on, though these could not be installed: ${missing[*]}"
+  apt+=(install -y --no-install-recommends)
+  if "${apt[@]}" "${missing[@]}" </dev/null >&2; then return; fi
+  # One package that this release lacks makes apt-get install none.
+  for entry in "${missing[@]}"; do
+    "${apt[@]}" "$entry" </dev/null >&2 || say "going on, though $entry could not be installed"
+  done
 }
 
 # Configures build/ with the given options, and keeps the choices of an earlier configuration.
