@@ -50,10 +50,13 @@ void remove_ours_if(const std::string& folder, const Predicate& unwanted) noexce
   }
 }
 
-void remove_all_but(const std::string& folder, const std::vector<FileRecord>& files) {
+// `files` are those of the manifest now in the folder. The rename that put it there must reach the
+// disk before the files of the one before go, even if the save that made it did not live to sync.
+void sync_and_keep_only(File& folder, const std::vector<FileRecord>& files) {
+  folder.sync();
   std::unordered_set<std::string> wanted;
   for (const FileRecord& file : files) wanted.insert(file.name);
-  remove_ours_if(folder, [&](const std::string& name) { return !wanted.contains(name); });
+  remove_ours_if(folder.path(), [&](const std::string& name) { return !wanted.contains(name); });
 }
 
 }  // namespace
@@ -85,14 +88,14 @@ Transaction::~Transaction() {
   ::flock(folder_.descriptor(), LOCK_UN);
 }
 
-void Transaction::check_and_tidy() const {
+void Transaction::check_and_tidy() {
   const std::string& folder = folder_.path();
   const std::string path = join(folder, kManifestName);
-  if (kind_of(path) == PathKind::absent) return remove_all_but(folder, {});
+  if (kind_of(path) == PathKind::absent) return sync_and_keep_only(folder_, {});
   std::string text;
   try {
     text = read_manifest_text(folder);
-    remove_all_but(folder, Manifest::decode(text, path).files);
+    sync_and_keep_only(folder_, Manifest::decode(text, path).files);
   } catch (const Error& error) {
     if (error.status() != SW_ERROR_CHECKPOINT) throw;
     // A damaged manifest of ours is replaced, and its files stay until then.
@@ -128,8 +131,7 @@ void Transaction::commit(const Manifest& manifest) {
     committed_ = kind_of(path) == PathKind::file && read_manifest_text(folder) == text;
     throw;
   }
-  folder_.sync();  // And the manifest does before the old files go.
-  remove_all_but(folder, manifest.files);
+  sync_and_keep_only(folder_, manifest.files);
 }
 
 }  // namespace sw::checkpoint

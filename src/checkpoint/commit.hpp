@@ -27,7 +27,7 @@ class Transaction {
   void commit(const Manifest& manifest);
 
  private:
-  void check_and_tidy() const;
+  void check_and_tidy();
 
   File folder_;
   std::string save_id_;

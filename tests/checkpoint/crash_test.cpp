@@ -85,11 +85,12 @@ std::vector<std::string> record_calls(const std::string& path) {
 TEST(CheckpointCrash, EverythingIsSyncedBeforeItIsReliedOn) {
   const TemporaryFolder folder;
   const std::vector<std::string> calls = record_calls(folder.path());
-  // Three entries and a header are written and synced. Then rank 0 writes the manifest, syncs the
-  // folder and the manifest, renames it, syncs the folder, and only then removes the old files.
+  // Rank 0 syncs the folder before it removes what an unfinished save left. Three entries and a
+  // header are written and synced. Then rank 0 writes the manifest, syncs the folder and the
+  // manifest, renames it, syncs the folder, and only then removes the old files.
   EXPECT_EQ(calls[1], "wwwws");
   const bool has_unnamed_files = calls[0].find('l') != std::string::npos;
-  EXPECT_EQ(calls[0], has_unnamed_files ? "wwwwswFslsrFuu" : "wwwwswFsrFuu");
+  EXPECT_EQ(calls[0], has_unnamed_files ? "FwwwwswFslsrFuu" : "FwwwwswFsrFuu");
 }
 
 // Each round resumes from what the last one left, takes a step, and is killed while it saves.
@@ -111,7 +112,7 @@ TEST(CheckpointCrash, AKillAtAnyCallLeavesTheLastWholeSave) {
         resume(job);
         job.train(steps, steps + 1);
         on_change = [&, made = size_t{0}](char call) mutable {
-          if (made == 0 && call == 'u') return 0;  // It removes what the last round left.
+          if (made == 1 && call == 'u') return 0;  // It removes what the last round left.
           if (rank.rank == victim && made == fatal) raise(SIGKILL);
           ++made;
           return 0;
