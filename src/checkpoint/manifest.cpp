@@ -189,7 +189,12 @@ Manifest decode_body(const Json& root) {
   if (manifest.chunk_bytes < kMinChunkBytes || !std::has_single_bit(manifest.chunk_bytes)) {
     root["chunk_bytes"].reject("is not a power of two from 8 on");
   }
-  root["files"].for_items([&](const Json& file) { manifest.files.push_back(decode_file(file)); });
+  // A reader keeps a header for each entry, so one file listed often would take unbounded memory.
+  std::unordered_set<std::string> names;
+  root["files"].for_items([&](const Json& file) {
+    const std::string& name = manifest.files.emplace_back(decode_file(file)).name;
+    if (!names.insert(name).second) file.reject(cat("names ", quote(name), " a second time"));
+  });
   if (manifest.files.empty()) root["files"].reject("is empty");
   if (root.has("optimizer")) manifest.optimizer = decode_optimizer(root["optimizer"]);
   root["tensors"].for_items(

@@ -114,6 +114,7 @@ TEST_F(FixtureCopy, AManifestThatBreaksTheRulesIsRefusedWithTheCause) {
       {R"("name": "shardwire)", R"("name": "../shardwire)", "outside the checkpoint's folder"},
       {R"("name": "shardwire)", R"("name": "/shardwire)", "outside the checkpoint's folder"},
       {R"("name": "shardwire)", R"("name": "\u0000shardwire)", "outside the checkpoint's folder"},
+      {"rank00001", "rank00000", "a second time"},
       {"[10, 7]", "[4294967296, 4294967296]", "more than 2^48 elements"},
       {"BF16", "F16", "but the manifest calls for F16 [35]"},
       {"BF16", "F4", "unknown type"},
