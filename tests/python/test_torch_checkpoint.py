@@ -18,6 +18,7 @@ import shardwire as sw
 import shardwire.torch as swt
 from ranks import DEVICE, run_ranks
 from shardwire.torch import _extra
+from shardwire.torch._state import state_of
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "checkpoint" / "fixtures" / "version1"
 
@@ -165,6 +166,21 @@ def test_a_refusal_reaches_every_rank_and_changes_nothing(tmp_path):
     assert swt.read_extra(tmp_path) == {"step": 1}
 
 
+def test_extra_that_one_rank_cannot_decode_changes_nothing_on_any(tmp_path):
+    def body(rank):
+        source, _ = make(1)
+        model, optimizer = make(2)
+        before = state(model)
+        for text in (b'{"extra": {"dtype": "float3"}}', b"{}", b'{"extra": 1, "param_groups": 1}'):
+            with sw.checkpoint.Extras(b"shardwire.torch 1\n%s\n" % text if rank else b"") as extras:
+                sw.checkpoint.save(tmp_path, state_of(source).library, extras)
+            with pytest.raises(sw.Error, match="extra data is malformed"):
+                swt.load(tmp_path, model, optimizer, strict=False)
+            assert state(model) == before
+
+    run_ranks(2, body)
+
+
 def test_transformers_loads_an_export(tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -285,6 +301,11 @@ def test_reading_extra_runs_no_code():
     for value in (b'{"array": ["O", [1], [0, 8]]}', b'{"dtype": "load"}', b"[" * 100_000):
         with pytest.raises(ValueError, match="malformed"):
             _extra.decode(b'shardwire.torch 1\n{"extra": %s}\n12345678' % value)
+
+
+def test_extra_cannot_name_the_same_bytes_over_and_over():
+    with pytest.raises(ValueError, match="overlap"):
+        _extra.decode(b'shardwire.torch 1\n{"extra": [{"bytes": [0, 4]}, {"bytes": [0, 4]}]}\n1234')
 
 
 def test_the_extra_of_version_1_is_read():

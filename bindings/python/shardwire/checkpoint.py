@@ -18,7 +18,7 @@ from ._library import check, lib
 from .arrays import view
 from .errors import ArgumentError
 from .optimizer import Optimizer
-from .streams import Stream
+from .streams import Stream, pointer_of
 
 Path = str | os.PathLike[str]
 
@@ -96,7 +96,7 @@ def _arguments(
     flags = (_abi.CHECKPOINT_WEIGHTS_ONLY if weights_only else 0) | (
         _abi.CHECKPOINT_PARTIAL if partial else 0
     )
-    return text(path, "path"), flags, extras and extras._pointer, stream and stream._pointer
+    return text(path, "path"), flags, extras and extras._pointer, pointer_of(stream)
 
 
 def save(

@@ -97,9 +97,34 @@ def _options_of(group: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _sections_of(data: bytes, path: checkpoint.Path) -> dict[str, Any]:
+    try:
+        sections = _extra.decode(data)
+        groups = sections.get("param_groups", [])
+        if not (
+            "extra" in sections
+            and isinstance(sections.get("module_state", {}), dict)
+            and isinstance(groups, list)
+            and all(isinstance(group, dict) and "params" not in group for group in groups)
+        ):
+            raise ValueError("the checkpoint's extra data is malformed: it has the wrong sections")
+    except ValueError as error:
+        raise sw.Error(f'can\'t load "{path}": {error}', sw.Status.CHECKPOINT) from error
+    return sections
+
+
+def _check_data(path: checkpoint.Path, rank: int) -> None:
+    """The library loads bytes that it can't judge, so they are tried before anything changes."""
+    try:
+        data = checkpoint.read_data(path, rank)
+    except sw.Error:
+        return  # The load meets the same fault, and names it on every rank.
+    _sections_of(data, path)
+
+
 def _restore_groups(optimizer: ShardedOptimizer, saved: list[dict[str, Any]] | None) -> None:
     for index, group in enumerate(optimizer.param_groups):
-        if saved is None:  # The checkpoint was saved through the C API.
+        if saved is None or index >= len(saved):  # The checkpoint was saved through the C API.
             settings = vars(optimizer._state.library.get_group(index))
             settings = settings | {"betas": (settings["beta1"], settings["beta2"])}
             group.update({key: value for key, value in settings.items() if key in group})
@@ -165,10 +190,11 @@ def load(
     with checkpoint.Extras() as extras:
         with _failing_together(state):
             _check(state, path, model, optimizer)
+            _check_data(path, state.comm.rank)
             copies = _add_buffers(extras, buffers)
         flags = {"weights_only": optimizer is None, "partial": not strict}
         checkpoint.load(path, state.library, extras, stream=state.stream(), **flags)
-        sections = _extra.decode(extras.data)
+        sections = _sections_of(extras.data, path)
     state.weights_changed()
     for name, buffer in buffers.items():
         # An expanded buffer, such as position ids, can't be written to, and needn't be.
@@ -186,4 +212,4 @@ def load(
 
 def read_extra(path: checkpoint.Path, rank: int = 0) -> Any:
     """The `extra` that rank `rank` would load. Needs no model, and is not collective."""
-    return _extra.decode(checkpoint.read_data(path, rank))["extra"]
+    return _sections_of(checkpoint.read_data(path, rank), path)["extra"]

@@ -1,7 +1,7 @@
 """Python values as JSON and raw bytes, so that reading a checkpoint runs no code from it.
 
-docs/checkpoints.md specifies the encoding. Only exact types are taken: a subclass would come back
-as its base, which is a silent loss.
+docs/checkpoint-format.md specifies the encoding. Only exact types are taken: a subclass would come
+back as its base, which is a silent loss.
 """
 
 import argparse
@@ -106,15 +106,24 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not special
 
 
-def _decode_leaf(tag: str, body: Any, raw: memoryview) -> Any:
-    def fetch(span: list[int]) -> bytearray:
-        begin, end = span
-        if not 0 <= begin <= end <= len(raw):
-            raise ValueError(f"bytes {begin} to {end} are out of range")
-        return bytearray(raw[begin:end])
+class _Raw:
+    """Gives out no more bytes than it has, so a small file can't fill the memory."""
 
+    def __init__(self, data: memoryview) -> None:
+        self.data = data
+        self.left = len(data)
+
+    def fetch(self, span: list[int]) -> bytearray:
+        begin, end = span
+        self.left -= end - begin
+        if not 0 <= begin <= end <= len(self.data) or self.left < 0:
+            raise ValueError(f"bytes {begin} to {end} are out of range, or overlap others")
+        return bytearray(self.data[begin:end])
+
+
+def _decode_leaf(tag: str, body: Any, raw: _Raw) -> Any:
     if tag in _BINARIES:
-        return _BINARIES[tag](fetch(body))
+        return _BINARIES[tag](raw.fetch(body))
     match tag:
         case "float":
             return float(body)
@@ -130,18 +139,18 @@ def _decode_leaf(tag: str, body: Any, raw: memoryview) -> Any:
             name, shape, span = body
             if np.dtype(name).kind not in _ARRAY_KINDS:
                 raise ValueError(f"{name!r} is not a plain array type")
-            array = np.frombuffer(fetch(span), name).reshape(shape)
+            array = np.frombuffer(raw.fetch(span), name).reshape(shape)
             return array if tag == "array" else array[()]
         case "tensor":
             name, shape, span = body
-            dtype, data = _TORCH_TYPES[name], fetch(span)
+            dtype, data = _TORCH_TYPES[name], raw.fetch(span)
             if not data:
                 return torch.empty(0, dtype=dtype, device="cpu").reshape(shape)
             return torch.frombuffer(data, dtype=dtype).reshape(shape).clone()
     raise ValueError(f"the tag {tag!r} is unknown")
 
 
-def _decode(node: Any, raw: memoryview) -> Any:
+def _decode(node: Any, raw: _Raw) -> Any:
     if isinstance(node, list):
         return [_decode(item, raw) for item in node]
     if not isinstance(node, dict):
@@ -179,7 +188,7 @@ def decode(data: bytes) -> dict[str, Any]:
         return {"extra": data or {}}
     try:
         end = data.index(b"\n", len(_MAGIC))
-        raw = memoryview(data)[end + 1 :]
+        raw = _Raw(memoryview(data)[end + 1 :])
         tree = json.loads(data[len(_MAGIC) : end])
         return {name: _decode(node, raw) for name, node in tree.items()}
     except (AttributeError, LookupError, OverflowError, RuntimeError, TypeError, ValueError) as bad:
