@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -84,6 +85,12 @@ std::string File::read(std::size_t offset, std::size_t bytes) const {
   std::string text(bytes, '\0');
   read(offset, text.data(), bytes);
   return text;
+}
+
+bool File::is_cached(std::size_t offset) const {
+  char byte = 0;
+  const iovec target{&byte, 1};
+  return ::preadv2(descriptor_, &target, 1, static_cast<off_t>(offset), RWF_NOWAIT) == 1;
 }
 
 void File::write(std::size_t offset, const void* data, std::size_t bytes) {

@@ -36,6 +36,8 @@ class File {
 
   void read(std::size_t offset, void* data, std::size_t bytes) const;
   [[nodiscard]] std::string read(std::size_t offset, std::size_t bytes) const;
+  // Whether the byte is known to be in the page cache. Does not wait for the disk.
+  [[nodiscard]] bool is_cached(std::size_t offset) const;
   void write(std::size_t offset, const void* data, std::size_t bytes);
   void sync();
 

@@ -12,6 +12,10 @@
 namespace sw::checkpoint {
 namespace {
 
+// The kernel reads ahead about as far as one read asks for, and a chunk is too little to keep a
+// disk busy. Cached bytes go faster a chunk at a time, which stays in a core's cache.
+constexpr std::size_t kDiskReadBytes = std::size_t{4} << 20;
+
 // One load, as one rank takes part in it. Nothing changes before apply().
 class Loader {
  public:
@@ -37,12 +41,14 @@ class Loader {
       if (a.piece.file != b.piece.file) return std::less<>()(a.piece.file, b.piece.file);
       return a.piece.entry->offset < b.piece.entry->offset;
     });
-    for_moves(true, [&](const Move& move) { move.piece.read([&](auto&&...) { vigil_.keep(); }); });
+    for_moves(true, [&](std::span<const Move> moves) { verify(moves); });
   }
 
   void apply() {
     try {
-      for_moves(cpu_copies_, [&](const Move& move) { carry_out(move); });
+      for_moves(cpu_copies_, [&](std::span<const Move> moves) {
+        for (const Move& move : moves) carry_out(move);
+      });
     } catch (const Error& error) {
       fail(error.status(), error.what(), "; the state is now partly loaded");
     }
@@ -62,11 +68,11 @@ class Loader {
     Target target;
   };
 
-  void for_moves(bool in_parallel, const std::function<void(const Move&)>& work) {
+  void for_moves(bool in_parallel, const std::function<void(std::span<const Move>)>& work) {
     std::vector<std::exception_ptr> failures(moves_.size());
     const auto run = [&](std::size_t begin, std::size_t end) {
       try {
-        for (std::size_t i = begin; i < end; ++i) work(moves_[i]);
+        work(std::span(moves_).subspan(begin, end - begin));
       } catch (...) {
         failures[begin] = std::current_exception();
       }
@@ -74,6 +80,18 @@ class Loader {
     comm_.device().workers().for_ranges(moves_.size(), in_parallel ? 1 : moves_.size(), run);
     for (const std::exception_ptr& failure : failures) {
       if (failure) std::rethrow_exception(failure);
+    }
+  }
+
+  void verify(std::span<const Move> moves) {
+    std::vector<std::byte> block;
+    for (const auto& [piece, target] : moves) {
+      if (block.empty() && piece.count * piece.entry->type.element.bytes > kChunkBytes &&
+          !piece.file->is_cached(*piece.entry, piece.begin + piece.count - 1)) {
+        block.resize(kDiskReadBytes);
+      }
+      const Sink discard = [&](auto&&...) { vigil_.keep(); };
+      piece.file->read(*piece.entry, piece.begin, piece.count, discard, block);
     }
   }
 

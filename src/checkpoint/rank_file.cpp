@@ -113,29 +113,37 @@ const Entry& RankFile::expect(const std::string& key, const ArrayType& type) con
   return *entry;
 }
 
-void RankFile::read(const Entry& entry, std::size_t begin, std::size_t count,
-                    const Sink& sink) const {
+bool RankFile::is_cached(const Entry& entry, std::size_t element) const {
+  return file_.is_cached(data_offset_ + entry.offset + element * entry.type.element.bytes);
+}
+
+void RankFile::read(const Entry& entry, std::size_t begin, std::size_t count, const Sink& sink,
+                    std::span<std::byte> block) const {
   const File reopened = file_.descriptor() < 0 ? File::open(path_) : File();
   const File& file = file_.descriptor() < 0 ? reopened : file_;
   const std::string& checksums = header_.metadata.at(entry.key);
-  const std::size_t total = entry.type.count();
   const std::size_t width = entry.type.element.bytes;
   const std::size_t per_chunk = chunk_bytes_ / width;
-  const auto chunk = allocate_chunk(std::min(per_chunk, total) * width);
+  const std::size_t stop = std::min(round_up(begin + count, per_chunk), entry.type.count());
+  const std::size_t per_block = std::max<std::size_t>(block.size() / chunk_bytes_, 1) * per_chunk;
+  const bool fits = block.size() >= chunk_bytes_;
+  const auto own = allocate_chunk(fits ? 0 : std::min(per_chunk, stop) * width);
+  std::byte* const memory = fits ? block.data() : own.get();
+  const std::size_t start = begin - begin % per_chunk;
   for (std::size_t at = begin; at < begin + count;) {
     const std::size_t index = at / per_chunk;
     const std::size_t first = index * per_chunk;
-    const std::size_t last = std::min(first + per_chunk, total);
+    const std::size_t last = std::min(first + per_chunk, stop);
     const std::size_t offset = data_offset_ + entry.offset + first * width;
     const std::size_t bytes = (last - first) * width;
-    file.read(offset, chunk.get(), bytes);
-    if (checksums.compare(index * kChecksumDigits, kChecksumDigits, checksum(chunk.get(), bytes)) !=
-        0) {
+    std::byte* const chunk = memory + (first - start) % per_block * width;
+    if (chunk == memory) file.read(offset, memory, std::min(per_block, stop - first) * width);
+    if (checksums.compare(index * kChecksumDigits, kChecksumDigits, checksum(chunk, bytes)) != 0) {
       refuse("\"", path_, "\" is damaged: ", quote(entry.key), " fails its checksum in bytes ",
              offset, " to ", offset + bytes, " of the file");
     }
     const std::size_t end = std::min(last, begin + count);
-    sink(at, end - at, chunk.get() + (at - first) * width);
+    sink(at, end - at, chunk + (at - first) * width);
     at = end;
   }
 }

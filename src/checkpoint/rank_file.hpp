@@ -44,7 +44,10 @@ class RankFile {
   [[nodiscard]] const Entry& expect(const std::string& key, const ArrayType& type) const;
 
   // Passes the elements [begin, begin + count) of `entry` to `sink`, a chunk at a time. Any thread.
-  void read(const Entry& entry, std::size_t begin, std::size_t count, const Sink& sink) const;
+  // It asks the disk for as many chunks at once as fit in `block`, or else for one.
+  void read(const Entry& entry, std::size_t begin, std::size_t count, const Sink& sink,
+            std::span<std::byte> block = {}) const;
+  [[nodiscard]] bool is_cached(const Entry& entry, std::size_t element) const;
 
   // Gives up the descriptor, and with it the kernel's readahead. Each later read opens the file.
   void close() { file_ = File(); }

@@ -76,6 +76,24 @@ TEST(CheckpointFormat, AFileThatWasClosedIsStillRead) {
   EXPECT_EQ(descriptor_count(), open_files - 1);
 }
 
+TEST(CheckpointFormat, AnyRangeIsReadThroughABlockOfAnySize) {
+  const auto manifest = checkpoint::Manifest::decode(read_file(kFixture + "/manifest.json"), "");
+  const checkpoint::RankFile file(kFixture, manifest.files[0], manifest.chunk_bytes);
+  for (const size_t block_bytes : {0U, 63U, 64U, 130U, 4096U}) {  // It has chunks of 64 bytes.
+    std::vector<std::byte> block(block_bytes);
+    for (size_t begin = 0; begin < 35; ++begin) {
+      for (size_t count = 1; begin + count <= 35; ++count) {
+        std::string bytes;
+        const auto append = [&](size_t, size_t length, const void* values) {
+          bytes.append(static_cast<const char*>(values), length * sizeof(float));
+        };
+        file.read(*file.find("master/embed"), begin, count, append, block);
+        ASSERT_EQ(bytes, bytes_of(ramp(1 + static_cast<float>(begin) / 1024, 1.0F / 1024, count)));
+      }
+    }
+  }
+}
+
 // A copy of the fixture to damage.
 class FixtureCopy : public testing::Test {
  protected:
