@@ -39,7 +39,7 @@ class Net(nn.Module):
         self.head.weight = self.embed.weight
         self.blocks[0][0].bias.requires_grad_(False)
         self.register_buffer("mask", (torch.rand(3, 4) < 0.5).t())
-        self.register_buffer("positions", torch.arange(4).expand(2, 4))
+        self.register_buffer("positions", torch.randperm(4).expand(2, 4))
         self.calls = 0
 
     def forward(self, tokens):

@@ -197,9 +197,10 @@ def load(
         sections = _sections_of(extras.data, path)
     state.weights_changed()
     for name, buffer in buffers.items():
-        # An expanded buffer, such as position ids, can't be written to, and needn't be.
-        if buffer.is_contiguous() or not torch.equal(buffer, copies[name]):
+        if 0 not in buffer.stride():
             buffer.detach().copy_(copies[name])
+        elif not torch.equal(buffer, copies[name]):
+            buffer.data = copies[name]  # An expanded buffer can't be written to.
     saved = sections.get("module_state", {})
     for name, module in _modules_with_state(model).items():
         if name in saved:
