@@ -211,3 +211,9 @@ def test_a_program_that_closes_nothing_finishes_its_work_and_exits_quietly(varia
         for rank in ranks:
             rank.kill()
     assert results == [("2.0 False\n", 0)] * 2
+
+
+def test_the_pytorch_adapter_imports_without_hjson():
+    code = "import sys; sys.modules['hjson'] = None; import shardwire.torch"
+    folder = Path(sw.__file__).parents[1]
+    subprocess.run([sys.executable, "-c", code], cwd=folder, check=True, timeout=120)

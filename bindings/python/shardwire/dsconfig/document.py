@@ -8,8 +8,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import hjson
-
 from ..errors import ArgumentError
 
 MAX_BYTES = 1 << 20
@@ -81,6 +79,8 @@ def _read(path: str | os.PathLike[str]) -> str:
 
 
 def _parse(text: str) -> Any:
+    import hjson  # Only a config file needs it, so training works where it can't be installed.
+
     try:
         tree = hjson.loads(text, object_pairs_hook=_Pairs, parse_float=_decimal, parse_int=_integer)
     except hjson.HjsonDecodeError as error:
