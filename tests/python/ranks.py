@@ -23,6 +23,7 @@ import pytest
 import shardwire as sw
 
 DEVICE = "cuda" if os.environ.get("SHARDWIRE_TEST_DEVICE") == "cuda" else "cpu"
+GPUS = int(os.environ.get("SHARDWIRE_TEST_GPUS", "1"))
 host_only = pytest.mark.skipif(DEVICE != "cpu", reason="uses host memory")
 
 # How long the other ranks get to report, once one has failed.
@@ -60,7 +61,7 @@ def _run_rank(body, arguments, environment, pipe):
     try:
         if DEVICE == "cuda":
             # NCCL refuses two ranks on one GPU, unless it takes them for different machines.
-            os.environ.setdefault("NCCL_HOSTID", f"rank-{rank}")
+            os.environ.setdefault("NCCL_HOSTID", f"machine-{rank // GPUS}")
             if torch := sys.modules.get("torch"):
                 torch.cuda.set_device(rank % torch.cuda.device_count())
         outcome = pickle.dumps(("returned", body(rank, *arguments)))

@@ -7,13 +7,14 @@ import weakref
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
 
 import shardwire as sw
 import shardwire.torch as swt
-from ranks import DEVICE, host_only, run_ranks
+from ranks import DEVICE, GPUS, host_only, run_ranks
 from unsharded import STAGES, Net, adamw, batch, build, shard, sharded_step
 
 MIB = 1 << 20
@@ -93,6 +94,17 @@ def test_the_original_weights_are_freed_and_units_of_many_sizes_hoard_nothing():
     run_ranks(4, body)
 
 
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+def test_what_pytorch_has_cached_on_the_gpu_is_given_back():
+    def body(_rank):
+        model = build(large_net)
+        torch.empty(1024 * MIB, dtype=torch.uint8, device=DEVICE)
+        swt.shard(model, adamw(model), keep_bytes=0)
+        assert torch.cuda.memory_reserved() < MODEL_BYTES
+
+    run_ranks(1, body)
+
+
 def test_training_is_the_same_where_storages_are_resized_instead_of_recycled():
     def body(_rank):
         weights = []
@@ -139,7 +151,8 @@ def test_memory_is_flat_over_200_steps():
         assert process_after - process < MIB and objects_after - objects < 100
         assert exact_after == exact
 
-    run_ranks(2, body)
+    # Ranks that share a GPU wait a time slice for each collective, and here are thousands.
+    run_ranks(1 if DEVICE == "cuda" and GPUS == 1 else 2, body)
 
 
 def test_dropping_the_model_and_optimizer_frees_everything_at_once():

@@ -16,8 +16,11 @@ def _new_storage(size: int, device: torch.device) -> torch.UntypedStorage:
     return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
 
 
-def return_freed_memory() -> None:
-    """glibc keeps freed tensors of up to 32 MiB in its heap, which is most of a model's."""
+def return_freed_memory(device: torch.device) -> None:
+    """Gives back what allocators have cached, which the library can neither use nor see as free."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    # glibc keeps freed tensors of up to 32 MiB in its heap, which is most of a model's.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -120,6 +120,7 @@ def shard(  # type: ignore[misc]
     if weights is not None:
         compute_meta_buffers(model)
 
+    return_freed_memory(device)
     core = Core(comm or connect(device, timeout), description, config)
     core.accumulation_steps = accumulation_steps
     if optimizer is not None:
@@ -140,7 +141,7 @@ def shard(  # type: ignore[misc]
             write_tensor(core, broadcaster, tensor, like, source)
             _adopt(state, tensor, placement, like, trained=parameter in groups)
         place_buffers(model, broadcaster, loader, core.device, dtype)
-    return_freed_memory()
+    return_freed_memory(device)
     hook_tied_heads(model)
     for site in layout.sites:
         ModuleHooks(state, site)
