@@ -1,8 +1,9 @@
 """Models of Transformers and PEFT, small and with random weights."""
 
+import contextlib
+import importlib
 from functools import partial
 
-import peft
 import pytest
 import torch
 from transformers import (
@@ -19,6 +20,9 @@ import shardwire as sw
 import shardwire.torch as swt
 from ranks import DEVICE, run_ranks
 from unsharded import RELEASING, assert_same_weights, build, compare, sgd, shard, tokens
+
+with contextlib.suppress(ModuleNotFoundError):
+    importlib.import_module("peft")  # Here, or every forked rank would pay for it.
 
 TOKENS = {"vocab_size": 37, "bos_token_id": 0, "eos_token_id": None, "pad_token_id": None}
 LOADING = {"device": DEVICE, **RELEASING}
@@ -43,6 +47,7 @@ def t5():
 
 
 def lora(make=llama):
+    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False)
     return peft.get_peft_model(make(), config)
 
