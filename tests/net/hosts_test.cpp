@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <thread>
 
 #include "base/error.hpp"
 #include "support/ranks.hpp"
@@ -134,6 +135,18 @@ TEST_F(Hosts, AKilledRankIsNamedThoughItsForkedChildLives) {
   *over = true;
 }
 
+// A child made without the fork handlers holds them open, as the freeing of many GiB would.
+TEST_F(Hosts, AKilledRankIsNamedBeforeItsSocketsClose) {
+  const Shared<std::atomic<bool>> over;
+  start_summing(kLarge, deadline() / 2, [&](const Rank& self) {
+    if (self.rank != 3 || _Fork() != 0) return;
+    for (int naps = 0; naps < 2000 && !*over; ++naps) usleep(10'000);
+    _exit(0);
+  });
+  kill_one(3);
+  *over = true;
+}
+
 TEST_F(Hosts, AKilledRankZeroIsNamed) {
   start_summing(1);
   kill_one(0);
@@ -142,6 +155,14 @@ TEST_F(Hosts, AKilledRankZeroIsNamed) {
 TEST_F(Hosts, AStoppedRankIsNamedAtTheTimeout) { stop_one(3); }
 
 TEST_F(Hosts, AStoppedRankZeroIsNamedAtTheTimeout) { stop_one(0); }
+
+TEST_F(Hosts, ARankZeroKilledWhileTheOthersAwaitItsVerdictIsNotCalledAlive) {
+  constexpr double kTimeout = 3;
+  start_summing(1, kTimeout);
+  ranks_[0].stop();
+  std::this_thread::sleep_for(std::chrono::duration<double>(kTimeout + 0.2));
+  kill_one(0);
+}
 
 TEST_F(Hosts, ACutCableIsNamedOnBothSides) {
   start_summing(kLarge);

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <csignal>
 #include <cstring>
 #include <random>
@@ -158,6 +159,22 @@ TEST_F(Ucx, ARankMayExitOrAbortAsSoonAsItsLastCallReturns) {
     for (const int rank : {0, 2, 3}) ranks[rank].finish();
     EXPECT_EQ(ranks[1].wait().code, 0);
   }
+}
+
+TEST_F(Ucx, ARankThatLeftAndThenExitedIsNotReportedDeadByItsNeighbour) {
+  const Job job(3);
+  const Shared<std::atomic<bool>> gone;
+  std::vector<Process> ranks = job.start([&](const Rank& self) {
+    ASSERT_OK(sw_barrier(self.comm, nullptr));
+    if (self.rank == 2) {
+      *gone = true;
+      return;
+    }
+    ASSERT_TRUE(eventually([&] { return gone->load(); }));
+    usleep(700'000);
+    EXPECT_FAILS(sw_barrier(self.comm, nullptr), SW_ERROR_PEER, "left the job");
+  });
+  for (Process& rank : ranks) rank.finish();
 }
 
 TEST_F(Ucx, OneRanksBadInterfaceFailsEveryRank) {

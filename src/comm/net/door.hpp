@@ -25,6 +25,7 @@ class Door {
 
   [[nodiscard]] Address address() const { return Address::of(listener_->get()); }
   void add_interests(std::vector<pollfd>& interests) const;
+  [[nodiscard]] bool has_visitors() const { return !visitors_.empty(); }
   // Deals with whatever has arrived, and returns the ranks that it admitted.
   std::vector<Guest> serve();
 

@@ -10,6 +10,8 @@ namespace {
 
 // A refusal that is forgotten still ends in a mismatch, at the refusing rank's next call.
 constexpr std::size_t kMaxRefusals = 256;
+// How often the thread wakes while it has a neighbour to watch or visitors to send away.
+constexpr std::chrono::milliseconds kPatrolInterval{250};
 constexpr int kLinkStates = static_cast<int>(Link::State::garbled) + 1;
 
 Frame signature_frame(FrameType type, int rank, const Signature& signature) {
@@ -39,9 +41,11 @@ Frame departure_frame(int rank, Link::State state, std::uint64_t last_call) {
 
 }  // namespace
 
-Liveness::Liveness(Health& health, std::vector<Link> links, std::shared_ptr<Door> door)
+Liveness::Liveness(Health& health, std::vector<Link> links, std::shared_ptr<Door> door,
+                   std::optional<Neighbour> neighbour)
     : health_(health),
       rank_(health.roster().rank),
+      neighbour_(neighbour),
       links_(std::move(links)),
       door_(std::move(door)),
       thread_(start_thread("sw-liveness", [this] { watch(); })) {}
@@ -144,11 +148,14 @@ void Liveness::watch() noexcept try {
     for (const Link& link : links_) interests.push_back(link.interest());
     interests.push_back(wakeup_.interest());
     if (door_) door_->add_interests(interests);
-    const std::chrono::milliseconds limit = roll_call_ ? kPollInterval : kNoLimit;
+    std::chrono::milliseconds limit = kNoLimit;
+    if (neighbour_ || (door_ && door_->has_visitors())) limit = kPatrolInterval;
+    if (roll_call_) limit = kPollInterval;
 
     lock.unlock();
     wait_for_any(interests, limit);
     wakeup_.clear();
+    look_at_neighbour();
     lock.lock();
 
     for (int rank = 0; rank < std::ssize(links_); ++rank) {
@@ -161,6 +168,12 @@ void Liveness::watch() noexcept try {
   }
 } catch (...) {
   health_.poison(current_error());
+}
+
+void Liveness::look_at_neighbour() {
+  if (!neighbour_ || !neighbour_->exiting()) return;
+  report(departure_frame(neighbour_->rank, Link::State::closed, 0));
+  neighbour_.reset();
 }
 
 void Liveness::read_link(int rank) {
@@ -223,7 +236,13 @@ void Liveness::handle_departure(int from, const Frame& frame) {
   const int rank = fields.index(health_.roster().size());
   const auto state = static_cast<Link::State>(fields.index(kLinkStates));
   const std::uint64_t last_call = fields.number();
-  if (rank == from) links_[from].close();
+  if (rank == from) {
+    links_[from].close();
+  } else if (rank_ == 0) {
+    // A neighbour's report. The rank's own last words, such as a goodbye, come before it.
+    read_link(rank);
+    if (!links_[rank].open()) return;
+  }
   if (state != Link::State::open) {
     if (death_) return;
     death_ = {rank, state};

@@ -7,6 +7,7 @@
 
 #include "comm/health.hpp"
 #include "comm/net/door.hpp"
+#include "comm/net/neighbour.hpp"
 #include "comm/net/wakeup.hpp"
 
 namespace sw::net {
@@ -27,7 +28,8 @@ class Liveness {
   };
 
   // `links` are a Star's. `door`, if any, is served until the first rank departs.
-  Liveness(Health& health, std::vector<Link> links, std::shared_ptr<Door> door);
+  Liveness(Health& health, std::vector<Link> links, std::shared_ptr<Door> door,
+           std::optional<Neighbour> neighbour);
   Liveness(const Liveness&) = delete;
   Liveness& operator=(const Liveness&) = delete;
   // Tells the others that this rank has left.
@@ -66,6 +68,7 @@ class Liveness {
   };
 
   void watch() noexcept;
+  void look_at_neighbour();
   void read_link(int rank);
   bool report(const Frame& frame);
   void handle(int from, const Frame& frame);
@@ -79,6 +82,7 @@ class Liveness {
   Health& health_;
   const int rank_;
   Wakeup wakeup_;
+  std::optional<Neighbour> neighbour_;  // Only the thread uses it.
 
   mutable std::mutex mutex_;
   std::vector<Link> links_;  // By rank.

@@ -32,10 +32,8 @@ Exchange::Exchange(Worker& worker, net::Liveness& liveness, Health& health, cons
       spin_seconds_(spin_seconds),
       arrival_(health.patience().timeout) {
   health_.check();
-  // No rank ends a call before all have begun it, so this death leaves no doubt.
-  if (const auto death = liveness_.death()) {
-    health_.raise(health_.peer_error(death->rank, fate_of(death->state), &call_.signature));
-  }
+  // No rank ends a call before all have begun it, so a death by now leaves no doubt.
+  check_deaths();
   liveness_.enter_call(call_.signature.number);
 }
 
@@ -68,9 +66,7 @@ void Exchange::explain_stall(double seconds) {
     return;
   }
   if (const auto death = liveness_.death()) {
-    if (stuck && death->since.elapsed() > kGraceSeconds) {
-      health_.raise(health_.peer_error(death->rank, fate_of(death->state), &mine));
-    }
+    if (stuck && death->since.elapsed() > kGraceSeconds) check_deaths();
     return;
   }
   if (const std::optional<int> leaver = liveness_.left_before(mine.number)) {
@@ -95,9 +91,16 @@ void Exchange::await_verdict(bool asked, const Error& otherwise) {
   if (!asked) health_.raise(otherwise);
   for (const Deadline deadline(kVerdictSeconds); !deadline.expired();) {
     health_.check();
+    check_deaths();
     std::this_thread::sleep_for(kNap);
   }
   health_.raise(health_.timeout_error(std::array{0}, call_.signature));
+}
+
+void Exchange::check_deaths() {
+  if (const auto death = liveness_.death()) {
+    health_.raise(health_.peer_error(death->rank, fate_of(death->state), &call_.signature));
+  }
 }
 
 void Exchange::check_refusal(std::uint64_t number, int caller, const Signature& made) {

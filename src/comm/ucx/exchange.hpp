@@ -28,6 +28,7 @@ class Exchange {
 
  private:
   void explain_stall(double seconds);
+  void check_deaths();
   void check_refusal(std::uint64_t number, int caller, const Signature& made);
   [[noreturn]] void await_verdict(bool asked, const Error& otherwise);
 

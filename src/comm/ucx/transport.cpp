@@ -22,12 +22,14 @@ struct Card {
   net::Key public_key{};
   std::string worker_address;
   std::string door_address;  // Only rank 0's.
+  net::ProcEntry process;
 };
 
 std::vector<Card> swap_cards(Bootstrap& bootstrap, const Roster& roster, const Card& mine) {
   net::FieldWriter written;
   written.text(mine.failure).text(std::string(mine.public_key.begin(), mine.public_key.end()));
   written.text(mine.worker_address).text(mine.door_address);
+  written.number(mine.process.mount).number(mine.process.pid);
 
   std::vector<Card> cards;
   for (const std::string& text : gather_texts(bootstrap, roster.size(), written.bytes())) {
@@ -40,6 +42,7 @@ std::vector<Card> swap_cards(Bootstrap& bootstrap, const Roster& roster, const C
     std::ranges::copy(fields.text().substr(0, card.public_key.size()), card.public_key.begin());
     card.worker_address = fields.text();
     card.door_address = fields.text();
+    card.process = {.mount = fields.number(), .pid = fields.number()};
   }
   return cards;
 }
@@ -59,7 +62,7 @@ class UcxTransport final : public HostTransport {
       return keys.shared_with(cards[rank < roster.size() ? rank : 0].public_key);
     };
 
-    Card mine{{}, keys.public_key(), {}, {}};
+    Card mine{{}, keys.public_key(), {}, {}, net::ProcEntry::self()};
     std::shared_ptr<net::Door> door;
     try {
       const net::Interface interface = net::choose_interface(Settings::from_environment().interface,
@@ -86,11 +89,15 @@ class UcxTransport final : public HostTransport {
                           .advice = "if it is running, set SHARDWIRE_INTERFACE there to one that "
                                     "all machines reach, with no firewall on it"},
                          self, key_of(0));
-    liveness_.emplace(health_, star.take_links(), bootstrap.door());
 
     std::vector<std::string> addresses;
-    addresses.reserve(cards.size());
-    for (Card& card : cards) addresses.push_back(std::move(card.worker_address));
+    std::vector<net::ProcEntry> processes;
+    for (Card& card : cards) {
+      addresses.push_back(std::move(card.worker_address));
+      processes.push_back(card.process);
+    }
+    liveness_.emplace(health_, star.take_links(), bootstrap.door(),
+                      net::choose_neighbour(roster, processes));
     worker_->start(std::move(addresses));
   }
 
