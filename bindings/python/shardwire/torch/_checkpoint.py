@@ -14,7 +14,7 @@ from shardwire import checkpoint
 
 from .._convert import text
 from . import _extra
-from ._optimizer import ShardedOptimizer
+from ._optimizer import ShardedOptimizer, push_groups
 from ._state import State, persistent_buffers, state_of
 
 _MESSAGE_BYTES = 1024
@@ -160,7 +160,7 @@ def save(
                 "module_state": {name: module.get_extra_state() for name, module in modules},
             }
             if isinstance(optimizer, ShardedOptimizer):
-                optimizer.push_groups()
+                push_groups(optimizer, state.library)
                 sections["param_groups"] = [_options_of(group) for group in optimizer.param_groups]
             extras.data = _extra.encode(sections)
             _add_buffers(extras, persistent_buffers(model))

@@ -10,7 +10,7 @@ import shardwire as sw
 
 from ._connect import CurrentStream
 from ._memory import GatherMemory
-from ._parameters import Gradients, unguarded
+from ._parameters import Gradients, raw_data, unguarded
 from ._unit import Slot, Unit
 
 
@@ -94,6 +94,26 @@ class Core:
             unit.count(holds=-1)
         self.partition.release([unit.index for unit in units], self.stream())
         self.memory.drop_spares()
+
+    def resident_values(self, tensor: int) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return torch.from_dlpack(self.partition.data(tensor))  # type: ignore[attr-defined]
+
+    def recall_moved(self) -> None:
+        """Points parameters back at the memory that the library updates.
+
+        set_(), share_memory() and cuDNN's flatten_parameters() give them memory of their own.
+        """
+        for slot in self.slots:
+            parameter = slot.parameter
+            if slot.address is None or parameter.data_ptr() == slot.address:
+                continue
+            moved, values = parameter.detach(), self.resident_values(slot.tensor)
+            raw_data.__set__(parameter, values)
+            if torch.equal(moved, values):
+                slot.version = parameter._version  # Writing would round the master weights.
+            else:
+                parameter.data = moved
 
     def adopt_edits(self, units: Iterable[Unit]) -> None:
         """Has shards and master weights follow edits in place to whole units, as by clamp_()."""

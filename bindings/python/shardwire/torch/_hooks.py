@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 import shardwire as sw
 
 from ._layout import Site
-from ._parameters import Guarded, raw_grad, unguarded
+from ._parameters import Guarded, ShardedParameter, raw_grad, unguarded
 from ._passes import Passes
 from ._state import State
 from ._unit import Slot
@@ -101,15 +101,19 @@ def _tensors_in(value: Any, depth: int) -> Iterator[torch.Tensor]:
 
 def hook_gradient(passes: Passes, slot: Slot) -> None:
     # The garbage collector can't see through a tensor's hooks, so they own nothing.
-    hook = partial(_hand_over, weakref.ref(passes), slot.tensor if slot.trained else None)
+    hook = partial(_hand_over, weakref.ref(passes), slot.trained)
     with unguarded():
         slot.parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
 
 
-def _hand_over(owner: weakref.ref[Passes], tensor: int | None, parameter: torch.Tensor) -> None:
+def _hand_over(owner: weakref.ref[Passes], trained: bool, parameter: ShardedParameter) -> None:
     with unguarded():
         gradient = raw_grad.__get__(parameter)
         raw_grad.__set__(parameter, None)
-    passes = owner()
-    if passes is not None and tensor is not None and gradient is not None:
-        passes.add_gradient(tensor, gradient)
+    passes, tag = owner(), parameter._tag
+    if passes is None or gradient is None:
+        return
+    if trained:
+        passes.add_gradient(tag.tensor, gradient)
+    else:
+        tag.gradients.discarded.add(tag.tensor)

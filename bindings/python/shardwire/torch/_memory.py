@@ -8,8 +8,11 @@ and goes.
 from __future__ import annotations
 
 import ctypes
+import weakref
 
 import torch
+
+_RELEASED = "this weight is released; use it inside `with shardwire.torch.gathered(model):`"
 
 
 def _new_storage(size: int, device: torch.device) -> torch.UntypedStorage:
@@ -25,6 +28,19 @@ def return_freed_memory(device: torch.device) -> None:
         trim(0)
 
 
+def placeholder(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Stands in for released values, where code that gets past the guards must not find numbers.
+
+    Reading it raises if PyTorch can forbid that (its CUDA builds, and all from 2.14), or gives NaN.
+    """
+    filler = float("nan") if like.is_floating_point() else 0
+    with torch.inference_mode(False):
+        values = torch.full((), filler, dtype=like.dtype, device=device).expand(like.shape)
+    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        forbid(values.untyped_storage()._cdata, _RELEASED)
+    return values
+
+
 class Buffer:
     """One of the library's partitioned buffers, as PyTorch sees it when gathered."""
 
@@ -33,6 +49,9 @@ class Buffer:
         # Set when an alias that no guard watches may outlive the gather.
         self.escaped = False
         self._views: dict[int, torch.Tensor] = {}
+        # The views that the caller made. Parked ones have their offset and strides beside them.
+        self._aliases = weakref.WeakValueDictionary[int, torch.Tensor]()
+        self._parked: list[tuple[torch.Tensor, int, tuple[int, ...]]] = []
 
     def view(self, tensor: int, offset_bytes: int, like: torch.Tensor) -> torch.Tensor:
         """A tensor's place in the buffer, which must be gathered."""
@@ -44,6 +63,30 @@ class Buffer:
                 view = whole[begin : begin + like.numel()].view(like.shape)
             self._views[tensor] = view
         return view
+
+    def track(self, alias: torch.Tensor) -> None:
+        self._aliases[id(alias)] = alias
+
+    def park_aliases(self) -> None:
+        """Takes the caller's views off the storage, since reading an emptied one would crash."""
+        while self._aliases:
+            _, alias = self._aliases.popitem()
+            alias._fix_weakref()  # type: ignore[attr-defined]
+            if alias.untyped_storage()._cdata == self.storage._cdata:
+                self._parked.append((alias, int(alias.storage_offset()), alias.stride()))
+                alias.data = placeholder(alias, alias.device)
+
+    def restore_aliases(self) -> None:
+        """Puts them back, on a storage that may be new. The buffer must be gathered."""
+        while self._parked:
+            alias, offset, strides = self._parked.pop()
+            with torch.inference_mode(False):
+                alias.data = alias.new_empty(0).set_(self.storage, offset, alias.shape, strides)
+            self.track(alias)
+
+    def forget_aliases(self) -> None:
+        """A view's autograd node leads back here, by a cycle that Python can't see."""
+        self._parked.clear()
 
     def abandon(self) -> None:
         """Leaves the storage and its values to whoever still refers to them."""

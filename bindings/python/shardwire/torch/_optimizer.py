@@ -99,7 +99,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 " the loss was not scaled. Call optimizer.scale(loss).backward(), or give shard()"
                 " loss_scale=1 and loss_scale_window=0"
             )
-        self.push_groups()
+        push_groups(self, state.library)
         self._opt_called = True  # Schedulers look for this.
         try:
             result = state.library.step(state.stream())
@@ -120,10 +120,6 @@ class ShardedOptimizer(torch.optim.Optimizer):
         core.gradients_used()
         if not result.skipped:
             core.weights_changed(slot for slot in core.slots if slot.trained)
-
-    def push_groups(self) -> None:
-        """Gives the library the groups' present settings."""
-        push_groups(self, self._state.library)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients that no step has used. Every rank must do so at the same point."""

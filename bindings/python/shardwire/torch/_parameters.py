@@ -54,6 +54,8 @@ class Gradients:
     expected: bool = False
     # Tensors that were given `p.grad = None` since that pass.
     dropped: set[int] = field(default_factory=set)
+    # Tensors outside the optimizer that got a gradient, which its zero_grad would have left.
+    discarded: set[int] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -78,6 +80,11 @@ class ShardedParameter(nn.Parameter):
     def grad(self) -> None:
         tag = self._tag
         gradients = tag.gradients
+        if tag.tensor in gradients.discarded:
+            raise RuntimeError(
+                f"{tag.name!r} is not in the optimizer that shard() was given, so its gradient was"
+                " discarded. Give shard() one optimizer with every parameter that is trained"
+            )
         if tag.differentiable and gradients.expected and tag.tensor not in gradients.dropped:
             raise RuntimeError(
                 f"the gradient of {tag.name!r} is sharded over the ranks, so .grad can't be read."
@@ -92,6 +99,7 @@ class ShardedParameter(nn.Parameter):
         if value is not None:
             raise RuntimeError(f"the gradient of {tag.name!r} is sharded, so .grad can't be set")
         tag.gradients.dropped.add(tag.tensor)
+        tag.gradients.discarded.discard(tag.tensor)
 
     @grad.deleter
     def grad(self) -> None:
@@ -234,6 +242,8 @@ def _follow(result: torch.Tensor, weight: Any) -> None:
         tag.presence.watch(result)
     if type(result) is torch.Tensor and _is_alias_of(result, weight):
         _as_view(result, tag)
+        if tag.buffer is not None:
+            tag.buffer.track(result)
 
 
 def _as_view(tensor: torch.Tensor, tag: Tag) -> torch.Tensor:

@@ -17,7 +17,7 @@ from ._connect import connect
 from ._core import Core
 from ._hooks import ModuleHooks, hook_gradient
 from ._layout import ROOT, Layout, Placement, UnitChoice, lay_out
-from ._memory import return_freed_memory
+from ._memory import placeholder, return_freed_memory
 from ._optimizer import ShardedOptimizer, algorithm_of, no_sync, push_groups, take_over
 from ._parameters import GuardedParameter, ShardedParameter, Tag
 from ._sources import Weights
@@ -145,7 +145,7 @@ def shard(  # type: ignore[misc]
     hook_tied_heads(model)
     for site in layout.sites:
         ModuleHooks(state, site)
-    vars(model)["zero_grad"] = state.zero_grad
+    vars(model)["zero_grad"] = state.zero_model_grad
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = partial(no_sync, state)
     return model, None if optimizer is None else take_over(optimizer, state)
@@ -234,18 +234,15 @@ def _adopt(
     core, parameter = state.core, placement.parameter
     unit = core.units[placement.unit]
     info = core.partition.tensor_info(tensor)
-    placeholder = buffer = None
+    buffer = None
     if like.numel() == 0:
         values = torch.empty_like(like, device=core.device)
     elif info.resident:
-        values = torch.from_dlpack(core.partition.data(tensor))  # type: ignore[attr-defined]
+        values = core.resident_values(tensor)
     else:
-        # Code that gets past the guard reads NaN, rather than numbers that look like weights.
-        filler = float("nan") if like.is_floating_point() else 0
-        scalar = torch.full((), filler, dtype=like.dtype, device=core.device)
-        values = placeholder = scalar.expand(like.shape)
+        values = placeholder(like, core.device)
         buffer = core.memory.buffer(info.buffer)
-        unit.resident = False
+        unit.buffers.add(buffer)
     differentiable = parameter.requires_grad
     if parameter.is_meta:
         torch._C._swap_tensor_impl(parameter, nn.Parameter(values, differentiable))
@@ -264,8 +261,9 @@ def _adopt(
         trained,
         unit.index,
         info.offset_bytes,
-        placeholder,
-        version,
+        placeholder=None if buffer is None else values,
+        address=values.data_ptr() if buffer is None and like.numel() else None,
+        version=version,
     )
     unit.slots.append(slot)
     core.slots.append(slot)

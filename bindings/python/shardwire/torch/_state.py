@@ -43,20 +43,27 @@ class State:
         self.passes.recover()
         if not self.passes.running:
             self.core.resolve_dropped_gradients()
+            self.core.recall_moved()
             self.core.adopt_edits(unit for unit in self.units if unit.resident)
 
     def weights_changed(self) -> None:
         self.core.weights_changed(self.slots)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
+    def zero_grad(self) -> None:
         self.passes.recover()
         self.core.zero_grad()
+
+    def zero_model_grad(self, set_to_none: bool = True) -> None:
+        self.zero_grad()
+        self.core.gradients.discarded.clear()
 
 
 def _let_go(units: list[Unit]) -> None:
     """Parts the parameters from the library, which is about to take its memory back."""
     for unit in units:
         unit.count(entries=-unit.presence.entries, holds=-unit.presence.holds)
+        for buffer in unit.buffers:
+            buffer.forget_aliases()
         for slot in unit.slots if unit.resident else ():
             # A leftover `loss` owns the parameters, and would own the library through their memory.
             if slot.parameter._use_count() > 1:  # type: ignore[attr-defined]

@@ -11,6 +11,7 @@ from torch import nn
 
 from ._parameters import ShardedParameter
 from ._state import state_of
+from ._unit import Slot
 from ._weights import listing
 
 
@@ -62,17 +63,27 @@ def full_state_dict(
     state.settle()
     wanted = not rank0_only or state.comm.rank == 0
     result = model.state_dict(keep_vars=True)
-    copies: dict[int, torch.Tensor | None] = {}
+    names: dict[Slot, list[str]] = {}
     for name, value in list(result.items()):
         slot = state.slots[value._tag.tensor] if isinstance(value, ShardedParameter) else None
         if trained_only and not (slot and slot.trained):
             del result[name]
         elif slot is not None:
-            if slot.tensor not in copies:
-                copy = torch.empty(value.shape, dtype=value.dtype, device="cpu") if wanted else None
-                state.partition.read(slot.tensor, copy, stream=state.stream())
-                copies[slot.tensor] = copy
-            result[name] = copies[slot.tensor]
+            names.setdefault(slot, []).append(name)
         elif wanted and isinstance(value, torch.Tensor):
             result[name] = value.detach().to("cpu", copy=True)
+    for unit in state.units:
+        slots = [slot for slot in unit.slots if slot in names]
+        if not slots:
+            continue
+        # Each read would otherwise gather the whole unit again.
+        state.partition.gather([unit.index], state.stream())
+        try:
+            for slot in slots:
+                shape, dtype = slot.parameter.shape, slot.parameter.dtype
+                copy = torch.empty(shape, dtype=dtype, device="cpu") if wanted else None
+                state.partition.read(slot.tensor, copy, stream=state.stream())
+                result.update(dict.fromkeys(names[slot], copy))
+        finally:
+            state.partition.release([unit.index], state.stream())
     return result if wanted else {}

@@ -55,7 +55,7 @@ class DeepSpeedEngine(nn.Module):
         self._managed = config.get("managed_gradient_accumulation", True)
         self._boundary: bool | None = None
         for owner in (self, module, *([optimizer] if optimizer else [])):
-            vars(owner)["zero_grad"] = self._window.guard(state.zero_grad)
+            vars(owner)["zero_grad"] = self._window.guard(state.zero_model_grad)
         if optimizer is not None:
             self._publish_scale(optimizer)
             if not self._managed:
@@ -127,7 +127,7 @@ class DeepSpeedEngine(nn.Module):
 
     def _update(self, optimizer: ShardedOptimizer, lr_kwargs: dict[str, Any]) -> None:
         optimizer.step()
-        optimizer._state.zero_grad()  # As in DeepSpeed, every p.grad is None now.
+        optimizer._state.zero_model_grad()  # As in DeepSpeed, every p.grad is None now.
         self._publish_scale(optimizer)
         self._step_applied = not optimizer.step_skipped
         self.skipped_steps += optimizer.step_skipped
