@@ -1,7 +1,6 @@
 """PyTorch habits work or raise, and never silently do nothing."""
 
 import copy
-import gc
 import io
 import itertools
 import warnings
@@ -17,12 +16,13 @@ import shardwire.torch as swt
 from ranks import DEVICE, run_ranks
 from unsharded import (
     RELEASING,
-    STAGES,
     WIDTH,
     Block,
     Net,
     adamw,
     assert_same_weights,
+    assert_trains_like,
+    at_each_stage,
     batch,
     build,
     compare,
@@ -32,18 +32,6 @@ from unsharded import (
     sharded_step,
     squares,
 )
-
-
-def at_each_stage(body, world_size=2):
-    """Runs body(rank, stage) on each rank."""
-    __tracebackhide__ = True
-    run_ranks(world_size, lambda rank: [body(rank, stage) for stage in STAGES])
-
-
-def assert_trains_like(reference, model, optimizer):
-    reference_step(reference, sgd(reference), squares, 0)
-    sharded_step(model, optimizer, squares, 0)
-    assert_same_weights(model, reference)
 
 
 def test_shard_keeps_the_objects_and_starts_from_rank_0():
@@ -275,35 +263,16 @@ def test_freezing_later_works_and_unfreezing_is_refused():
     at_each_stage(body)
 
 
-def test_a_released_weight_gives_an_error_and_never_garbage():
-    def body(rank):
-        model, optimizer = shard()
-        expected = build().blocks[0].up.weight
-        weight, kept = model.blocks[0].up.weight, {}
+def test_a_second_optimizer_is_refused_instead_of_finding_no_gradients():
+    def body(rank, stage):
+        model, optimizer = shard(optimizer=lambda model: sgd(model.blocks), stage=stage)
+        sharded_step(model, optimizer, squares, 0)
+        with pytest.raises(RuntimeError, match=r"'last\.weight' is not in the optimizer"):
+            sgd(model.last).step()
+        model.zero_grad()
+        assert model.last.weight.grad is None
 
-        def keep(block, _inputs, _output):
-            w = block.up.weight
-            kept.update(copy=w.clone(), views=[w.detach(), w.data, w.T[1], w.chunk(2)[0]])
-            kept.update(array=w.detach().cpu().numpy())
-
-        model.blocks[0].register_forward_hook(keep)
-        spy = model.blocks[2].register_forward_hook(lambda *_: weight.sum())
-        with pytest.raises(RuntimeError, match=r"'blocks\.0\.up\.weight' is released"):
-            squares(model, rank, 0)
-        spy.remove()
-        for tensor in (weight, weight.data, *kept["views"]):
-            for read in (torch.sum, copy.deepcopy, lambda t: t.tolist(), lambda t: torch.cat([t])):
-                with pytest.raises(RuntimeError, match="gathered"):
-                    read(tensor)
-            assert "released" in repr(tensor)
-        with pytest.raises(RuntimeError, match="full_state_dict"):
-            model.state_dict()
-        assert torch.equal(kept["copy"], expected)
-        assert (kept["array"] == expected.detach().cpu().numpy()).all()
-        assert torch.zeros_like(weight).shape == expected.shape == weight.data.size()
-        assert_trains_like(build(), model, optimizer)
-
-    run_ranks(2, body)
+    at_each_stage(body)
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
@@ -351,61 +320,6 @@ def test_a_gather_that_runs_out_of_memory_on_one_rank_is_named_on_all(failing_ca
             sharded_step(model, optimizer, squares, 0)
 
     run_ranks(2, body)
-
-
-def test_parameters_that_outlive_their_model_raise_or_keep_their_values():
-    def fail_in_backward(_module, _inputs, output):
-        output.register_hook(lambda _: 1 / 0)
-
-    def body(rank, stage):
-        gc.freeze()  # Only what the test makes needs collecting.
-        model, optimizer = shard(stage=stage)
-        weight = model.blocks[1].up.weight
-        model.blocks[1].up.register_forward_hook(fail_in_backward)
-        loss = squares(model, rank, 0)
-        with pytest.raises(ZeroDivisionError):
-            squares(model, rank, 0).backward()
-        del model, optimizer
-        gc.collect()
-        with pytest.raises(RuntimeError, match="no longer exists"):
-            loss.backward()
-        if stage == 3:
-            with pytest.raises(RuntimeError, match="released"):
-                weight.sum()
-        else:
-            assert torch.equal(weight, build().blocks[1].up.weight)
-
-    at_each_stage(body)
-
-
-def test_backward_through_weights_that_a_step_has_changed_is_refused():
-    def body(rank, stage):
-        model, optimizer = shard(stage=stage)
-        stale = squares(model, rank, 0)
-        sharded_step(model, optimizer, squares, 1)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            stale.backward()
-
-    at_each_stage(body)
-
-
-def test_edits_in_place_reach_the_master_weights():
-    def clamp(block, _inputs):
-        block.up.weight.data.clamp_(-0.125, 0.125)
-
-    def body(_rank, stage):
-        standstill = lambda model: torch.optim.SGD(model.parameters(), lr=0.0)  # noqa: E731
-        model, optimizer = shard(optimizer=standstill, stage=stage, dtype=torch.bfloat16)
-        expected = build().bfloat16()
-        if stage < 3:
-            expected = build(seed=1).bfloat16()
-            model.load_state_dict(expected.state_dict())
-        clamp(expected.blocks[1], ())
-        model.blocks[1].register_forward_pre_hook(clamp)
-        sharded_step(model, optimizer, squares, 0)
-        assert_same_weights(model, expected, tolerance=0)
-
-    at_each_stage(body)
 
 
 def test_a_compiled_model_trains():

@@ -121,6 +121,22 @@ def test_full_state_dict_for_rank_0_or_trained_tensors_only():
     run_ranks(2, body)
 
 
+def test_full_state_dict_gathers_each_unit_once():
+    def body(_rank):
+        model, optimizer = shard()
+        memory, acquired = optimizer._state.core.memory, []
+
+        def acquire(index, size, real=memory.acquire):
+            acquired.append(index)
+            return real(index, size)
+
+        memory.acquire = acquire
+        assert_same_weights(model, build(), tolerance=0)
+        assert len(acquired) == len(set(acquired)) == 4
+
+    run_ranks(2, body)
+
+
 def test_loaded_weights_reach_the_master_copy_and_the_buffers(tmp_path):
     def body(rank):
         weights = build(with_buffer, seed=1).state_dict()

@@ -3,17 +3,19 @@
 import copy
 import os
 
+import pytest
 import torch
 import torch._dynamo  # Optimizers import it on first use, which every forked rank would pay for.
 from torch import nn
 
 import shardwire.torch as swt
-from ranks import DEVICE
+from ranks import DEVICE, run_ranks
 
 STAGES = (1, 2, 3)
 WIDTH = 6
 # Small models would otherwise stay whole at stage 3, and travel in one bucket.
 RELEASING = {"keep_bytes": 0, "bucket_bytes": 256}
+every_world = pytest.mark.parametrize("world_size", [1, 2, 3])
 
 torch.backends.cudnn.allow_tf32 = False
 
@@ -135,3 +137,21 @@ def compare(make=Net, loss=squares, optimizer=sgd, passes=(1, 1, 1), stages=STAG
             assert abs(sharded.grad_norm - norms[step]) <= 1e-4 * norms[step], f"stage {stage}"
         assert_same_weights(model, reference)
     return model, sharded
+
+
+def run(world_size, body, *arguments, **options):
+    """Runs body(*arguments, **options) on each rank, and drops its result."""
+    __tracebackhide__ = True
+    run_ranks(world_size, lambda _rank: body(*arguments, **options) and None)
+
+
+def at_each_stage(body, world_size=2):
+    """Runs body(rank, stage) on each rank."""
+    __tracebackhide__ = True
+    run_ranks(world_size, lambda rank: [body(rank, stage) for stage in STAGES])
+
+
+def assert_trains_like(reference, model, optimizer):
+    reference_step(reference, sgd(reference), squares, 0)
+    sharded_step(model, optimizer, squares, 0)
+    assert_same_weights(model, reference)
