@@ -1,0 +1,42 @@
+"""The README's examples run as they are printed, on two ranks."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import torch
+
+from ranks import host_only, run_ranks
+
+ROOT = Path(__file__).parents[2]
+pytestmark = host_only
+
+
+def example(language):
+    readme = (ROOT / "README.md").read_text()
+    (code,) = re.findall(f"^```{language}\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)
+    return code
+
+
+def test_the_pytorch_example_trains_and_saves(tmp_path):
+    def body(rank):
+        os.chdir(tmp_path)
+        torch.manual_seed(rank)
+        losses = []
+        exec(example("python"), {"print": losses.append})
+        return losses
+
+    for losses in run_ranks(2, body):
+        assert losses[-1] < losses[0] / 2
+    assert (tmp_path / "checkpoint/manifest.json").exists()
+
+
+def test_the_c_example_counts_the_ranks(tmp_path):
+    library = Path(os.environ.get("SHARDWIRE_LIBRARY", ROOT / "build/lib/libshardwire.so"))
+    program = tmp_path / "ranks"
+    command = ["cc", "-std=c99", "-Wall", "-Werror", f"-I{ROOT}/include", "-xc", "-", "-xnone"]
+    command += [library, f"-Wl,-rpath,{library.parent}", "-o", program]
+    subprocess.run(command, input=example("c"), text=True, check=True, timeout=120)
+    outputs = run_ranks(2, lambda _: subprocess.check_output([program], text=True, timeout=100))
+    assert outputs == ["2 ranks\n"] * 2
