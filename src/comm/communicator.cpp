@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "comm/communicator_state.hpp"
+#include "device/limits.hpp"
 #include "device/workers.hpp"
 
 namespace sw {
@@ -85,9 +86,9 @@ Buffer Communicator::allocate(std::size_t bytes) {
     return state_->device_transport ? state_->device_transport->allocate(bytes)
                                     : device().allocate(bytes, Tier::device);
   }
-  // Shared memory is not refused when it runs out: the kernel kills some process instead.
-  const std::size_t available =
-      bytes < kCheckedAllocation ? bytes : device().available_bytes(Tier::device);
+  // Shared memory is not refused when it runs out: the kernel kills some process instead. The
+  // bound is the machine's and not this rank's share, since the others may have taken theirs.
+  const std::size_t available = bytes < kCheckedAllocation ? bytes : free_memory_bytes();
   if (bytes > available) {
     fail(SW_ERROR_MEMORY, "a buffer needs ", format_bytes(bytes), " of memory but ",
          format_bytes(available), " is available");

@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "comm/shm/arena.hpp"
+#include "device/limits.hpp"
 #include "support/property.hpp"
 #include "support/ranks.hpp"
 
@@ -96,7 +97,11 @@ TEST(SharedBuffers, BeyondTheMachineOrTheFileSizeLimitAreRefused) {
       sw_buffer* buffer = nullptr;
       EXPECT_FAILS(sw_buffer_create(self.comm, int64_t{1} << 50, &buffer), SW_ERROR_MEMORY,
                    "is available");
-      EXPECT_FAILS(sw_buffer_create(self.comm, 40 << 20, &buffer), SW_ERROR_MEMORY, "ulimit -f");
+      // More than a rank's share of the free memory gets as far as the file's limit.
+      for (const auto bytes :
+           {int64_t{40} << 20, static_cast<int64_t>(free_memory_bytes() / 5 * 3)}) {
+        EXPECT_FAILS(sw_buffer_create(self.comm, bytes, &buffer), SW_ERROR_MEMORY, "ulimit -f");
+      }
       EXPECT_EQ(DeviceArray<int>(self.comm, {3}).read().front(), 3);
     });
   }).finish();
