@@ -1,7 +1,7 @@
 /** Checkpoints: complete or absent, checksummed, and tied to no layout.
  *
  *  A checkpoint is a folder that every rank can reach. It loads at any world size, stage, unit
- *  grouping, offload ratio and device. docs/checkpoints.md specifies the format. */
+ *  grouping, offload ratio and device. docs/checkpoint-format.md specifies the format. */
 #ifndef SHARDWIRE_CHECKPOINT_H
 #define SHARDWIRE_CHECKPOINT_H
 
