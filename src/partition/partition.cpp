@@ -138,7 +138,8 @@ void Partition::adopt_edits(Stream& stream) {
 
 void Partition::gather(std::span<const Id> units, Stream& stream) {
   for (const Id unit : units) model_->check_unit(unit);
-  fetch(units, stream);
+  // Labelled, so that it can't pair with the gather of a peer that is still in a pass.
+  fetch(units, stream, " (to hold)");
   for (const Id unit : units) {
     if (units_[unit].holds++ == 0 && !resident(unit)) --units_unheld_;
     await(unit, stream);
@@ -192,7 +193,7 @@ void Partition::release(std::span<const Id> units, Stream& stream) {
   }
 }
 
-void Partition::fetch(std::span<const Id> units, Stream& stream) {
+void Partition::fetch(std::span<const Id> units, Stream& stream, std::string_view purpose) {
   std::vector<Id> absent;
   std::vector<Id> parts;
   for (const Id unit : units) {
@@ -209,7 +210,8 @@ void Partition::fetch(std::span<const Id> units, Stream& stream) {
   Stream& first = storage_.host.size() > 0 ? copy_lane_.stream(stream) : gathers;
   // The caller's stream has the last update of the shards, and the last users of the memory.
   first.wait(*mark(device, stream));
-  gather_bytes_sent_ += all_gather(parts, {model_->name_units(absent), kSameUnits}, first, gathers);
+  const Label label{model_->name_units(absent).append(purpose), kSameUnits};
+  gather_bytes_sent_ += all_gather(parts, label, first, gathers);
   gathers_ += absent.size();
   const Mark arrival = mark(device, gathers);
   for (const Id unit : absent) units_[unit].arrival = arrival;

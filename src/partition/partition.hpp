@@ -61,8 +61,9 @@ class Partition {
   void release(std::span<const Id> units, Stream& stream);
   [[nodiscard]] bool all_held() const { return units_unheld_ == 0; }
 
-  // The steps of a gather. A unit is present from its first fetch to its last drop.
-  void fetch(std::span<const Id> units, Stream& stream);
+  // The steps of a gather. A unit is present from its first fetch to its last drop. `purpose`
+  // follows the units' names in the call's label.
+  void fetch(std::span<const Id> units, Stream& stream, std::string_view purpose = "");
   void await(Id unit, Stream& stream);
   void drop(Id unit, Stream& stream);
   [[nodiscard]] bool present(Id unit) const { return resident(unit) || units_[unit].fetches > 0; }

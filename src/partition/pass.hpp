@@ -27,7 +27,6 @@ class PassState {
   void require_between_passes(const char* call) const;
 
   [[nodiscard]] bool in(Pass pass) const { return active_ && pass_ == pass; }
-  [[nodiscard]] bool active() const { return active_; }
   // Of the pass that is under way, or else of the last.
   [[nodiscard]] Pass kind() const { return pass_; }
   [[nodiscard]] bool entered(Id unit) const { return depths_[unit] > 0; }

@@ -205,6 +205,17 @@ TEST(Prefetch, RanksThatEnterDifferentUnitsAllGetAnError) {
   });
 }
 
+TEST(Prefetch, AUnitThatOneRankEntersAndAnotherGathersIsAnErrorOnBoth) {
+  run_ranks(2, [](const Rank& rank) {
+    const auto partition = make(rank, chain({90}));
+    const int32_t unit = 0;
+    if (rank.rank == 0) ok(sw_prefetch_begin_pass(partition.get(), SW_PASS_FORWARD, nullptr));
+    EXPECT_FAILS(rank.rank == 0 ? sw_prefetch_enter(partition.get(), unit, nullptr)
+                                : sw_partition_gather(partition.get(), &unit, 1, nullptr),
+                 SW_ERROR_MISMATCH, "u0 (to hold)");
+  });
+}
+
 TEST(Prefetch, UnitsOfOneNameAreToldApart) {
   run_ranks(2, [](const Rank& rank) {
     const Owned<sw_model> model = describe({});

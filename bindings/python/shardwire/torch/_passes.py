@@ -141,13 +141,13 @@ class Passes:
         return unit.presence.entries > self._lingering.count(unit)
 
     def _begin(self, kind: str) -> None:
-        self._core.begin_pass(kind)
+        _advised(kind, self._core.begin_pass, kind)
         self._kind = kind
 
     def _end(self) -> None:
         kind, self._kind = self._kind, None
         if kind is not None:
-            self._core.end_pass()
+            _advised(kind, self._core.end_pass)
 
     def _enter(self, unit: Unit, counted: bool) -> None:
         core = self._core
@@ -155,10 +155,8 @@ class Passes:
             others = [other for other in self._lingering if other is not unit]
             self._lingering = [other for other in self._lingering if other is unit]
             self._leave(others, counted=False)
-        try:
-            (core.library if counted else core.partition).enter(unit.index, core.stream())
-        except sw.Error as error:
-            raise _with_advice(error, self._kind) from None
+        enter = (core.library if counted else core.partition).enter
+        _advised(self._kind, enter, unit.index, core.stream())
         unit.count(entries=1)
         if self._lingering:
             self._leave_lingering()
@@ -168,8 +166,9 @@ class Passes:
         # Every parameter lets go first: a failing library may still take its memory back.
         for unit in units:
             unit.count(entries=-1)
+        leave = (core.library if counted else core.partition).leave
         for unit in units:
-            (core.library if counted else core.partition).leave(unit.index, core.stream())
+            _advised(self._kind, leave, unit.index, core.stream())
 
     def _leave_lingering(self) -> None:
         units, self._lingering = self._lingering, []
@@ -243,12 +242,16 @@ def _entered(frames: list[_Frame]) -> list[Unit]:
     return [unit for frame in frames for unit, _ in frame.entered]
 
 
-def _with_advice(error: sw.Error, kind: str | None) -> sw.Error:
-    ranks_differ = (sw.Status.MISMATCH, sw.Status.PEER, sw.Status.TIMEOUT)
-    if kind != "evaluate" or error.status not in ranks_differ:
-        return error
-    return sw.Error(
-        f"{error}. At stage 3 all ranks must run the same units as often; if they may not, as in"
-        " generate(), run the model inside `with shardwire.torch.gathered(model):`",
-        error.status,
-    )
+def _advised(kind: str | None, call: Callable[..., object], *arguments: object) -> None:
+    """Gathers run ahead, so any call of a pass may be the one to find that ranks have parted."""
+    try:
+        call(*arguments)
+    except sw.Error as error:
+        ranks_differ = (sw.Status.MISMATCH, sw.Status.PEER, sw.Status.TIMEOUT)
+        if kind != "evaluate" or error.status not in ranks_differ:
+            raise
+        raise sw.Error(
+            f"{error}. At stage 3 all ranks must run the same units as often; if they may not, as"
+            " in generate(), run the model inside `with shardwire.torch.gathered(model):`",
+            error.status,
+        ) from None
