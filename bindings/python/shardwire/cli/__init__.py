@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from ..checkpoint import add_export_command
 from ..errors import Error
+from .export import add_export_command
 from .info import add_info_command
 from .plan import add_plan_command
 
