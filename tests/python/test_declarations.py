@@ -139,8 +139,16 @@ def outline(name, value):
         yield f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
         return
     yield name
+    if inspect.ismodule(value):
+        for member, inner in vars(value).items():
+            own = getattr(inner, "__module__", None) == value.__name__ and member[0] != "_"
+            if own or member in getattr(value, "__all__", ()):
+                yield from outline(f"{name}.{member}", inner)
     for base in value.__mro__ if inspect.isclass(value) else ():
-        for member in vars(base) if base.__module__.startswith("shardwire") else ():
+        if not base.__module__.startswith("shardwire"):
+            continue
+        yield from (f"{name}.{field}" for field in inspect.get_annotations(base) if field[0] != "_")
+        for member in vars(base):
             if not member.startswith("_") or (member == "__init__" and base is value):
                 inner = getattr(value, member)
                 if member != "__init__" or inner.__module__.startswith("shardwire"):
@@ -151,12 +159,8 @@ def test_public_names_stay_as_they_are():
     """After a deliberate change, run with SHARDWIRE_UPDATE_NAMES=1."""
     import shardwire.torch as swt
 
-    lines = {
-        line
-        for module in (sw, swt)
-        for name in module.__all__
-        for line in outline(f"{module.__name__}.{name}", getattr(module, name))
-    }
+    modules = (sw, sw.checkpoint, swt)
+    lines = {line for module in modules for line in outline(module.__name__, module)}
     pinned = Path(__file__).with_name("public_names.txt")
     if os.environ.get("SHARDWIRE_UPDATE_NAMES"):
         pinned.write_text("".join(f"{line}\n" for line in sorted(lines)))
