@@ -284,10 +284,11 @@ TEST(Training, DelayedCommunicationGivesTheBitsOfNoOverlap) {
     config.overlap = 1;
     for (const int64_t bucket : {0, 1024, 1600, 1 << 20}) {
       config.bucket_bytes = bucket;
-      config.stage = bucket == 1024 ? 2 : 3;
-      Trainer delayed(rank, net, config);
-      delayed.train(2, 2, {.between_calls = delay});
-      EXPECT_EQ(delayed.bits(), plain.bits());
+      for (config.stage = 1; config.stage <= 3; ++config.stage) {
+        Trainer delayed(rank, net, config);
+        delayed.train(2, 2, {.sync = SW_SYNC_NOW, .between_calls = delay});
+        EXPECT_EQ(delayed.bits(), plain.bits());
+      }
     }
   });
 }

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import shardwire as sw
-from ranks import run_with_comm
+from ranks import host_only, run_with_comm
 from shardwire import checkpoint
 
 NAME = 'a "quoted"/../名前\\'
@@ -97,3 +97,25 @@ def test_the_export_command_names_a_missing_checkpoint(tmp_path):
     assert result.returncode != 0
     assert "there is no checkpoint at" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@host_only
+def test_padding_and_what_memory_held_reach_no_export(tmp_path):
+    def body(comm):
+        model = sw.Model()
+        unit = model.add_unit("unit")
+        tensors = [model.add_tensor(unit, f"w{count}", count) for count in (7, 10)]
+        comm.empty(1 << 14, "float32")[:] = np.nan
+        optimizer = sw.Optimizer(comm, model, sw.OptimizerConfig(algorithm="sgd", clip_norm=1))
+        optimizer.set_group(0, sw.GroupSettings(lr=17**0.5))
+        optimizer.begin_pass("backward")
+        for tensor, count in zip(tensors, (7, 10), strict=True):
+            optimizer.add_gradient(tensor, np.full(count, 5, np.float32))
+        optimizer.end_pass()
+        assert not optimizer.step().skipped
+        checkpoint.save(tmp_path / "saved", optimizer)
+
+    run_with_comm(3, body)
+    sw.export(tmp_path / "saved", tmp_path / "whole.safetensors")
+    whole = {name: w.tolist() for name, w in load_file(tmp_path / "whole.safetensors").items()}
+    assert whole == {"w7": pytest.approx([-1] * 7), "w10": pytest.approx([-1] * 10)}
