@@ -4,6 +4,7 @@
 import argparse
 import importlib.metadata
 import importlib.util
+import math
 import os
 import re
 import sys
@@ -29,6 +30,12 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument(
+        "--then",
+        nargs="+",
+        choices=CONTENDERS,
+        help="those that run each --work after the first; by default the same",
+    )
+    parser.add_argument(
         "--work",
         nargs="+",
         type=parse_shape,
@@ -45,8 +52,12 @@ def parse_arguments() -> argparse.Namespace:
     counts = (arguments.ranks, arguments.threads, arguments.layers, arguments.steps)
     if any(count is not None and count < 1 for count in counts):
         parser.error("--ranks, --threads, --layers and --steps must be at least 1")
-    needs = {"deepspeed": any(name.startswith("ds") for name in arguments.only)}
-    for package, needed in (needs | {"matplotlib": arguments.write}).items():
+    arguments.then = arguments.then or arguments.only
+    arguments.deepspeed = any(name.startswith("ds") for name in arguments.only + arguments.then)
+    for package, needed in {
+        "deepspeed": arguments.deepspeed,
+        "matplotlib": arguments.write,
+    }.items():
         if needed and not importlib.util.find_spec(package):
             parser.error(f"this run needs the {package} package")
     return arguments
@@ -56,7 +67,7 @@ def check_losses(results: report.Results) -> float:
     """The largest difference between the contenders that train."""
     curves = {name: result.losses for name, result in results.items() if name != "alone"}
     gap = max((max(step) - min(step) for step in zip(*curves.values(), strict=True)), default=0.0)
-    if not gap <= LOSS_TOLERANCE:
+    if gap > LOSS_TOLERANCE or not math.isfinite(sum(map(sum, curves.values()))):
         sys.exit(f"the losses differ by {gap:.1e}:\n" + "\n".join(map(str, curves.items())))
     return gap
 
@@ -81,13 +92,17 @@ def main() -> None:
     a = parse_arguments()
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     os.environ |= {"DS_ACCELERATOR": a.device, "OMP_NUM_THREADS": str(a.threads)}
+    if a.deepspeed and a.device == "cpu":
+        # Before the fork, so that its pages are shared as those of the other libraries are.
+        importlib.import_module("deepspeed")
     runs: dict[job.Work, report.Results] = {}
     gap = 0.0
     for tokens, passes in a.work:
         steps = a.steps or (7 if tokens * passes <= 128 or a.device == "cuda" else 3)
         work = job.Work(a.device, a.ranks, a.threads, a.layers, tokens, passes, steps)
+        names = a.then if runs else a.only
         runs[work] = {}
-        for name in a.only:
+        for name in names:
             runs[work][name] = job.run(name, work)
             print(f"{report.title(work)}, {name}: {runs[work][name]}", file=sys.stderr)
         gap = max(gap, check_losses(runs[work]))

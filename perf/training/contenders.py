@@ -1,8 +1,8 @@
 """One model and optimizer, set up by each library in the fastest way that it offers."""
 
 import importlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -78,7 +78,14 @@ def fsdp2(model: Any, setting: Setting) -> Step:
     for block in model.transformer.h:
         fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)
-    return plain_loop(model, clip_and_step(model))
+
+    @contextmanager
+    def no_sync() -> Iterator[None]:
+        model.set_requires_gradient_sync(False)
+        yield
+        model.set_requires_gradient_sync(True)
+
+    return plain_loop(model, clip_and_step(model), no_sync)
 
 
 def deepspeed(stage: int, model: Any, setting: Setting) -> Step:

@@ -1,5 +1,7 @@
 """Runs one contender on forked ranks, and measures its steps and its memory."""
 
+import ctypes
+import gc
 import multiprocessing
 import os
 import re
@@ -79,6 +81,9 @@ def run_rank(name: str, work: Work, rank: int, folder: str, results: Connection)
     torch.manual_seed(0)
     model: torch.nn.Module = GPT2LMHeadModel(config)
     step = CONTENDERS[name][1](model.to(device), Setting(device, work.passes))
+    # No contender is charged for what its set-up has freed.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
     random = torch.Generator().manual_seed(rank)
     losses: list[float] = []
