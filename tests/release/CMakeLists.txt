@@ -8,6 +8,9 @@ add_test(NAME release/InterfaceIsPinned
          COMMAND ${here}/abi.py --library $<TARGET_FILE:shardwire> --compiler ${CMAKE_C_COMPILER})
 add_test(NAME release/InstalledLibraryTrains
          COMMAND ${here}/install.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${CMAKE_C_COMPILER})
+# A machine that has Ninja need not have make.
+set_tests_properties(release/InstalledLibraryTrains
+                     PROPERTIES ENVIRONMENT "CMAKE_GENERATOR=${CMAKE_GENERATOR}")
 add_test(NAME release/NoLayerIncludesOneAbove
          COMMAND ${here}/layers.sh ${PROJECT_SOURCE_DIR}/scripts/check-layers)
 get_directory_property(tests TESTS)
