@@ -203,8 +203,10 @@ void Communicator::State::connect(Bootstrap& bootstrap) {
 }
 
 void Communicator::State::disconnect() noexcept {
-  device_transport.reset();
+  if (device_transport) device_transport->drain();
+  // Peers must hear first that this rank has left, since the device transport waits for them.
   if (channel) channel->close();
+  device_transport.reset();
   checker.reset();
 }
 

@@ -54,7 +54,7 @@ class HostTransport {
 // communicator. That finds mismatches, and ranks that never make the call. The device transport
 // watches the rest (its own errors, work unfinished at the timeout, and host.probe() while work is
 // overdue), and aborts its work once health.check() throws, so that streams always drain.
-// Destroying it lets enqueued work end unless poisoned, and always returns.
+// Destroying it drains it, may wait a while for peers to do the same, and always returns.
 class DeviceTransport {
  public:
   virtual ~DeviceTransport() = default;
@@ -64,6 +64,8 @@ class DeviceTransport {
   // Calls come one at a time, in order, and must run in that order whatever their streams. A
   // barrier must hold back `stream` until every rank's stream has reached it.
   virtual void enqueue(const Call& call, Stream& stream) = 0;
+  // Lets enqueued work end unless poisoned. Afterwards it takes none, and needs no host transport.
+  virtual void drain() noexcept = 0;
 
   // Device-tier memory that is counted in the ledger, and may outlive the transport.
   virtual Buffer allocate(std::size_t bytes) = 0;
@@ -76,7 +78,7 @@ std::unique_ptr<HostTransport> make_shm_transport(const TransportContext& contex
 // Defined with SHARDWIRE_WITH_UCX.
 std::unique_ptr<HostTransport> make_ucx_transport(const TransportContext& context,
                                                   Bootstrap& bootstrap);
-// Defined with SHARDWIRE_WITH_CUDA. `host` outlives it. `borrowed` is an ncclComm_t or null.
+// Defined with SHARDWIRE_WITH_CUDA. `host` lasts until drain(). `borrowed`: an ncclComm_t or null.
 std::unique_ptr<DeviceTransport> make_nccl_transport(const TransportContext& context,
                                                      Bootstrap& bootstrap, HostTransport& host,
                                                      void* borrowed);

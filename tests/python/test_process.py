@@ -213,6 +213,17 @@ def test_a_program_that_closes_nothing_finishes_its_work_and_exits_quietly(varia
     assert results == [("2.0 False\n", 0)] * 2
 
 
+def test_communicators_that_are_open_at_exit_close_from_the_last_to_the_first():
+    code = """if True:
+    import shardwire as sw
+    comms = [sw.Communicator.from_env() for _ in range(8)]
+    sw.Communicator.close = lambda comm: print(comms.index(comm), end="")
+    """
+    folder = Path(sw.__file__).parents[1]
+    order = subprocess.check_output([sys.executable, "-c", code], cwd=folder, timeout=120)
+    assert order == b"76543210"
+
+
 def test_the_pytorch_adapter_imports_without_hjson():
     code = "import sys; sys.modules['hjson'] = None; import shardwire.torch"
     folder = Path(sw.__file__).parents[1]

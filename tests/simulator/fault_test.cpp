@@ -200,6 +200,44 @@ TEST(CudaFaults, DestroyReturnsWhenNcclNeverFinishesClosing) {
   run_without_leaks(1, [](const Rank&) { sim::stall_nccl(); });
 }
 
+// NCCL's destroy and abort wait for the peers in each of the next three.
+TEST(CudaFaults, ARankThatLeavesEarlyIsNamedAtOnce) {
+  run_without_leaks(2, [](const Rank& self) {
+    if (self.rank == 1) return;
+    const double start = now();
+    EXPECT_FAILS(sw_barrier(self.comm, nullptr), SW_ERROR_PEER, "left the job");
+    EXPECT_LT(now() - start, 5);
+  });
+}
+
+TEST(CudaFaults, DestroyReturnsWhileAPeerIsStopped) {
+  const Shared<std::atomic<bool>> gone;
+  const Job job(2);
+  const auto stall = [](const Rank& self) {
+    if (self.rank == 0) raise(SIGSTOP);
+    EXPECT_NE(sw_barrier(self.comm, nullptr), SW_OK);
+    EXPECT_CONTAINS(sw_last_error(), "rank 0");
+  };
+  auto ranks = start_ranks(2, [&](int rank) {
+    job.run(rank, stall, [](sw_comm_config& config) { config.timeout = 2; });
+    *gone = true;
+  });
+  EXPECT_TRUE(eventually([&] { return gone->load(); }));
+  ranks[0].signal(SIGCONT);
+  for (Process& rank : ranks) rank.finish();
+}
+
+TEST(CudaFaults, RanksMayDestroyTwoCommunicatorsInOppositeOrders) {
+  const auto body = [](const Rank& self) {
+    std::array<sw_comm*, 2> children{};
+    for (sw_comm*& child : children) ASSERT_OK(sw_comm_split(self.comm, 0, 0, &child));
+    EXPECT_OK(sw_comm_destroy(children.at(self.rank)));
+    EXPECT_OK(sw_comm_destroy(children.at(1 - self.rank)));
+    EXPECT_OK(sw_barrier(self.comm, nullptr));
+  };
+  run_without_leaks(2, body, [](sw_comm_config& config) { config.timeout = 4; });
+}
+
 TEST(CudaFaults, AHangOnABorrowedCommunicatorEndsWithOrWithoutRevoke) {
   for (const int version : {22809, 22703}) {
     const Job outer(2);

@@ -16,12 +16,16 @@ inline std::vector<Process> start_ranks(int size, const std::function<void(int)>
           const int threads = thread_count();
           const int descriptors = descriptor_count();
           body(rank);
+          // A thread may still be waiting in NCCL for a slower rank.
+          EXPECT_TRUE(eventually([&] {
+            return sim::holdings().communicators == 0 && descriptor_count() == descriptors &&
+                   thread_count() <= threads + kSanitizerThreads;
+          })) << thread_count() - threads
+              << " more threads, " << descriptor_count() - descriptors << " more descriptors";
           const sim::Holdings held = sim::holdings();
           EXPECT_TRUE(held == sim::Holdings{})
               << held.allocations << " allocations, " << held.pinned << " pinned, " << held.streams
               << " streams, " << held.events << " events, " << held.communicators << " of NCCL's";
-          EXPECT_TRUE(eventually([&] { return thread_count() <= threads + kSanitizerThreads; }));
-          EXPECT_EQ(descriptor_count(), descriptors);
         },
         "rank " + std::to_string(rank));
   }

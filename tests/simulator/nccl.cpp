@@ -227,9 +227,17 @@ ncclResult_t free_handle(Machine::Lock& machine, ncclComm_t handle) {
   stop(*comm);
   registry().handles.erase(handle);
   machine->wait_for_ranks = nullptr;  // It may hold the wire.
-  --machine->held.communicators;
   machine->held.registrations -= comm->registrations.size();
-  machine.without([&] { comm->proxy.join(); });
+  machine.without([&] {
+    comm->proxy.join();
+    // NCCL's proxy thread ends only when the machine's other ranks have hung up on it.
+    Wire& wire = *comm->wire;
+    wire.reach(Wire::left);
+    for (std::uint32_t bell = wire.bell(); wire.others_remain(); bell = wire.bell()) {
+      wire.sleep(bell, 10);
+    }
+  });
+  --machine->held.communicators;
   return ncclSuccess;
 }
 

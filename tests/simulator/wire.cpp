@@ -11,6 +11,7 @@
 #include <climits>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <string>
 
 #include "kernels/element.hpp"
@@ -85,6 +86,7 @@ struct Wire::Slot {
 struct Wire::Seat {
   std::atomic<std::uint32_t> stage;
   std::atomic<std::uint64_t> posted;
+  pid_t process;
   std::size_t place;
   std::array<Slot, 2> slots;
 };
@@ -121,6 +123,7 @@ std::shared_ptr<Wire> Wire::join(const ncclUniqueId& unique_id, int rank, int si
   std::shared_ptr<Wire> wire(new Wire(static_cast<Shared*>(mapping), kept, rank, size));
   const char* host = std::getenv("NCCL_HOSTID");
   wire->seat(rank).place = std::hash<std::string>()(host != nullptr ? host : "") + device;
+  wire->seat(rank).process = getpid();
   wire->reach(joined);
   return wire;
 }
@@ -139,6 +142,16 @@ void Wire::reach(Stage stage) {
 
 bool Wire::all_reached(Stage stage) const {
   return std::all_of(&seat(0), &seat(0) + size_, [&](const Seat& s) { return s.stage >= stage; });
+}
+
+bool Wire::others_remain() const {
+  return std::any_of(&seat(0), &seat(0) + size_, [](const Seat& s) {
+    std::size_t pages = 0;  // A zombie has none.
+    if (s.stage == joined || s.stage == connected) {
+      std::ifstream("/proc/" + std::to_string(s.process) + "/statm") >> pages;
+    }
+    return pages > 0;
+  });
 }
 
 int Wire::twin() const {

@@ -46,9 +46,11 @@ class Wire {
   Wire& operator=(const Wire&) = delete;
   ~Wire();
 
-  enum Stage : std::uint32_t { joined = 1, connected = 2 };
+  enum Stage : std::uint32_t { joined = 1, connected = 2, left = 3 };
   void reach(Stage stage);
   [[nodiscard]] bool all_reached(Stage stage) const;
+  // Whether another rank has joined, and has neither left nor exited.
+  [[nodiscard]] bool others_remain() const;
   // Another rank with this one's GPU and NCCL_HOSTID, or -1.
   [[nodiscard]] int twin() const;
 

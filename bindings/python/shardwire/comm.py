@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -83,7 +84,7 @@ class Communicator(Counted):
         self.device = "cpu" if _abi.DEVICES[info.device] == "cpu" else f"cuda:{info.device_index}"
         self.threads: int = info.threads
         self.transport: str = info.transport.decode()
-        _communicators.add(self)
+        _communicators[next(_serial_numbers)] = self
 
     def __repr__(self) -> str:
         return f"<Communicator: rank {self.rank} of {self.world_size}, {self.transport}>"
@@ -243,14 +244,16 @@ def _allgather_callback(
     return Callback(exchange, _abi.ptr, _abi.ptr, _abi.ptr, _abi.i64, failure=1)
 
 
-_communicators: weakref.WeakSet[Communicator] = weakref.WeakSet()
+_communicators = weakref.WeakValueDictionary[int, Communicator]()
+_serial_numbers = itertools.count()
 
 
 @atexit.register
 def _leave_jobs() -> None:
     """Lets queued work end while its arrays exist, and leaves so that peers see no crash."""
     in_use = _interrupt.another_thread_is_in_a_call()
-    for comm in list(_communicators):
+    # In one order on every rank, since NCCL waits for the peers of each.
+    for comm in reversed(list(_communicators.values())):
         if comm.closed:
             continue
         if in_use:

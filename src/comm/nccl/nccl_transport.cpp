@@ -39,7 +39,7 @@ class NcclTransport final : public DeviceTransport {
     // No rank may enter NCCL's start unless all will: it would wait there for the timeout.
     agree_on(bootstrap, size_, [&] {
       nccl_ = &Library::open();
-      session_ = std::make_shared<Session>(*nccl_, gpu_);
+      session_ = std::make_shared<Session>(*nccl_, gpu_, health_.patience().timeout);
       if (borrowed != nullptr) session_->borrow(static_cast<ncclComm_t>(borrowed), rank_, size_);
       registers_ = Settings::from_environment().nccl_register && nccl_->mem_alloc != nullptr;
       tokens_ = cuda::pool_of(device_).allocate(static_cast<std::size_t>(size_));
@@ -69,7 +69,16 @@ class NcclTransport final : public DeviceTransport {
              "), buffer registration ", registers_ ? "on" : "off");
   }
 
+  NcclTransport(const NcclTransport&) = delete;
+  NcclTransport& operator=(const NcclTransport&) = delete;
+  ~NcclTransport() override {
+    watchdog_.reset();
+    session_->close();
+  }
+
   [[nodiscard]] const char* name() const override { return "nccl"; }
+
+  void drain() noexcept override { watchdog_.reset(); }
 
   void enqueue(const Call& call, Stream& stream) override {
     if (call.group.empty()) return;

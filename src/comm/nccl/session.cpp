@@ -1,9 +1,12 @@
 #include "comm/nccl/session.hpp"
 
+#include <algorithm>
+#include <future>
 #include <utility>
 
 #include "base/log.hpp"
 #include "base/settings.hpp"
+#include "base/thread.hpp"
 #include "device/cuda/reclaimer.hpp"
 
 namespace sw::nccl {
@@ -11,6 +14,8 @@ namespace {
 
 // Flushing a rank's last sends takes milliseconds, but NCCL may also wait for peers to close.
 constexpr double kFinalizeSeconds = 2;
+// Ample for ranks that leave together, so that a process seldom exits with a thread in NCCL.
+constexpr double kReleaseSeconds = 10;
 
 }  // namespace
 
@@ -115,6 +120,24 @@ void Session::deregister_all() {
   registrations_.clear();
 }
 
+// NCCL's destroy and abort stop this rank's work at once, but return only when the machine's other
+// ranks have called them too, or exited. A thread is left to wait for those that don't.
+void Session::release(decltype(Library::destroy) end, ncclComm_t comm) const noexcept {
+  const auto work = [end, comm, gpu = gpu_] {
+    const cuda::Gpu::Scope scope(*gpu);
+    end(comm);
+  };
+  try {
+    const auto task = std::make_shared<std::packaged_task<void()>>(work);
+    const std::future<void> ended = task->get_future();
+    std::thread thread = start_thread("sw-nccl-release", [task] { (*task)(); });
+    const std::chrono::duration<double> patience(std::min(kReleaseSeconds, timeout_ / 2));
+    ended.wait_for(patience) == std::future_status::ready ? thread.join() : thread.detach();
+  } catch (const std::exception&) {
+    work();  // No thread could be made.
+  }
+}
+
 bool Session::abort() noexcept {
   const std::lock_guard lock(mutex_);
   if (comm_ == nullptr) return true;
@@ -122,7 +145,7 @@ bool Session::abort() noexcept {
   ncclComm_t comm = std::exchange(comm_, nullptr);
   registrations_.clear();  // They go with the communicator.
   if (borrowed_) return nccl_.revoke != nullptr && !failed(nccl_.revoke(comm, 0));
-  nccl_.abort(comm);
+  release(nccl_.abort, comm);
   return true;
 }
 
@@ -137,7 +160,7 @@ void Session::close() noexcept {
       settle(nccl_.finalize(comm_), "to finish", [&] {
         if (clock.elapsed() > kFinalizeSeconds) fail(SW_ERROR_TIMEOUT, "NCCL is slow to finish");
       });
-      nccl_.destroy(comm_);
+      release(nccl_.destroy, comm_);
     }
     comm_ = nullptr;
   } catch (const std::exception& error) {

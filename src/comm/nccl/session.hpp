@@ -18,8 +18,9 @@ class Session : public std::enable_shared_from_this<Session> {
  public:
   using Check = std::function<void()>;
 
-  Session(const Library& nccl, std::shared_ptr<cuda::Gpu> gpu)
-      : nccl_(nccl), gpu_(std::move(gpu)) {}
+  // `timeout` is how long peers wait for this rank.
+  Session(const Library& nccl, std::shared_ptr<cuda::Gpu> gpu, double timeout)
+      : nccl_(nccl), gpu_(std::move(gpu)), timeout_(timeout) {}
 
   void join(const ncclUniqueId& id, int rank, int size, const Check& check);
   // Refuses a handle that is not this rank's. It is never aborted or destroyed.
@@ -45,9 +46,11 @@ class Session : public std::enable_shared_from_this<Session> {
   void require_open() const;
   void free_registered(void* data, void* registration) noexcept;
   void deregister_all();
+  void release(decltype(Library::destroy) end, ncclComm_t comm) const noexcept;
 
   const Library& nccl_;
   std::shared_ptr<cuda::Gpu> gpu_;
+  double timeout_;
   std::mutex mutex_;
   ncclComm_t comm_ = nullptr;
   bool borrowed_ = false;

@@ -34,7 +34,6 @@ Watchdog::~Watchdog() {
   for (const cuda::Backoff backoff; !health_.poisoned() && !flights_.idle();) backoff.pause();
   stop();
   if (health_.poisoned()) session_.abort();
-  session_.close();
 }
 
 void Watchdog::stop() {

@@ -20,7 +20,7 @@ class Watchdog {
   Watchdog(Health& health, HostTransport& host, cuda::Gpu& gpu, Session& session, Flights& flights);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
-  // Lets work end unless the communicator is poisoned, and closes the session.
+  // Lets work end, or aborts it if the communicator is poisoned.
   ~Watchdog();
 
  private:
