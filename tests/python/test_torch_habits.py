@@ -217,6 +217,7 @@ def test_what_is_not_supported_is_refused_by_name_and_leaves_the_model_alone():
             (None, {"dtype": torch.int8}, "dtype"),
             (None, {"stage": 4}, "stage"),
             (sgd(model), {"offload_ratio": 1.5}, "offload_ratio"),
+            (sgd(model), {"offload_ratio": "auto"}, "needs device_limit_bytes"),
             (torch.optim.SGD([{"params": model.parameters(), "lr": -1.0}]), {}, "lr"),
         ]:
             with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):

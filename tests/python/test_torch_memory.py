@@ -178,3 +178,16 @@ def test_dropping_the_model_and_optimizer_frees_everything_at_once():
                     comm.barrier()
 
     run_ranks(2, body)
+
+
+def test_the_automatic_ratio_offloads_only_what_passes_the_device_limit():
+    def body(_rank):
+        make = partial(shard, partial(Net, width=256), adamw, stage=2)
+        limit = make()[1].stats()["device_bytes"] * 9 // 10
+        _, optimizer = make(offload_ratio="auto", device_limit_bytes=limit)
+        assert 0.98 * limit < optimizer.stats()["device_bytes"] <= limit
+        assert optimizer.stats()["host_bytes"] > 0
+        with pytest.raises(sw.Error, match="host"):
+            make(offload_ratio=1.0, host_limit_bytes=4096)
+
+    run_ranks(2, body)

@@ -56,6 +56,8 @@ def shard(  # type: ignore[misc]
     accumulation_steps: int | None = None,
     offload_ratio: float | Literal["auto"] = 0.0,
     offload_params: bool = False,
+    device_limit_bytes: int | None = None,
+    host_limit_bytes: int | None = None,
     bucket_bytes: int | None = None,
     prefetch_bytes: int | None = None,
     keep_bytes: int | None = None,
@@ -93,6 +95,11 @@ def shard(  # type: ignore[misc]
         raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
     if accumulation_steps is not None and accumulation_steps < 1:
         raise ValueError(f"accumulation_steps must be at least 1, not {accumulation_steps}")
+    if offload_ratio == "auto" and device_limit_bytes is None:
+        raise ValueError(
+            'offload_ratio="auto" needs device_limit_bytes: the device memory that activations'
+            " leave free. Without it, the model's state could take all of the device"
+        )
     if comm is not None and timeout is not None:
         raise ValueError("timeout is a setting of the communicator; give either comm or timeout")
     config = sw.OptimizerConfig(
@@ -107,6 +114,8 @@ def shard(  # type: ignore[misc]
         overlap=overlap,
         offload_ratio=offload_ratio,
         offload_params=offload_params,
+        device_limit_bytes=device_limit_bytes,
+        host_limit_bytes=host_limit_bytes,
         loss_scale=loss_scale,
         loss_scale_window=loss_scale_window,
         hysteresis=hysteresis,
