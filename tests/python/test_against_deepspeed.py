@@ -53,7 +53,9 @@ def deepspeed_python(tmp_path):
         return Path(given)
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True, timeout=300)
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "with_torch.pth").write_text("\n".join(site.getsitepackages()))
+    # With their own .pth files, one of which gives DeepSpeed the distutils that Python 3.12 lacks.
+    lines = [f"import site; site.addsitedir({path!r})" for path in site.getsitepackages()]
+    (packages / "with_torch.pth").write_text("\n".join(lines))
     python = tmp_path / "venv/bin/python"
     # Its setup sees PyTorch only without isolation, and then pip supplies none of its own needs.
     # Left to choose, it would also want a CUDA compiler wherever there is a GPU.
