@@ -30,12 +30,6 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument(
-        "--then",
-        nargs="+",
-        choices=CONTENDERS,
-        help="those that run each --work after the first; by default the same",
-    )
-    parser.add_argument(
         "--work",
         nargs="+",
         type=parse_shape,
@@ -46,14 +40,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--threads", type=int, default=1, help="PyTorch's, for each rank")
     parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--steps", type=int, help="timed steps; by default 7, and 3 for long ones")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps in each round")
+    parser.add_argument("--rounds", type=int, help="by default 3, and 1 for long steps on CPUs")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     arguments = parser.parse_args()
-    counts = (arguments.ranks, arguments.threads, arguments.layers, arguments.steps)
-    if any(count is not None and count < 1 for count in counts):
-        parser.error("--ranks, --threads, --layers and --steps must be at least 1")
-    arguments.then = arguments.then or arguments.only
-    arguments.deepspeed = any(name.startswith("ds") for name in arguments.only + arguments.then)
+    for flag in ("ranks", "threads", "layers", "steps", "rounds"):
+        if (count := getattr(arguments, flag)) is not None and count < 1:
+            parser.error(f"--{flag} must be at least 1")
+    arguments.deepspeed = any(name.startswith("ds") for name in arguments.only)
     for package, needed in {
         "deepspeed": arguments.deepspeed,
         "matplotlib": arguments.write,
@@ -61,6 +55,20 @@ def parse_arguments() -> argparse.Namespace:
         if needed and not importlib.util.find_spec(package):
             parser.error(f"this run needs the {package} package")
     return arguments
+
+
+def run_in_turn(names: list[str], work: job.Work, rounds: int) -> report.Results:
+    """Several rounds spread a machine's slow spells over all contenders."""
+    results = dict.fromkeys(names, job.Result([], 0, []))
+    for _ in range(rounds):
+        for name, before in results.items():
+            new = job.run(name, work)
+            print(f"{report.title(work)}, {name}: {new}", file=sys.stderr)
+            peak = max(before.peak_bytes, new.peak_bytes)
+            results[name] = job.Result(
+                before.seconds + new.seconds, peak, before.losses + new.losses
+            )
+    return results
 
 
 def check_losses(results: report.Results) -> float:
@@ -98,13 +106,9 @@ def main() -> None:
     runs: dict[job.Work, report.Results] = {}
     gap = 0.0
     for tokens, passes in a.work:
-        steps = a.steps or (7 if tokens * passes <= 128 or a.device == "cuda" else 3)
-        work = job.Work(a.device, a.ranks, a.threads, a.layers, tokens, passes, steps)
-        names = a.then if runs else a.only
-        runs[work] = {}
-        for name in names:
-            runs[work][name] = job.run(name, work)
-            print(f"{report.title(work)}, {name}: {runs[work][name]}", file=sys.stderr)
+        rounds = a.rounds or (3 if tokens * passes <= 128 or a.device == "cuda" else 1)
+        work = job.Work(a.device, a.ranks, a.threads, a.layers, tokens, passes, a.steps)
+        runs[work] = run_in_turn(a.only, work, rounds)
         gap = max(gap, check_losses(runs[work]))
 
     tables = [report.table(work, results) for work, results in runs.items()]

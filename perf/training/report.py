@@ -32,15 +32,14 @@ def ratios(runs: dict[Work, Results]) -> str:
         cells = []
         for results in runs.values():
             if not {*above, below} <= results.keys():
-                cells.append("")
-                continue
+                return ""
             value = {
                 name: result.peak_bytes if memory else statistics.median(result.seconds)
                 for name, result in results.items()
             }
             ratio = min(value[name] for name in above) / value[below]
             cells.append(f"{1 / ratio if memory else ratio:.2f}x")
-        return f"| {heading} | {' | '.join(cells)} |\n" if any(cells) else ""
+        return f"| {heading} | {' | '.join(cells)} |\n"
 
     text = f"| | {' | '.join(map(title, runs))} |\n|---|{'--:|' * len(runs)}\n"
     for stage in (1, 2, 3):
