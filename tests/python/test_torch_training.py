@@ -1,6 +1,7 @@
 """Sharded training gives the weights of one plain PyTorch process."""
 
 import copy
+import inspect
 from functools import partial
 
 import pytest
@@ -39,9 +40,11 @@ def test_each_optimizer_follows_pytorch(world_size):
         partial(torch.optim.SGD, lr=0.05, momentum=0.8, nesterov=True),
         partial(torch.optim.SGD, lr=0.01, momentum=0.8, dampening=0.3, maximize=True),
         partial(torch.optim.Adam, lr=0.01, betas=(0.8, 0.9), eps=1e-4, weight_decay=0.1),
-        partial(torch.optim.Adam, eps=1e-4, weight_decay=0.5, decoupled_weight_decay=True),
         partial(torch.optim.AdamW, lr=torch.tensor(0.01), eps=1e-4),
     ]
+    if "decoupled_weight_decay" in inspect.signature(torch.optim.Adam).parameters:
+        decoupled = {"weight_decay": 0.5, "decoupled_weight_decay": True}
+        optimizers.append(partial(torch.optim.Adam, eps=1e-4, **decoupled))
 
     def body():
         for make in optimizers:
