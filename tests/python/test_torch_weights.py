@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import shardwire.torch as swt
 from ranks import DEVICE, run_ranks
@@ -154,6 +155,29 @@ def test_loaded_weights_reach_the_master_copy_and_the_buffers(tmp_path):
                 assert_same_weights(model, build(with_buffer, seed=1).bfloat16(), tolerance=0)
 
     run_ranks(3, body)
+
+
+def test_weights_and_checkpoints_move_between_wrapped_and_plain_models(tmp_path):
+    def plain():
+        net = with_buffer()
+        net.blocks[0].register_buffer("noise", torch.randn(3))
+        return net
+
+    def wrapped():
+        net = plain()
+        net.blocks[0] = checkpoint_wrapper(net.blocks[0])
+        net.blocks[1] = torch.compile(net.blocks[1], backend="eager")
+        return torch.compile(net, backend="eager")
+
+    def body(_rank):
+        (model, optimizer), (other, other_optimizer) = shard(wrapped), shard(plain)
+        for seed, make in enumerate((plain, wrapped), 1):
+            swt.load_weights(model, build(make, seed).state_dict())
+            swt.save(tmp_path, model, optimizer)
+            swt.load(tmp_path, other, other_optimizer)
+            assert_same_weights(other, build(plain, seed), tolerance=0)
+
+    run_ranks(2, body)
 
 
 def test_weights_that_do_not_fit_are_refused_on_every_rank_before_any_change(tmp_path):

@@ -14,6 +14,7 @@ from shardwire import checkpoint
 
 from .._convert import text
 from . import _extra
+from ._layout import plain_name
 from ._optimizer import ShardedOptimizer, push_groups
 from ._state import State, persistent_buffers, state_of
 
@@ -52,16 +53,12 @@ def _check(state: State, path: checkpoint.Path, model: nn.Module, optimizer: obj
         isinstance(optimizer, ShardedOptimizer) and optimizer._state is state
     ):
         raise ValueError("the optimizer is not the one that shard() returned with this model")
-    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    names = {plain_name(name) for name, _ in model.named_parameters(remove_duplicate=False)}
     if odd := names ^ state.ids.keys():
         raise ValueError(
             f"the model's parameters are not those that were sharded, such as {min(odd)!r};"
             " give the module that shard() returned"
         )
-
-
-def _uncompiled(model: nn.Module) -> nn.Module:
-    return getattr(model, "_orig_mod", model)
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -82,7 +79,7 @@ def _add_buffers(
 
 def _modules_with_state(model: nn.Module) -> dict[str, nn.Module]:
     return {
-        name: module
+        plain_name(name): module
         for name, module in model.named_modules()
         if type(module).get_extra_state is not nn.Module.get_extra_state
     }
@@ -148,7 +145,6 @@ def save(
     `extra` is this rank's own data, such as a scheduler's state dict and RNG state: numbers, text,
     bytes, NumPy arrays and tensors, in lists, tuples, sets and dicts. Nothing is pickled.
     """
-    model = _uncompiled(model)
     state = state_of(model)
     state.settle()
     with checkpoint.Extras() as extras:
@@ -183,7 +179,6 @@ def load(
 
     A damaged or mismatched checkpoint raises shardwire.Error on every rank, and changes nothing.
     """
-    model = _uncompiled(model)
     state = state_of(model)
     state.settle()
     buffers = persistent_buffers(model)

@@ -11,6 +11,8 @@ from torch import nn
 
 UnitChoice = nn.Module | type[nn.Module]
 ROOT = 0
+# Where torch.compile and checkpoint_wrapper keep the module that they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 @dataclass
@@ -38,6 +40,11 @@ class Layout:
     sites: list[Site]
 
 
+def plain_name(name: str) -> str:
+    """The name with no wrappers, so that weights and checkpoints load with or without them."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
 def lay_out(model: nn.Module, units: UnitChoice | Iterable[UnitChoice] | None) -> Layout:
     chosen = set(_repeated_blocks(model) if units is None else _named_units(model, units))
     unit_names = ["root"]
@@ -56,7 +63,7 @@ def lay_out(model: nn.Module, units: UnitChoice | Iterable[UnitChoice] | None) -
             # Callers reach into a model (model.transformer(x)), so these must enter the root too.
             chain = (*chain, sites.setdefault(module, Site(module, None)))
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            uses.setdefault(parameter, []).append((prefix + name, chain))
+            uses.setdefault(parameter, []).append((plain_name(prefix + name), chain))
         for name, child in reversed(module._modules.items()):
             if child is not None:
                 pending.append((child, f"{prefix}{name}.", chain))

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._layout import plain_name
+
 Weights = Mapping[str, torch.Tensor] | str | os.PathLike[str]
 
 _INDEX = "model.safetensors.index.json"
@@ -118,7 +120,7 @@ class Spellings:
         for path, module in model.named_modules():
             base = getattr(type(module), "base_model_prefix", None)
             if isinstance(base, str):
-                self._parts.append((f"{path}." if path else "", f"{base}."))
+                self._parts.append((plain_name(f"{path}.") if path else "", f"{base}."))
                 self._ignored += getattr(module, "_keys_to_ignore_on_load_unexpected", None) or []
 
     def of(self, name: str) -> Iterator[str]:

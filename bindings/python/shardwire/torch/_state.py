@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ._core import Core
+from ._layout import plain_name
 from ._parameters import ShardedParameter, raw_data
 from ._passes import Passes
 from ._unit import Unit
@@ -96,7 +97,7 @@ def state_of(owner: nn.Module | torch.optim.Optimizer) -> State:
 def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """The buffers that belong in a state dict, by name."""
     return {
-        f"{prefix}.{name}" if prefix else name: buffer
+        plain_name(f"{prefix}.{name}" if prefix else name): buffer
         for prefix, module in model.named_modules(remove_duplicate=False)
         for name, buffer in module._buffers.items()
         if buffer is not None and name not in module._non_persistent_buffers_set

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ._core import Core
+from ._layout import plain_name
 from ._parameters import ShardedParameter
 from ._sources import DictSource, Source, Spellings, Weights, open_source
 from ._state import persistent_buffers, state_of
@@ -28,7 +29,7 @@ def targets_of(model: nn.Module) -> list[Target]:
     found: dict[int, Target] = {}
     named = (*model.named_parameters(remove_duplicate=False), *persistent_buffers(model).items())
     for name, tensor in named:
-        found.setdefault(id(tensor), Target(tensor, [])).names.append(name)
+        found.setdefault(id(tensor), Target(tensor, [])).names.append(plain_name(name))
     return list(found.values())
 
 
@@ -82,11 +83,12 @@ def _match(
     spellings = Spellings(model)
     keys: list[str | None] = []
     known = set()
+    saved = {plain_name(key): key for key in source.shapes}
     for target in targets:
         found = [
             key
             for name in target.names
-            if (key := next((key for key in spellings.of(name) if key in source.shapes), None))
+            if (key := next((saved[way] for way in spellings.of(name) if way in saved), None))
         ]
         known.update(found)
         keys.append(found[0] if found else None)
