@@ -12,6 +12,8 @@ from transformers import (
     GPT2Model,
     LlamaConfig,
     LlamaForCausalLM,
+    MixtralConfig,
+    MixtralForCausalLM,
     T5Config,
     T5ForConditionalGeneration,
 )
@@ -38,6 +40,13 @@ def llama():
     sizes = {"hidden_size": 16, "intermediate_size": 21, "num_hidden_layers": 3}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     return LlamaForCausalLM(LlamaConfig(**sizes, **heads, **TOKENS))
+
+
+def mixtral():
+    sizes = {"hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    # Expert 10 sorts before expert 2 as text.
+    return MixtralForCausalLM(MixtralConfig(num_local_experts=11, **sizes, **heads, **TOKENS))
 
 
 def t5():
@@ -114,8 +123,9 @@ def test_generating_unequal_lengths_without_gathering_is_an_error_that_says_so()
 def test_a_meta_model_loads_what_transformers_saved(tmp_path):
     def body(rank):
         # Tied names and an index; a rotary buffer that is not saved; a missing and a spare prefix.
+        # Then tensors that Transformers 5 renames and fuses as it loads them.
         bare = partial(gpt2, GPT2Model)
-        cases = [(gpt2, gpt2), (llama, llama), (bare, gpt2), (gpt2, bare)]
+        cases = [(gpt2, gpt2), (llama, llama), (bare, gpt2), (gpt2, bare), (mixtral, mixtral)]
         for index, (make_saved, make) in enumerate(cases):
             folder = tmp_path / f"{rank}-{index}"
             build(make_saved).save_pretrained(folder, max_shard_size="8KB")

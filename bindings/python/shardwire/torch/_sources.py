@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -59,7 +59,11 @@ class FileSource:
         return tensor
 
 
-Source = DictSource | FileSource
+class Source(Protocol):
+    label: str
+    shapes: dict[str, tuple[int, ...]]
+
+    def read(self, name: str) -> torch.Tensor: ...
 
 
 def open_source(weights: Weights | None) -> Source:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from ._converted import converted
 from ._core import Core
 from ._layout import plain_name
 from ._parameters import ShardedParameter
-from ._sources import DictSource, Source, Spellings, Weights, open_source
+from ._sources import DictSource, FileSource, Source, Spellings, Weights, open_source
 from ._state import persistent_buffers, state_of
 from ._transfer import Broadcaster
 
@@ -54,8 +55,12 @@ class Loader:
         self._source: Source | None = None
 
         def match() -> list[str | None]:
-            self._source = source = open_source(weights)
-            keys = _match(source, model, self.targets, refuse_unused)
+            source, spellings = open_source(weights), Spellings(model)
+            if isinstance(source, FileSource):
+                names = [name for target in self.targets for name in target.names]
+                source = converted(source, model, {way for n in names for way in spellings.of(n)})
+            self._source = source
+            keys = _match(source, spellings, self.targets, refuse_unused)
             pairs = zip(self.targets, keys, strict=True)
             lacking = [target.names[0] for target, key in pairs if not key and required(target)]
             if lacking:
@@ -78,9 +83,8 @@ class Loader:
 
 
 def _match(
-    source: Source, model: nn.Module, targets: list[Target], refuse_unused: bool
+    source: Source, spellings: Spellings, targets: list[Target], refuse_unused: bool
 ) -> list[str | None]:
-    spellings = Spellings(model)
     keys: list[str | None] = []
     known = set()
     saved = {plain_name(key): key for key in source.shapes}
