@@ -141,6 +141,24 @@ def test_reading_gradients_or_optimizer_state_points_to_what_works():
     at_each_stage(body)
 
 
+def test_weights_that_were_swapped_out_through_data_come_back():
+    def body(_rank, stage):
+        model, optimizer = shard(stage=stage)
+        average = build(seed=1)
+        for keep in (lambda p: p.data, lambda p: p.detach()):
+            with swt.gathered(model, write=True):
+                backups = [keep(p) for p in model.parameters()]
+                for p, q in zip(model.parameters(), average.parameters(), strict=True):
+                    p.data = q.data
+            assert_same_weights(model, average, tolerance=0)
+            with swt.gathered(model, write=True):
+                for p, backup in zip(model.parameters(), backups, strict=True):
+                    p.data = backup
+        assert_trains_like(build(), model, optimizer)
+
+    at_each_stage(body)
+
+
 def test_a_closure_and_step_hooks_run():
     def body(rank, stage):
         reference = build()

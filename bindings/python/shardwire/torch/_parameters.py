@@ -69,6 +69,10 @@ class Tag:
     gradients: Gradients
     buffer: Buffer | None
     state: weakref.ref[State]
+    # What .data and detach() gave out, by id.
+    detached: weakref.WeakValueDictionary[int, torch.Tensor] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
 
 
 class ShardedParameter(nn.Parameter):
@@ -114,12 +118,24 @@ class ShardedParameter(nn.Parameter):
     def data(self, value: torch.Tensor) -> None:
         self._assign(value)
 
+    def detach(self) -> torch.Tensor:
+        alias = super().detach()
+        self._tag.detached[id(alias)] = alias
+        return alias
+
     def _assign(self, value: torch.Tensor) -> None:
+        """Copies, where PyTorch would switch to other memory and leave `old = p.data` as it is."""
         if value is self:
             return
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             raise RuntimeError(_fixed_message(self._tag))
-        self.detach().copy_(value)
+        values = super().detach()
+        with unguarded():
+            for alias in list(self._tag.detached.values()):
+                alias._fix_weakref()  # type: ignore[attr-defined]
+                if alias is not value and _is_alias_of(alias, values):
+                    alias.data = alias.clone()
+        values.copy_(value)
 
     @property
     def requires_grad(self) -> bool:
