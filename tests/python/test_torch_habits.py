@@ -240,7 +240,11 @@ def test_what_is_not_supported_is_refused_by_name_and_leaves_the_model_alone():
         ]:
             with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
                 swt.shard(model, optimizer, **options)
+        aliased = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2))
+        aliased[1].weight.data = aliased[0].weight.data.t()
         for other, message in [
+            (aliased, "'0.weight' and '1.weight' are two parameters in the same memory"),
+            (nn.Sequential(torch.jit.script(nn.Linear(2, 2))), "TorchScript"),
             (nn.Embedding(3, 3, sparse=True), "sparse"),
             (nn.Linear(2, 2).double(), "'weight' is torch.float64"),
             (nn.LazyLinear(2), "UninitializedParameter"),

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 UnitChoice = nn.Module | type[nn.Module]
@@ -68,6 +70,10 @@ def lay_out(model: nn.Module, units: UnitChoice | Iterable[UnitChoice] | None) -
             if child is not None:
                 pending.append((child, f"{prefix}{name}.", chain))
 
+    for module in sites:
+        if isinstance(module, torch.jit.ScriptModule):
+            raise NotImplementedError("TorchScript is not supported; shard the Python module")
+
     placements = []
     for parameter, places in uses.items():
         chains = [chain for _, chain in places]
@@ -91,7 +97,7 @@ def _has_parameters(module: nn.Module) -> bool:
 
 
 def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -125,6 +125,7 @@ def shard(  # type: ignore[misc]
     layout = lay_out(model, units)
     groups = _groups(model, optimizer)
     description = _describe(layout, groups, dtype)
+    _refuse_shared_memory(layout, groups)
     device = _choose_device(layout, device, comm)
     if weights is not None:
         compute_meta_buffers(model)
@@ -178,6 +179,21 @@ def _groups(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[n
         if is_embedding and module.sparse and module.weight in groups:
             raise NotImplementedError(f"{name!r} has sparse gradients; build it with sparse=False")
     return groups
+
+
+def _refuse_shared_memory(layout: Layout, groups: dict[nn.Parameter, int]) -> None:
+    """Each parameter is about to get memory of its own, which would undo such a tie."""
+    owners: dict[int, Placement] = {}
+    for placement in layout.placements:
+        parameter = placement.parameter
+        first = owners.setdefault(parameter.data_ptr(), placement)
+        trained = parameter in groups or first.parameter in groups
+        if first is not placement and parameter.data_ptr() and trained:
+            raise NotImplementedError(
+                f"{first.names[0]!r} and {placement.names[0]!r} are two parameters in the same"
+                " memory, which is not supported. To tie them, give both modules one parameter;"
+                " otherwise clone() one"
+            )
 
 
 def _dtype_of(parameter: nn.Parameter, dtype: torch.dtype | None) -> torch.dtype:
