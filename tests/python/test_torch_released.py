@@ -52,6 +52,7 @@ def test_a_released_weight_gives_an_error_and_never_garbage():
         assert torch.equal(kept["copy"], expected)
         assert (kept["array"] == expected.detach().cpu().numpy()).all()
         assert torch.zeros_like(weight).shape == expected.shape == weight.data.size()
+        assert weight.type() == expected.type()  # Printing a ParameterDict asks for it.
         assert_trains_like(build(), model, optimizer)
 
     run_ranks(2, body)

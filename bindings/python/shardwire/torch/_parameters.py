@@ -220,7 +220,8 @@ class Guarded:
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        needs_values = name not in _NEEDS_NO_VALUES
+        asks_type = name == "type" and len(args) == 1 and not kwargs
+        needs_values = name not in _NEEDS_NO_VALUES and not asks_type
         if name in ("__get__", "__set__"):
             attribute = getattr(func.__self__, "fget", func.__self__).__name__
             needs_values = attribute in _VALUE_ATTRIBUTES
