@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import importlib
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,10 +52,11 @@ class _ConvertedSource:
         return self._recipes[name].make(self._model, self._files.read)[name]
 
 
-def converted(files: FileSource, model: nn.Module, wanted: Container[str]) -> Source:
-    """`files` in the layout of the Transformers model in `model`, if that adds `wanted` names."""
+def converted(files: FileSource, model: nn.Module, wanted: Mapping[str, torch.Size]) -> Source:
+    """`files` in the layout of the Transformers model in `model`, if more of `wanted` then fits."""
+    fitting = {key for key, shape in files.shapes.items() if wanted.get(key) == shape}
     loading = sys.modules.get("transformers.core_model_loading")
-    if loading is None or all(key in wanted for key in files.shapes):
+    if loading is None or len(fitting) == len(files.shapes):
         return files
     base = sys.modules["transformers"].PreTrainedModel
     pretrained = next((module for module in model.modules() if isinstance(module, base)), None)
@@ -73,6 +74,6 @@ def converted(files: FileSource, model: nn.Module, wanted: Container[str]) -> So
             name, pattern = key, None
         recipe = recipes.setdefault(name, _Recipe(name, by_pattern.get(pattern)))
         recipe.parts.append((key, pattern))
-    if not any(name in wanted and name not in files.shapes for name in recipes):
+    if not any(name in wanted and name not in fitting for name in recipes):
         return files  # They were written from the model as it is in memory, as by export().
     return _ConvertedSource(files, pretrained, list(recipes.values()))

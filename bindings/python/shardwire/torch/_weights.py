@@ -57,8 +57,9 @@ class Loader:
         def match() -> list[str | None]:
             source, spellings = open_source(weights), Spellings(model)
             if isinstance(source, FileSource):
-                names = [name for target in self.targets for name in target.names]
-                source = converted(source, model, {way for n in names for way in spellings.of(n)})
+                shapes = {name: t.tensor.shape for t in self.targets for name in t.names}
+                wanted = {way: shapes[name] for name in shapes for way in spellings.of(name)}
+                source = converted(source, model, wanted)
             self._source = source
             keys = _match(source, spellings, self.targets, refuse_unused)
             pairs = zip(self.targets, keys, strict=True)
