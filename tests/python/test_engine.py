@@ -313,7 +313,7 @@ def test_on_one_machine_the_process_group_listens_only_on_loopback(caplog):
         assert "GLOO_SOCKET_IFNAME" not in os.environ
         deepspeed.comm.barrier()
         deepspeed.log_dist("ready", ranks=[1], level=logging.WARNING)
-        return caplog.messages
+        return [record.message for record in caplog.records if record.name == "shardwire"]
 
     assert run_ranks(2, body) == [[], ["[rank 1] ready"]]
 
