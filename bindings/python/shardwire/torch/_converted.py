@@ -34,6 +34,8 @@ class _Recipe:
         for key, pattern in self.parts:
             converter.add_tensor(self.name, key, pattern, read(key))
         made = converter.convert(self.name, model=model, config=model.config)
+        if isinstance(made, tuple):  # Transformers 5.0 adds its errors.
+            made = made[0]
         return {name: t[0] if isinstance(t, list) else t for name, t in made.items()}
 
 
