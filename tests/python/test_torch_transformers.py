@@ -140,6 +140,22 @@ def test_a_meta_model_loads_what_transformers_saved(tmp_path):
     run_ranks(2, body)
 
 
+def test_a_folder_loads_as_stored_when_the_rules_of_transformers_have_moved(tmp_path):
+    def body(_rank):
+        reference = build(gpt2)
+        reference.register_buffer("spare", torch.ones(1))
+        reference.save_pretrained(tmp_path)
+        del reference.spare
+        del pytest.importorskip("transformers.core_model_loading").rename_source_key
+        with torch.device("meta"):
+            model = gpt2()
+        with pytest.warns(UserWarning, match="as they are stored"):
+            swt.shard(model, sgd(model), weights=tmp_path, **LOADING)
+        assert_same_weights(model, reference, tolerance=0)
+
+    run_ranks(1, body)
+
+
 def test_lora_adapters_keep_their_values_on_a_base_that_is_loaded_from_a_folder(tmp_path):
     def body(rank):
         build(llama).save_pretrained(tmp_path / str(rank))

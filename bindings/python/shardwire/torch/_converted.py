@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import importlib
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -64,8 +65,26 @@ def converted(files: FileSource, model: nn.Module, wanted: Mapping[str, torch.Si
     pretrained = next((module for module in model.modules() if isinstance(module, base)), None)
     if pretrained is None:
         return files
+    try:
+        recipes = _recipes(loading, pretrained, files, wanted)
+        if not any(name in wanted and name not in fitting for name in recipes):
+            return files  # They were written from the model as it is in memory, as by export().
+        return _ConvertedSource(files, pretrained, list(recipes.values()))
+    except (ImportError, AttributeError, TypeError) as error:
+        # The rules are not public, and most folders need none of them.
+        warnings.warn(
+            f"the loading rules of this Transformers can't be followed ({error}), so the tensors"
+            f" in {files.label} are taken as they are stored",
+            stacklevel=2,
+        )
+        return files
+
+
+def _recipes(
+    loading: Any, model: nn.Module, files: FileSource, wanted: Mapping[str, torch.Size]
+) -> dict[str, _Recipe]:
     mapping = importlib.import_module("transformers.conversion_mapping")
-    rules = mapping.get_model_conversion_mapping(pretrained)
+    rules = mapping.get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
@@ -76,6 +95,4 @@ def converted(files: FileSource, model: nn.Module, wanted: Mapping[str, torch.Si
             name, pattern = key, None
         recipe = recipes.setdefault(name, _Recipe(name, by_pattern.get(pattern)))
         recipe.parts.append((key, pattern))
-    if not any(name in wanted and name not in fitting for name in recipes):
-        return files  # They were written from the model as it is in memory, as by export().
-    return _ConvertedSource(files, pretrained, list(recipes.values()))
+    return recipes
