@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import shardwire as sw
 import shardwire.torch as swt
@@ -119,11 +120,34 @@ def test_training_is_the_same_where_storages_are_resized_instead_of_recycled():
     run_ranks(2, body)
 
 
-def test_the_gradients_of_a_tied_head_and_embedding_are_added_in_place():
+def tied():
+    model = nn.Sequential(nn.Embedding(37, 8), nn.Linear(8, 37, bias=False))
+    model[1].weight = model[0].weight
+    return model
+
+
+def test_the_gradient_of_a_tied_head_is_freed_before_the_embedding_makes_its_own():
     def body(_rank):
-        model = nn.Sequential(nn.Embedding(37, 8), nn.Linear(8, 37, bias=False))
-        model[1].weight = model[0].weight
-        swt.shard(model, adamw(model), keep_bytes=0, device=DEVICE)
+        model, _ = shard(tied)
+        kept, freed = [], []
+
+        def note(_module, _inputs, output):
+            output.register_hook(lambda _: freed.append(kept[0].expired()))
+
+        model[0].register_forward_hook(note)
+        logits = model(torch.arange(3, device=DEVICE))
+        logits.grad_fn.register_hook(
+            lambda gradients, _: kept.append(StorageWeakRef(gradients[1].untyped_storage()))
+        )
+        logits.square().sum().backward()
+        assert freed == [True]
+
+    run_ranks(1, body)
+
+
+def test_the_gradients_of_a_tied_head_and_embedding_are_added_in_place_for_a_hook():
+    def body(_rank):
+        model, _ = shard(tied)
         addresses = []
         logits = model(torch.arange(3, device=DEVICE))
         logits.grad_fn.register_hook(lambda gradients, _: addresses.append(gradients[1].data_ptr()))

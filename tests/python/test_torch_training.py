@@ -188,11 +188,28 @@ def test_tied_weights_have_one_state_and_all_their_names(world_size):
         logits = model(tokens(rank, step)).flatten(0, 1)
         return nn.functional.cross_entropy(logits, tokens(step, rank, 1).flatten())
 
+    def asks_for_the_gradient(model, rank, step):
+        (gradient,) = torch.autograd.grad(loss(model, rank, step + 1), model.head.weight)
+        return loss(model, rank, step) * gradient.norm()
+
+    def hooks_the_gradient(model, rank, step):
+        if "triples" not in vars(model):
+            model.triples = model.head.weight.register_hook(lambda gradient: 3 * gradient)
+        return loss(model, rank, step)
+
+    def freezes_the_weight(model, rank, step):
+        model.head.weight.requires_grad_(True)
+        result = loss(model, rank, step)
+        model.head.weight.requires_grad_(False)
+        return result
+
     def body():
         for units in (None, [nn.Embedding, nn.Linear]):
             model, _ = compare(Tied, loss, units=units)
             weights = swt.full_state_dict(model)
             assert weights["head.weight"] is weights["embedding.weight"]
+        for odd_loss in (asks_for_the_gradient, hooks_the_gradient, freezes_the_weight):
+            compare(Tied, odd_loss, passes=(2, 1), stages=[3])
 
     run(world_size, body)
 

@@ -1,17 +1,18 @@
-"""Saves a copy of the largest gradient in a model whose embedding is also its output head.
+"""Saves two copies of the largest gradient in a model whose embedding is also its output head.
 
-Autograd adds the two gradients in place only if the first has its storage to itself. A linear layer
-gives a transposed view, whose base counts as a second owner, so the sum would take a third buffer.
+Autograd would keep the head's gradient through all of backward, to add the embedding's to it. The
+library adds gradients up as well, so it takes the head's at once.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from ._parameters import ShardedParameter
+from ._parameters import ShardedParameter, unguarded
 
 # From a linear layer's output to its weight: a reshape, a bias, the product and the transpose.
 _DEPTH = 4
@@ -32,13 +33,33 @@ def _find_transpose(module: nn.Module, _inputs: Any, output: Any) -> None:
         edges = [(node, source) for node in nodes if node for source, _ in node.next_functions]
         for node, source in edges:
             if getattr(source, "variable", None) is module.weight and node.name() == "TBackward0":
-                node.register_hook(_drop_base)
+                node.register_hook(partial(_divert, source))
                 return
         nodes = [source for _, source in edges]
 
 
-def _drop_base(gradients: tuple[torch.Tensor | None], _: Any) -> tuple[torch.Tensor] | None:
+def _divert(
+    accumulator: Any, gradients: tuple[torch.Tensor | None], _: Any
+) -> tuple[torch.Tensor | None] | None:
     (gradient,) = gradients
     if gradient is None or gradient.requires_grad or type(gradient) is not torch.Tensor:
         return None
+    tag = accumulator.variable._tag
+    state = tag.state()
+    if state is not None and state.slots[tag.tensor].trained and _only_accumulates(accumulator):
+        state.passes.add_gradient(tag.tensor, gradient)
+        return (None,)
+    # Autograd adds in place only to a tensor that has its storage to itself, which no view has.
     return (gradient.new_empty(0).set_(gradient),)  # type: ignore[call-overload]
+
+
+def _only_accumulates(accumulator: Any) -> bool:
+    """Whether the sum would go to the library, with nobody looking at it on the way."""
+    parameter = accumulator.variable
+    with unguarded():
+        if parameter._backward_hooks or not parameter.requires_grad:
+            return False
+    try:
+        return bool(torch._C._will_engine_execute_node(accumulator))
+    except RuntimeError:
+        return False  # torch.autograd.grad() wants it.
