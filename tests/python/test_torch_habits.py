@@ -244,7 +244,6 @@ def test_what_is_not_supported_is_refused_by_name_and_leaves_the_model_alone():
         aliased[1].weight.data = aliased[0].weight.data.t()
         for other, message in [
             (aliased, "'0.weight' and '1.weight' are two parameters in the same memory"),
-            (nn.Sequential(torch.jit.script(nn.Linear(2, 2))), "TorchScript"),
             (nn.Embedding(3, 3, sparse=True), "sparse"),
             (nn.Linear(2, 2).double(), "'weight' is torch.float64"),
             (nn.LazyLinear(2), "UninitializedParameter"),
@@ -257,6 +256,31 @@ def test_what_is_not_supported_is_refused_by_name_and_leaves_the_model_alone():
         model, optimizer = swt.shard(model, sgd(model), units=model.blocks)
         with pytest.raises(ValueError, match="already sharded"):
             swt.shard(model)
+        assert_trains_like(build(), model, optimizer)
+
+    run_ranks(2, body)
+
+
+@pytest.mark.skipif(
+    not hasattr(getattr(torch, "jit", None), "script"), reason="this PyTorch has no TorchScript"
+)
+def test_torchscript_is_refused_by_name():
+    def body(_rank):
+        model = nn.Sequential(torch.jit.script(nn.Linear(2, 2)))
+        with pytest.raises(NotImplementedError, match="TorchScript"):
+            swt.shard(model, sgd(model), device=DEVICE)
+
+    run_ranks(2, body)
+
+
+def test_shard_does_not_need_the_class_of_torchscript():
+    def body(_rank):
+        model = build()
+        optimizer = sgd(model)
+        # PyTorch's own optimizer.step looks the class up, so it is hidden from shard alone.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(torch.jit, "ScriptModule", raising=False)
+            swt.shard(model, optimizer, device=DEVICE)
         assert_trains_like(build(), model, optimizer)
 
     run_ranks(2, body)

@@ -70,8 +70,10 @@ def lay_out(model: nn.Module, units: UnitChoice | Iterable[UnitChoice] | None) -
             if child is not None:
                 pending.append((child, f"{prefix}{name}.", chain))
 
+    # TorchScript is deprecated, so a PyTorch may lack its class.
+    script_module = getattr(getattr(torch, "jit", None), "ScriptModule", ())
     for module in sites:
-        if isinstance(module, torch.jit.ScriptModule):
+        if isinstance(module, script_module):
             raise NotImplementedError("TorchScript is not supported; shard the Python module")
 
     placements = []
