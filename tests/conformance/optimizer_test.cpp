@@ -131,6 +131,8 @@ TEST(Optimizer, FiftyLivesLeaveNoBytesThreadsOrDescriptors) {
     }
     EXPECT_TRUE(eventually([&] { return thread_count() <= threads; }));
     EXPECT_EQ(descriptor_count(), descriptors);
+    // A rank that leaves closes sockets in its peer, which may still be counting.
+    ok(sw_barrier(rank.comm, nullptr));
   });
 }
 
