@@ -206,10 +206,12 @@ void Liveness::handle(int from, const Frame& frame) {
       start_roll_call(read_signature(frame, health_.roster().size()).signature);
       break;
     case FrameType::roll_call:
-      links_[from].send(FrameType::present, FieldWriter().number(entered_).bytes());
+      links_[from].send(FrameType::present, FieldWriter().number(entered_).number(ended_).bytes());
       break;
     case FrameType::present:
-      if (roll_call_) roll_call_->entered[from] = FieldReader(frame.payload).number();
+      if (FieldReader fields(frame.payload); roll_call_) {
+        roll_call_->record(from, {.entered = fields.number(), .ended = fields.number()});
+      }
       break;
     default:
       fail(SW_ERROR_PEER, health_.roster().describe(from), " sent a frame that makes no sense");
@@ -262,27 +264,18 @@ void Liveness::handle_refusal(const Frame& frame) {
 
 void Liveness::start_roll_call(const Signature& call) {
   if (roll_call_ || failed_ || rank_ != 0) return;
-  roll_call_ = {call, Deadline(kRollCallSeconds), {}};
-  roll_call_->entered.resize(links_.size());
-  roll_call_->entered[0] = entered_;
+  roll_call_.emplace(call, health_.roster().size()).record(0, {entered_, ended_});
   pass_on({FrameType::roll_call, {}});
 }
 
 void Liveness::end_roll_call() {
   if (!roll_call_) return;
-  const auto& [call, deadline, entered] = *roll_call_;
-  if (std::count(entered.begin(), entered.end(), std::nullopt) > 0 && !deadline.expired()) return;
-  std::vector<int> absent;
-  for (int rank = 0; rank < std::ssize(entered); ++rank) {
-    if (entered[rank].value_or(0) < call.number) absent.push_back(rank);
+  // If none has died, all that are gone have made at least the leaver's calls.
+  for (int rank = 1; leaver_ && !death_ && rank < std::ssize(links_); ++rank) {
+    if (!links_[rank].open()) roll_call_->record(rank, {leaver_->last_call, leaver_->last_call});
   }
-  const Error error =
-      absent.empty()
-          ? Error(SW_ERROR_TIMEOUT,
-                  cat("call ", call.number, ", ", describe(call), ", moved no data for ",
-                      health_.patience().timeout, " s though every rank is in it; check ",
-                      "SHARDWIRE_INTERFACE, and that no firewall blocks UCX's ports"))
-          : health_.timeout_error(absent, call);
+  if (!roll_call_->over()) return;
+  const Error error = roll_call_->verdict(health_);
   roll_call_.reset();
   handle_failure(0, failure_frame(FrameType::failure, error, 0));
 }

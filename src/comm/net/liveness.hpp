@@ -8,6 +8,7 @@
 #include "comm/health.hpp"
 #include "comm/net/door.hpp"
 #include "comm/net/neighbour.hpp"
+#include "comm/net/roll_call.hpp"
 #include "comm/net/wakeup.hpp"
 
 namespace sw::net {
@@ -57,11 +58,6 @@ class Liveness {
   bool report_overdue(const Signature& call);
 
  private:
-  struct RollCall {
-    Signature call;
-    Deadline deadline;
-    std::vector<std::optional<std::uint64_t>> entered;
-  };
   struct Leaver {
     int rank;
     std::uint64_t last_call;
@@ -99,8 +95,5 @@ class Liveness {
 
   std::thread thread_;
 };
-
-// How long rank 0 waits for answers to a roll call.
-inline constexpr double kRollCallSeconds = 1;
 
 }  // namespace sw::net
