@@ -13,8 +13,8 @@ namespace {
 
 enum class At { second_call, between_calls, third_call, stopped, dead, left_after_third };
 
-// The ranks that the error names once rank 0 finds call 3 overdue, as "1 3", or else the error.
-std::string named(const std::vector<At>& places) {
+// The ranks that the error names once rank 0 finds call 3 overdue, as "1 3". It must have `words`.
+std::string named(const std::vector<At>& places, const char* words = "not arrived at call 3") {
   const int size = static_cast<int>(places.size());
   std::vector<std::vector<net::Link>> links(size);
   links[0].resize(size);
@@ -50,12 +50,13 @@ std::string named(const std::vector<At>& places) {
     EXPECT_EQ(failure.status(), SW_ERROR_TIMEOUT);
     error = failure.what();
   }
+  EXPECT_CONTAINS(error, words);
   std::string list;
   for (int rank = 0; rank < size; ++rank) {
     if (error.find(cat("rank ", rank, " (")) == std::string::npos) continue;
     list += cat(list.empty() ? "" : " ", rank);
   }
-  return list.empty() ? error : list;
+  return list;
 }
 
 TEST(RollCall, NamesStoppedAndBusyRanksButNotOneThatWaitsInTheCallBefore) {
@@ -63,20 +64,17 @@ TEST(RollCall, NamesStoppedAndBusyRanksButNotOneThatWaitsInTheCallBefore) {
   EXPECT_EQ(named({At::second_call, At::third_call, At::third_call, At::stopped}), "3");
 }
 
-TEST(RollCall, NamesThoseInTheCallBeforeIfNobodyElseIsMissing) {
-  EXPECT_EQ(named({At::third_call, At::second_call, At::third_call, At::second_call}), "1 3");
-}
-
 TEST(RollCall, DoesNotNameARankThatDidItsPartAndLeft) {
   EXPECT_EQ(named({At::third_call, At::left_after_third, At::stopped}), "2");
 }
 
 TEST(RollCall, DoesNotTakeADeadRankForOneThatLeft) {
-  EXPECT_EQ(named({At::third_call, At::third_call, At::dead}), "2");
+  EXPECT_EQ(named({At::third_call, At::left_after_third, At::dead}), "2");
 }
 
-TEST(RollCall, BlamesTheNetworkIfEveryRankIsInTheCall) {
-  EXPECT_CONTAINS(named({At::third_call, At::third_call}), "moved no data");
+TEST(RollCall, BlamesTheNetworkIfEveryRankIsInACall) {
+  EXPECT_EQ(named({At::third_call, At::third_call}, "moved no data"), "");
+  EXPECT_EQ(named({At::third_call, At::second_call, At::second_call}, "moved no data"), "1 2");
 }
 
 }  // namespace

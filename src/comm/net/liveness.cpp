@@ -240,6 +240,7 @@ void Liveness::handle_departure(int from, const Frame& frame) {
   const std::uint64_t last_call = fields.number();
   if (rank == from) {
     links_[from].close();
+    if (state == Link::State::open) goodbyes_[rank] = last_call;
   } else if (rank_ == 0) {
     // A neighbour's report. The rank's own last words, such as a goodbye, come before it.
     read_link(rank);
@@ -270,10 +271,7 @@ void Liveness::start_roll_call(const Signature& call) {
 
 void Liveness::end_roll_call() {
   if (!roll_call_) return;
-  // If none has died, all that are gone have made at least the leaver's calls.
-  for (int rank = 1; leaver_ && !death_ && rank < std::ssize(links_); ++rank) {
-    if (!links_[rank].open()) roll_call_->record(rank, {leaver_->last_call, leaver_->last_call});
-  }
+  for (const auto& [rank, last_call] : goodbyes_) roll_call_->record(rank, {last_call, last_call});
   if (!roll_call_->over()) return;
   const Error error = roll_call_->verdict(health_);
   roll_call_.reset();

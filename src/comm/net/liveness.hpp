@@ -89,6 +89,7 @@ class Liveness {
   std::optional<Death> death_;
   std::optional<Leaver> leaver_;  // The one that made the fewest calls.
   std::map<std::uint64_t, Refusal> refusals_;
+  std::map<int, std::uint64_t> goodbyes_;  // The last call of each linked rank that left.
   std::optional<RollCall> roll_call_;
   bool failed_ = false;
   bool stopping_ = false;

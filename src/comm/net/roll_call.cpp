@@ -20,10 +20,12 @@ Error RollCall::verdict(const Health& health) const {
     (answer.ended < answer.entered ? behind : absent).push_back(rank);
   }
   if (!absent.empty()) return health.timeout_error(absent, call_);
-  if (!behind.empty()) return health.timeout_error(behind, call_);
+  const std::string where =
+      behind.empty() ? "though every rank is in it"
+                     : cat("with ", health.roster().describe(behind), " still in the call before");
   return {SW_ERROR_TIMEOUT,
           cat("call ", call_.number, ", ", describe(call_), ", moved no data for ",
-              health.patience().timeout, " s though every rank is in it; check ",
+              health.patience().timeout, " s ", where, "; check ",
               "SHARDWIRE_INTERFACE, and that no firewall blocks UCX's ports")};
 }
 

@@ -88,7 +88,10 @@ void Exchange::explain_stall(double seconds) {
 // What this rank sees may be the mere effect of a failure elsewhere, which rank 0 would know of.
 // If rank 0 says nothing, it is the one that stalls the job.
 void Exchange::await_verdict(bool asked, const Error& otherwise) {
-  if (!asked) health_.raise(otherwise);
+  if (!asked) {
+    check_deaths();
+    health_.raise(otherwise);
+  }
   for (const Deadline deadline(kVerdictSeconds); !deadline.expired();) {
     health_.check();
     check_deaths();
