@@ -28,7 +28,8 @@ target_link_libraries(shardwire PRIVATE shardwire_core shardwire_hardware)
 target_include_directories(shardwire PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 # It is never unloaded, since one of its threads may still be waiting inside NCCL.
 target_link_options(shardwire PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
-if(NOT SHARDWIRE_SANITIZE)
+# Clang leaves a sanitizer's runtime to the program.
+if(NOT SHARDWIRE_SANITIZE OR CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   target_link_options(shardwire PRIVATE LINKER:--no-undefined)
 endif()
 set_target_properties(shardwire PROPERTIES VERSION ${PROJECT_VERSION}
