@@ -37,7 +37,9 @@ AWAIT_CARRIER = "until ip link show eth0 | grep -q 'state UP'; do sleep 0.05; do
 
 
 def on(host, *command):
-    return ["nsenter", f"--target={host.pid}", "--net", "--uts", "--mount", *map(str, command)]
+    # --mount alone would leave a chroot.
+    shared = ["--net", "--uts", "--mount", "--root", "--wd"]
+    return ["nsenter", f"--target={host.pid}", *shared, *map(str, command)]
 
 
 @pytest.fixture
