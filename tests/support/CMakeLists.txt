@@ -10,4 +10,10 @@ if(SHARDWIRE_SANITIZE)
                                                  <functional> <random> <thread>)
 endif()
 
-sw_add_test(support_test SOURCES process_test.cpp)
+sw_add_test(support_test SOURCES leak_check_test.cpp process_test.cpp)
+add_library(thread_storage MODULE thread_storage.cpp)
+set_target_properties(thread_storage PROPERTIES LIBRARY_OUTPUT_DIRECTORY
+                                                ${CMAKE_CURRENT_BINARY_DIR})
+set_property(SOURCE leak_check_test.cpp PROPERTY COMPILE_DEFINITIONS
+             THREAD_STORAGE_LIBRARY="$<TARGET_FILE:thread_storage>")
+add_dependencies(support_test thread_storage)
