@@ -3,8 +3,8 @@
 #include <cstdlib>
 
 // GCC 12's runtime takes thread-local storage that starts 16 bytes into a page for that of an old
-// glibc, reads its bounds from a header that isn't there, and crashes in the leak check
-// (google/sanitizers issue 1322). Such storage is scanned anyway, as the loader's memory.
+// glibc, reads its bounds from a header that isn't there, and crashes in the leak check. This turns
+// that guess off. Such storage is scanned anyway, as the loader's memory.
 extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
   return "intercept_tls_get_addr=0";
 }
