@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from unsharded import (
     WIDTH,
@@ -268,3 +268,37 @@ def test_stock_layers(world_size):
         return nn.Sequential(nn.TransformerEncoder(layer, 2), nn.Linear(WIDTH, 2))
 
     run(world_size, lambda: [compare(partial(Net, Recurrent)), compare(encoder)])
+
+
+def test_a_recomputed_unit_is_not_entered_for_an_input_that_it_hands_back():
+    class Passing(Block):
+        def forward(self, x, older):
+            return super().forward(x), older
+
+    def forward(net, x):
+        older = x.exp()
+        with set_checkpoint_early_stop(False):
+            for block in net.blocks:
+                x, older = checkpoint(block, x, older, use_reentrant=False)
+        return x * older
+
+    def body():
+        _, optimizer = compare(partial(Net, Passing, run=forward), stages=[3], prefetch_bytes=0)
+        # A step gathers the root and three blocks twice at most, and reading the weights once more.
+        assert optimizer.stats()["gathers"] <= 4 * (3 * 2 + 1)
+
+    run(2, body)
+
+
+def test_backward_finds_a_custom_function_whose_result_a_unit_does_not_return():
+    class Stashing(Block):
+        def forward(self, x):
+            y = super().forward(x)
+            self.penalty = Opaque.apply(y, self.down.weight).square().mean()
+            return y
+
+    def penalties(model, rank, step):
+        model(batch(rank, step))
+        return sum(vars(block).pop("penalty") for block in model.blocks)
+
+    run(2, compare, partial(Net, Stashing), penalties)

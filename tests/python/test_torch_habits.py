@@ -367,10 +367,3 @@ def test_a_gather_that_runs_out_of_memory_on_one_rank_is_named_on_all(failing_ca
             sharded_step(model, optimizer, squares, 0)
 
     run_ranks(2, body)
-
-
-def test_a_compiled_model_trains():
-    def loss(model, rank, step):
-        return squares(torch.compile(model, backend="aot_eager"), rank, step)
-
-    run_ranks(2, lambda _: compare(partial(Net, depth=2), loss, stages=[2, 3]) and None)

@@ -29,10 +29,8 @@ def _failing_together(state: State) -> Iterator[None]:
         padded = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
         mine = torch.frombuffer(bytearray(padded), dtype=torch.uint8).to(state.device)
         everyone = mine.new_empty(state.comm.world_size, _MESSAGE_BYTES)
-        stream = state.stream()
-        state.comm.all_gather(everyone, mine, stream=stream)
-        if stream is not None:
-            stream.synchronize()
+        state.comm.all_gather(everyone, mine, stream=state.stream())
+        state.core.backend.wait()
         rows = everyone.cpu().numpy()
         return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
 

@@ -1,4 +1,4 @@
-"""The communicator for a model, and PyTorch's streams as the library's."""
+"""The communicator for a model."""
 
 from __future__ import annotations
 
@@ -42,21 +42,3 @@ def _store_allgather(
         return [store.get(key) for key in keys]
 
     return allgather
-
-
-class CurrentStream:
-    """Gives PyTorch's current stream; on the CPU None, which makes the library's calls block."""
-
-    def __init__(self, comm: sw.Communicator) -> None:
-        self._comm = comm
-        self._device = None if comm.device == "cpu" else torch.device(comm.device)
-        self._wrapped: dict[int, sw.Stream] = {}
-
-    def __call__(self) -> sw.Stream | None:
-        if self._device is None:
-            return None
-        # PyTorch never destroys its streams, so a wrapper stays valid.
-        handle = torch.cuda.current_stream(self._device).cuda_stream
-        if handle not in self._wrapped:
-            self._wrapped[handle] = self._comm.stream(handle)
-        return self._wrapped[handle]

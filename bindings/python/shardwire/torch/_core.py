@@ -8,7 +8,7 @@ import torch
 
 import shardwire as sw
 
-from ._connect import CurrentStream
+from ._backend import backend_for
 from ._memory import GatherMemory
 from ._parameters import Gradients, raw_data, unguarded
 from ._unit import Slot, Unit
@@ -17,9 +17,10 @@ from ._unit import Slot, Unit
 class Core:
     def __init__(self, comm: sw.Communicator, model: sw.Model, config: sw.OptimizerConfig) -> None:
         self.comm = comm
-        self.device = torch.device(comm.device)
-        self.stream = CurrentStream(comm)
-        self.memory = GatherMemory(self.device)
+        self.backend = backend_for(comm)
+        self.device = self.backend.device
+        self.stream = self.backend.stream
+        self.memory = GatherMemory(self.backend)
         self.library = sw.Optimizer(comm, model, config, memory=self.memory)
         self.partition = self.library.partition
         self.units: list[Unit] = []
@@ -50,7 +51,7 @@ class Core:
             name = self.slots[tensor].names[0]
             raise NotImplementedError(f"{name!r} has a sparse gradient, which is not supported")
         self.gradients.pending = True
-        self.library.add_gradient(tensor, gradient.contiguous(), self.stream())
+        self.library.add_gradient(tensor, gradient.contiguous(), self.backend.reading_stream())
 
     def zero_grad(self) -> None:
         # Peers may hold gradients even if this rank gave none.

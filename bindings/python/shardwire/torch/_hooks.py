@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_map_only
 
 import shardwire as sw
 
-from ._layout import Site
-from ._parameters import Guarded, ShardedParameter, raw_grad, unguarded
+from ._guards import Guarded
+from ._layout import ROOT, Site
+from ._parameters import ShardedParameter, raw_grad, unguarded
 from ._passes import Passes
 from ._state import State
 from ._unit import Slot
@@ -54,6 +55,13 @@ class ModuleHooks:
         module = site.module
         module.register_forward_pre_hook(_Hook(self._before), prepend=True, with_kwargs=True)
         self._after_id = module.register_forward_hook(_Hook(self._after), always_call=True).id
+        if site.unit == ROOT:
+            module.register_state_dict_pre_hook(_Hook(self._before_state_dict))  # type: ignore[no-untyped-call]
+
+    def _before_state_dict(self, *_: Any) -> None:
+        # A step only queues the gather of new weights, and a peer's failure cuts that short.
+        if not self._state.comm.closed:
+            self._state.core.backend.wait()
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # The caller's own forward hooks run first, while the unit is whole.

@@ -98,17 +98,23 @@ def _has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
+def _class_of(module: nn.Module) -> type[nn.Module]:
+    """The class of the module, or of the one that it wraps."""
+    inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+    return type(module) if inner is None else _class_of(inner)
+
+
 def _is_callable(module: nn.Module) -> bool:
-    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward
+    return inspect.getattr_static(_class_of(module), "forward") is not nn.Module.forward
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost modules that share a container with another of their class."""
     children = [child for child in module.children() if _has_parameters(child)]
     is_container = isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential))
-    kinds = Counter(type(child) for child in children)
+    kinds = Counter(map(_class_of, children))
     for child in children:
-        if is_container and kinds[type(child)] > 1 and _is_callable(child):
+        if is_container and kinds[_class_of(child)] > 1 and _is_callable(child):
             yield child
         else:
             yield from _repeated_blocks(child)

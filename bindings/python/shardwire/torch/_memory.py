@@ -7,25 +7,17 @@ and goes.
 
 from __future__ import annotations
 
-import ctypes
 import weakref
 
 import torch
+
+from ._backend import Backend
 
 _RELEASED = "this weight is released; use it inside `with shardwire.torch.gathered(model):`"
 
 
 def _new_storage(size: int, device: torch.device) -> torch.UntypedStorage:
     return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
-
-
-def return_freed_memory(device: torch.device) -> None:
-    """Gives back what allocators have cached, which the library can neither use nor see as free."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    # glibc keeps freed tensors of up to 32 MiB in its heap, which is most of a model's.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def placeholder(like: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -67,7 +59,7 @@ class Buffer:
     def track(self, alias: torch.Tensor) -> None:
         self._aliases[id(alias)] = alias
 
-    def park_aliases(self) -> None:
+    def park_aliases(self) -> list[torch.Tensor]:
         """Takes the caller's views off the storage, since reading an emptied one would crash."""
         while self._aliases:
             _, alias = self._aliases.popitem()
@@ -75,14 +67,17 @@ class Buffer:
             if alias.untyped_storage()._cdata == self.storage._cdata:
                 self._parked.append((alias, int(alias.storage_offset()), alias.stride()))
                 alias.data = placeholder(alias, alias.device)
+        return [alias for alias, _, _ in self._parked]
 
-    def restore_aliases(self) -> None:
+    def restore_aliases(self) -> list[torch.Tensor]:
         """Puts them back, on a storage that may be new. The buffer must be gathered."""
+        restored = [alias for alias, _, _ in self._parked]
         while self._parked:
             alias, offset, strides = self._parked.pop()
             with torch.inference_mode(False):
                 alias.data = alias.new_empty(0).set_(self.storage, offset, alias.shape, strides)
             self.track(alias)
+        return restored
 
     def forget_aliases(self) -> None:
         """A view's autograd node leads back here, by a cycle that Python can't see."""
@@ -98,11 +93,10 @@ class Buffer:
 class GatherMemory:
     """The library's acquire and release callbacks."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._device = backend.device
         self._buffers: dict[int, Buffer] = {}
-        # Faulting fresh pages in costs more than the gather. CUDA's allocator caches by itself.
-        self._recycles = device.type == "cpu" and hasattr(torch.UntypedStorage, "_swap_data_ptr_")
         self._spares: list[torch.UntypedStorage] = []
         self._bytes_in_use = 0
         self._bytes_peak = 0
@@ -117,7 +111,7 @@ class GatherMemory:
         spare = next((spare for spare in self._spares if spare.nbytes() == size), None)
         if spare is None:
             self._trim_spares(size)
-            storage.resize_(size)
+            self._backend.allocate(storage, size)
         else:
             self._spares.remove(spare)
             storage._swap_data_ptr_(spare)  # type: ignore[attr-defined]
@@ -128,14 +122,15 @@ class GatherMemory:
         buffer = self._buffers[index]
         self._bytes_peak = max(self._bytes_peak, self._bytes_in_use)
         self._bytes_in_use -= buffer.storage.nbytes()
+        self._backend.retire(buffer.storage)
         if buffer.escaped or not buffer.storage.resizable():
             buffer.abandon()
-        elif self._recycles:
+        elif self._backend.recycles:
             spare = _new_storage(0, self._device)
             buffer.storage._swap_data_ptr_(spare)  # type: ignore[attr-defined]
             self._spares.append(spare)
         else:
-            buffer.storage.resize_(0)
+            self._backend.free(buffer.storage)
 
     def drop_spares(self) -> None:
         """Forgets a peak that training will not reach again, such as a gather of every unit."""

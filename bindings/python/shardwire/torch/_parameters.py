@@ -1,15 +1,13 @@
-"""The classes that a sharded model's parameters take on, so that habits work or raise.
+"""The class that a sharded model's parameters take on, so that habits work or raise.
 
 Nothing here refers strongly to the library or back to a parameter: a dropped model goes at once.
 """
 
-# ruff: noqa: SIM905
-
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,12 +19,19 @@ if TYPE_CHECKING:
     from ._state import State
 
 unguarded = torch._C.DisableTorchFunctionSubclass
+# Unlike torch.compiler.disable, it puts off importing the compiler until the first call.
+never_compiled = torch._compile._disable_dynamo
 
 # The properties that the classes below hide. Use them under `unguarded`.
 raw_data: Any = torch._C.TensorBase.data
 raw_grad: Any = torch._C.TensorBase.grad
 _raw_requires_grad: Any = torch._C.TensorBase.requires_grad
-_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def compiler_is_looking() -> bool:
+    """Whether torch.compile is building a graph on this thread, and so not running the model."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 @dataclass(eq=False)
@@ -82,6 +87,8 @@ class ShardedParameter(nn.Parameter):
 
     @property
     def grad(self) -> None:
+        if compiler_is_looking():
+            return
         tag = self._tag
         gradients = tag.gradients
         if tag.tensor in gradients.discarded:
@@ -133,7 +140,7 @@ class ShardedParameter(nn.Parameter):
         with unguarded():
             for alias in list(self._tag.detached.values()):
                 alias._fix_weakref()  # type: ignore[attr-defined]
-                if alias is not value and _is_alias_of(alias, values):
+                if alias is not value and is_alias_of(alias, values):
                     alias.data = alias.clone()
         values.copy_(value)
 
@@ -168,129 +175,3 @@ def _fixed_message(tag: Tag) -> str:
         f"{tag.name!r} is sharded, so its shape, type and device are fixed."
         " Convert the model before shard(), or give shard() dtype= and device="
     )
-
-
-def _released_message(tag: Tag) -> str:
-    return (
-        f"{tag.name!r} is released: at stage 3 it has values only while its unit"
-        f" {tag.presence.name!r} runs. Use it inside `with shardwire.torch.gathered(model):`, or"
-        " through full_state_dict() and load_weights(). If another module needs it in forward,"
-        " choose units= so that one unit holds both"
-    )
-
-
-# Attributes that give values. The others describe the tensor.
-_VALUE_ATTRIBUTES = frozenset("data T mT H mH real imag __cuda_array_interface__".split())
-_NEEDS_NO_VALUES = frozenset(
-    """size dim ndimension numel nelement element_size __len__ __dir__ get_device is_floating_point
-    is_complex is_signed is_inference is_pinned is_shared is_contiguous stride result_type
-    has_names _is_view _use_count _has_compatible_shallow_copy_type register_hook
-    register_post_accumulate_grad_hook retain_grad grad backward new new_empty new_zeros new_ones
-    new_full new_tensor empty_like zeros_like ones_like full_like rand_like randn_like""".split()
-)
-_CONVERSIONS = frozenset("to type cpu cuda float double half bfloat16".split())
-_READS_FIRST_ONLY = _CONVERSIONS | {"type_as", "view_as", "reshape_as", "expand_as"}
-# These make aliases that are out of the guard's sight.
-_ESCAPES = frozenset(
-    """numpy __array__ __dlpack__ __cuda_array_interface__ untyped_storage storage _typed_storage
-    set_ __set__ as_subclass""".split()
-)
-
-
-def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from _tensors(value)
-
-
-class Guarded:
-    """A tensor whose memory comes and goes. Reading an emptied storage would crash the process."""
-
-    _tag: Tag
-
-    @classmethod
-    def __torch_function__(
-        cls,
-        func: Any,
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        asks_type = name == "type" and len(args) == 1 and not kwargs
-        needs_values = name not in _NEEDS_NO_VALUES and not asks_type
-        if name in ("__get__", "__set__"):
-            attribute = getattr(func.__self__, "fget", func.__self__).__name__
-            needs_values = attribute in _VALUE_ATTRIBUTES
-            name = attribute if name == "__get__" else name
-        with unguarded():
-            if not needs_values:
-                return func(*args, **kwargs)
-            read = args[:1] if name in _READS_FIRST_ONLY else (*args, *kwargs.values())
-            weights = [tensor for tensor in _tensors(read) if isinstance(tensor, Guarded)]
-            for weight in weights:
-                tag = weight._tag
-                if not tag.presence.whole:
-                    # model.to(device) is a common way of saying "stay as you are".
-                    if name in _CONVERSIONS and func(*args, **kwargs) is weight:
-                        return weight
-                    raise RuntimeError(_released_message(tag))
-                if name in _ESCAPES and tag.buffer is not None:
-                    tag.buffer.escaped = True
-            result = func(*args, **kwargs)
-            for tensor in _tensors((result,)):
-                for weight in weights:
-                    _follow(tensor, weight)
-            return result
-
-    def __repr__(self) -> str:
-        if not self._tag.presence.whole:
-            return f"<{self._tag.name!r}, released>"
-        with unguarded():
-            return super().__repr__()
-
-
-def _follow(result: torch.Tensor, weight: Any) -> None:
-    tag = weight._tag
-    if tag.presence.watch is not None:
-        tag.presence.watch(result)
-    if type(result) is torch.Tensor and _is_alias_of(result, weight):
-        _as_view(result, tag)
-        if tag.buffer is not None:
-            tag.buffer.track(result)
-
-
-def _as_view(tensor: torch.Tensor, tag: Tag) -> torch.Tensor:
-    tensor.__class__ = WeightView
-    tensor._tag = tag  # type: ignore[attr-defined]
-    return tensor
-
-
-class GuardedParameter(Guarded, ShardedParameter):  # type: ignore[misc]
-    """A parameter of a unit that is released between uses."""
-
-    @property
-    def data(self) -> torch.Tensor:
-        if self._tag.presence.whole:
-            return self.detach()
-        # Enough for p.data.shape and its like. It never has values, even once the unit has.
-        with unguarded():
-            outline = self.detach()
-        return _as_view(outline, replace(self._tag, presence=Presence(self._tag.presence.name)))
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        self._assign(value)
-
-
-class WeightView(Guarded, torch.Tensor):  # type: ignore[misc]
-    """A view of a GuardedParameter."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self.detach().clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__deepcopy__({}).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]

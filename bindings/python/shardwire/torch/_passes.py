@@ -80,12 +80,8 @@ class Passes:
             units.append(own)
         if not units:
             return
-        # Asking for a view's node may create it, which must precede the call.
-        sources = [node for tensor in inputs if (node := tensor.grad_fn) is not None]
         parent = next((outer.call for outer in reversed(self._frames) if outer.call), None)
-        frame.call = call = Call(self, units, parent, next(self._clock))
-        if sources and torch.is_grad_enabled():
-            call.watch_source(max(sources, key=lambda node: node._sequence_nr()))
+        frame.call = call = Call(self, units, parent, next(self._clock), inputs)
         for unit in units:
             if not (recomputed and (unit.resident or self._in_use(unit))):
                 self._enter(unit, counted=not recomputed)
@@ -106,6 +102,7 @@ class Passes:
     def enter_backward(self, call: Call) -> None:
         self._begin_backward()
         if call.open:
+            self._core.backend.reading_stream()  # Each node runs on the stream of its forward.
             return
         if call.parent is not None:
             self.enter_backward(call.parent)
@@ -180,7 +177,7 @@ class Passes:
         while len(self._frames) > depth:
             frame = self._frames.pop()
             if frame.call is not None:
-                frame.call.end = next(self._clock)
+                frame.call.finish(next(self._clock))
             for unit, watch in reversed(frame.entered):
                 unit.presence.watch = watch
                 units.append(unit)
@@ -201,6 +198,9 @@ class Passes:
             self._end_backward()
         if self._kind is not None:
             self._interrupted = self._kind, self._frames
+            for frame in reversed(self._frames):
+                if frame.call is not None:
+                    frame.call.watch_functions()
             self._leave(_entered(self._frames)[::-1], counted=True)
             self._frames = []
             self._end()

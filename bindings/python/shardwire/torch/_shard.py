@@ -12,14 +12,17 @@ from torch import nn
 
 import shardwire as sw
 
+from ._backend import return_freed_memory
 from ._buffers import compute_meta_buffers, place_buffers
+from ._compiled import watch_compiled_graphs
 from ._connect import connect
 from ._core import Core
+from ._guards import ReleasedParameter
 from ._hooks import ModuleHooks, hook_gradient
 from ._layout import ROOT, Layout, Placement, UnitChoice, lay_out
-from ._memory import placeholder, return_freed_memory
+from ._memory import placeholder
 from ._optimizer import ShardedOptimizer, algorithm_of, no_sync, push_groups, take_over
-from ._parameters import GuardedParameter, ShardedParameter, Tag
+from ._parameters import ShardedParameter, Tag
 from ._sources import Weights
 from ._state import State
 from ._tied import hook_tied_heads
@@ -135,7 +138,7 @@ def shard(  # type: ignore[misc]
     core.accumulation_steps = accumulation_steps
     if optimizer is not None:
         push_groups(optimizer, core.library)
-    broadcaster = Broadcaster(core.comm)
+    broadcaster = Broadcaster(core.backend)
     loader = None
     if broadcaster.decision(lambda: _has_source(model, weights)):
         loader = Loader(broadcaster, model, weights, required=lambda target: target.tensor.is_meta)
@@ -153,6 +156,8 @@ def shard(  # type: ignore[misc]
         place_buffers(model, broadcaster, loader, core.device, dtype)
     return_freed_memory(device)
     hook_tied_heads(model)
+    if not all(unit.resident for unit in core.units):
+        watch_compiled_graphs()
     for site in layout.sites:
         ModuleHooks(state, site)
     vars(model)["zero_grad"] = state.zero_model_grad
@@ -275,7 +280,7 @@ def _adopt(
         parameter.grad = None
         parameter.data = values
     version = parameter._version
-    parameter.__class__ = ShardedParameter if buffer is None else GuardedParameter
+    parameter.__class__ = ShardedParameter if buffer is None else ReleasedParameter
     assert isinstance(parameter, ShardedParameter)
     name, owner = placement.names[0], weakref.ref(state)
     parameter._tag = Tag(tensor, name, differentiable, unit.presence, core.gradients, buffer, owner)

@@ -8,9 +8,7 @@ from typing import Any
 
 import torch
 
-import shardwire as sw
-
-from ._connect import CurrentStream
+from ._backend import Backend
 
 _CHUNK_BYTES = 4 << 20
 _SHARED_ERRORS = (FileNotFoundError, OSError, TypeError, ValueError, RuntimeError)
@@ -19,11 +17,10 @@ _SHARED_ERRORS = (FileNotFoundError, OSError, TypeError, ValueError, RuntimeErro
 class Broadcaster:
     """Each method is collective, and uses its source on rank 0 alone."""
 
-    def __init__(self, comm: sw.Communicator) -> None:
-        self.is_source = comm.rank == 0
-        self._comm = comm
-        self._stream = CurrentStream(comm)
-        self._staging = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device=comm.device)
+    def __init__(self, backend: Backend) -> None:
+        self.is_source = backend.comm.rank == 0
+        self._backend = backend
+        self._staging = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device=backend.device)
 
     def chunks(
         self, source: torch.Tensor | None, count: int, dtype: torch.dtype
@@ -35,14 +32,14 @@ class Broadcaster:
             raw = self._staging[: min(step, count - begin) * dtype.itemsize]
             if flat is not None:
                 raw.view(dtype).copy_(flat[begin : begin + step])
-            self._comm.broadcast(raw, stream=self._stream())
+            self._backend.comm.broadcast(raw, stream=self._backend.stream())
             yield begin, raw.view(dtype)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor | None) -> None:
         values = torch.empty(target.numel(), dtype=target.dtype, device=target.device)
         for begin, chunk in self.chunks(source, target.numel(), target.dtype):
             values[begin : begin + len(chunk)] = chunk
-        self._wait()
+        self._backend.wait()
         # An expanded buffer, such as position ids, can't be written to, and needn't be.
         if not torch.equal(target.reshape(-1), values):
             target.detach().copy_(values.view(target.shape))
@@ -68,11 +65,6 @@ class Broadcaster:
     def _receive(self, source: torch.Tensor | None, count: int, dtype: torch.dtype) -> torch.Tensor:
         pieces = []
         for _, chunk in self.chunks(source, count, dtype):
-            self._wait()
+            self._backend.wait()
             pieces.append(chunk.to("cpu", copy=True))
         return torch.cat(pieces)
-
-    def _wait(self) -> None:
-        """PyTorch's own waits would hang on a failed peer."""
-        if (stream := self._stream()) is not None:
-            stream.synchronize()

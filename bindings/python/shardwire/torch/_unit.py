@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ._guards import GuardedParameter, ReleasedParameter, ReleasedView, WeightView
 from ._memory import Buffer
-from ._parameters import GuardedParameter, Presence, ShardedParameter, raw_data, unguarded
+from ._parameters import Presence, ShardedParameter, raw_data, unguarded
 
 
 @dataclass(eq=False)
@@ -63,13 +64,13 @@ class Unit:
 
     def _repoint(self, was_held: bool) -> None:
         whole, held = self.presence.whole, self.presence.holds > 0
+        # Held weights are plain tensors, and what the caller keeps of them stays valid.
+        kind = ShardedParameter if held else GuardedParameter if whole else ReleasedParameter
         with unguarded():
             for memory in self.buffers:
                 memory.escaped |= held
-                if whole:
-                    memory.restore_aliases()
-                else:
-                    memory.park_aliases()
+                for alias in memory.restore_aliases() if whole else memory.park_aliases():
+                    alias.__class__ = WeightView if whole else ReleasedView
             for slot in self.slots:
                 buffer, values = slot.parameter._tag.buffer, slot.placeholder
                 if buffer is None or values is None:
@@ -81,8 +82,7 @@ class Unit:
                 elif slot.saved is not None:
                     values = slot.saved
                 raw_data.__set__(slot.parameter, values)
-                # Held weights are plain tensors, and what the caller keeps of them stays valid.
-                slot.parameter.__class__ = ShardedParameter if held else GuardedParameter
+                slot.parameter.__class__ = kind
 
 
 def _save_for_graphs(slot: Slot, was_held: bool) -> None:

@@ -136,7 +136,7 @@ def load_weights(model: nn.Module, weights: Weights | None, *, strict: bool = Tr
     """
     state = state_of(model)
     state.settle()
-    broadcaster = Broadcaster(state.comm)
+    broadcaster = Broadcaster(state.core.backend)
     loader = Loader(broadcaster, model, weights, required=lambda _: strict, refuse_unused=strict)
     written = []
     for target in loader.targets:

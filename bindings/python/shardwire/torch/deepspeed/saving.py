@@ -96,7 +96,7 @@ def save_weights(model: nn.Module, path: str, *, frozen: bool) -> None:
 
 def _on_rank_0(model: nn.Module, action: Callable[[], Any]) -> Any:
     """Every rank waits for it, and gets its result or its error."""
-    return Broadcaster(state_of(model).comm).decision(action)
+    return Broadcaster(state_of(model).core.backend).decision(action)
 
 
 def _replace(path: Path, write: Callable[[Path], object]) -> None:

@@ -1,0 +1,102 @@
+"""All that the adapter does differently on the CPU and on a GPU."""
+
+from __future__ import annotations
+
+import ctypes
+
+import torch
+
+import shardwire as sw
+
+
+def return_freed_memory(device: torch.device) -> None:
+    """Gives back what allocators have cached, which the library can neither use nor see as free."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    # glibc keeps freed tensors of up to 32 MiB in its heap, which is most of a model's.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+class Backend:
+    """The CPU. It has no streams, so the library's calls block."""
+
+    # Whether gathers should reuse memory. Faulting fresh pages in costs more than the gather.
+    recycles = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+    def __init__(self, comm: sw.Communicator) -> None:
+        self.comm = comm
+        self.device = torch.device(comm.device)
+
+    def stream(self) -> sw.Stream | None:
+        """The stream for a call that may gather, release or change weights."""
+        return None
+
+    def reading_stream(self) -> sw.Stream | None:
+        """The stream for work that at most reads weights. The next stream() comes after it."""
+        return None
+
+    def wait(self) -> None:
+        """Blocks until the work so far has ended. Unlike PyTorch's waits, it sees a peer fail."""
+        if (stream := self.stream()) is not None:
+            stream.synchronize()
+
+    def allocate(self, storage: torch.UntypedStorage, size: int) -> None:
+        storage.resize_(size)
+
+    def retire(self, storage: torch.UntypedStorage) -> None:
+        """Makes it safe to free memory from allocate() that queued work still uses."""
+
+    def free(self, storage: torch.UntypedStorage) -> None:
+        storage.resize_(0)
+
+
+class CudaBackend(Backend):
+    """Follows PyTorch's current stream, which a model may change inside a unit.
+
+    Weights arrive and go on the main stream: the one that was current at the last stream(). Any
+    other waits for it before reading them, and is waited for before they go.
+    """
+
+    recycles = False  # PyTorch's allocator caches by itself.
+
+    def __init__(self, comm: sw.Communicator) -> None:
+        super().__init__(comm)
+        self._main = torch.cuda.current_stream(self.device)
+        self._readers: set[torch.cuda.Stream] = set()
+        # PyTorch never destroys its streams, so a wrapper stays valid.
+        self._wrappers: dict[torch.cuda.Stream, sw.Stream] = {}
+        self._allocated_on: dict[int, torch.cuda.Stream] = {}
+
+    def stream(self) -> sw.Stream:
+        current = torch.cuda.current_stream(self.device)
+        for other in {self._main, *self._readers} - {current}:
+            current.wait_stream(other)
+        self._main = current
+        self._readers.clear()
+        return self._wrapper(current)
+
+    def reading_stream(self) -> sw.Stream:
+        current = torch.cuda.current_stream(self.device)
+        if current != self._main and current not in self._readers:
+            current.wait_stream(self._main)
+            self._readers.add(current)
+        return self._wrapper(current)
+
+    def allocate(self, storage: torch.UntypedStorage, size: int) -> None:
+        super().allocate(storage, size)
+        self._allocated_on[storage.data_ptr()] = self._main
+
+    def retire(self, storage: torch.UntypedStorage) -> None:
+        # The allocator reuses memory at once on the stream that took it, and knows of no other.
+        if (owner := self._allocated_on.pop(storage.data_ptr())) != self._main:
+            owner.wait_stream(self._main)
+
+    def _wrapper(self, stream: torch.cuda.Stream) -> sw.Stream:
+        if stream not in self._wrappers:
+            self._wrappers[stream] = self.comm.stream(stream.cuda_stream)
+        return self._wrappers[stream]
+
+
+def backend_for(comm: sw.Communicator) -> Backend:
+    return Backend(comm) if comm.device == "cpu" else CudaBackend(comm)
