@@ -17,4 +17,12 @@ file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} t
 foreach(file IN LISTS files)
   add_pytest(${file} python tests/python/${file})
 endforeach()
+
+# The adapter's main tests again, on the paths that it takes on a GPU.
+foreach(topic IN ITEMS checkpoint graphs habits released streams training weights)
+  set(name test_torch_${topic}.py/like-a-gpu)
+  add_pytest(${name} python tests/python/test_torch_${topic}.py)
+  set_property(TEST python/${name} APPEND PROPERTY ENVIRONMENT SHARDWIRE_TEST_DEVICE=like-a-gpu)
+endforeach()
+
 add_pytest(large "python;large" -m large)

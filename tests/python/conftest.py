@@ -13,3 +13,8 @@ for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"):
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("ranks")
+
+if os.environ.get("SHARDWIRE_TEST_DEVICE") == "like-a-gpu":
+    import like_a_gpu
+
+    like_a_gpu.install()

@@ -62,6 +62,7 @@ def _run_rank(body, arguments, environment, pipe):
         if DEVICE == "cuda":
             # NCCL refuses two ranks on one GPU, unless it takes them for different machines.
             os.environ.setdefault("NCCL_HOSTID", f"machine-{rank // GPUS}")
+            os.environ.setdefault("NCCL_MNNVL_ENABLE", "0")  # Nor are those joined by NVLink.
             if torch := sys.modules.get("torch"):
                 torch.cuda.set_device(rank % torch.cuda.device_count())
         outcome = pickle.dumps(("returned", body(rank, *arguments)))

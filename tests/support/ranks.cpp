@@ -49,7 +49,9 @@ const bool registered = [] {
 // NCCL refuses two ranks on one GPU of one machine, so ranks past the GPUs pose as other machines.
 void share_gpus(int rank) {
   const int gpus = std::atoi(std::string(variable("SHARDWIRE_TEST_GPUS")).c_str());
-  if (gpus > 0) setenv("NCCL_HOSTID", ("machine-" + std::to_string(rank / gpus)).c_str(), 0);
+  if (gpus == 0) return;
+  setenv("NCCL_HOSTID", ("machine-" + std::to_string(rank / gpus)).c_str(), 0);
+  setenv("NCCL_MNNVL_ENABLE", "0", 0);  // Nor are those machines joined by NVLink.
 }
 
 void run_threads(int count, const std::function<void(int)>& body) {

@@ -1,0 +1,79 @@
+"""Has the adapter behave on the CPU as it does on a GPU, for SHARDWIRE_TEST_DEVICE=like-a-gpu.
+
+The library's calls get a real stream, released memory is filled with NaN and resized away, and
+backward runs on a lasting thread of its own. Races between streams are left to tests/simulator.
+"""
+
+import concurrent.futures
+import functools
+import os
+import threading
+import weakref
+
+import torch
+
+from shardwire import _abi
+from shardwire._library import lib
+from shardwire.torch import _backend, _core
+
+_streams = weakref.WeakValueDictionary()
+
+
+class StreamBackend(_backend.Backend):
+    recycles = False
+
+    def __init__(self, comm):
+        super().__init__(comm)
+        self._stream = comm.stream()
+        # As on a wrapped stream, nothing keeps the arrays of queued work alive.
+        self._stream._wrapped = True
+        _streams[id(self._stream._pointer)] = self._stream
+
+    def stream(self):
+        return self._stream
+
+    reading_stream = stream
+
+    def allocate(self, storage, size):
+        super().allocate(storage, size)
+        storage.fill_(0xFF)  # NaN, in every floating-point type.
+
+    def retire(self, storage):
+        lib.sw_stream_synchronize(self._stream._pointer)
+
+    def free(self, storage):
+        storage.fill_(0xFF)
+        super().free(storage)
+
+
+def _wait_for_stream(status, _function, arguments):
+    """PyTorch's CPU work is on no stream, so it has to wait. As on a GPU, it sees no failure."""
+    if status == 0:
+        for argument in arguments:
+            if id(argument) in _streams:
+                lib.sw_stream_synchronize(argument)
+    return status
+
+
+@functools.cache
+def _autograd_thread(_process):
+    return concurrent.futures.ThreadPoolExecutor(1, "autograd")
+
+
+def _on_autograd_thread(run_backward, *arguments, **options):
+    if threading.current_thread().name.startswith("autograd"):
+        return run_backward(*arguments, **options)
+    outcome = _autograd_thread(os.getpid()).submit(run_backward, *arguments, **options)
+    try:
+        return outcome.result()
+    finally:
+        outcome.exception()  # Ctrl-C doesn't end the wait for a GPU's backward either.
+        del outcome  # Its exception's traceback holds this frame.
+
+
+def install():
+    _core.backend_for = StreamBackend
+    for name in _abi.FUNCTIONS.keys() - {"sw_stream_synchronize", "sw_stream_destroy"}:
+        getattr(lib, name).errcheck = _wait_for_stream
+    run_backward = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = functools.partial(_on_autograd_thread, run_backward)
