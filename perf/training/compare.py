@@ -1,28 +1,37 @@
 #!/usr/bin/env python3
-"""Trains GPT-2 with Shardwire, DDP, FSDP2 and DeepSpeed in turn, and compares time and memory."""
+"""Trains a model with Shardwire, DDP, FSDP2 and DeepSpeed in turn; compares time and memory."""
 
 import argparse
+import dataclasses
 import importlib.metadata
 import importlib.util
+import json
 import math
 import os
 import re
 import sys
+import time
 from pathlib import Path
 
+# Libraries ask whether there is a GPU as they are imported, which must not start CUDA.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
+import graphs
 import job
+import losses
+import models
 import report
 import torch
-from contenders import CONTENDERS
+from contenders import CONTENDERS, WITHOUT_OFFLOAD
 
-LOSS_TOLERANCE = 1e-3
+RUN_SECONDS = 1800
 DOCS = Path(__file__).parents[2] / "docs"
 
 
 def parse_shape(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)
-    if not match or not 2 <= int(match[1]) <= 1024:
-        raise argparse.ArgumentTypeError(f"{text!r} is not TOKENSxPASSES with 2 to 1024 tokens")
+    if not match or int(match[1]) < 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is not TOKENSxPASSES with 2 or more tokens")
     return int(match[1]), int(match[2])
 
 
@@ -34,19 +43,32 @@ def parse_arguments() -> argparse.Namespace:
         nargs="+",
         type=parse_shape,
         default=[(128, 1), (128, 4), (512, 1)],
-        help="tokens a rank by backward passes a step, such as 128x4",
+        help="tokens a sequence by backward passes a step, such as 128x4",
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--threads", type=int, default=1, help="PyTorch's, for each rank")
-    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--model", choices=("gpt2", "llama"), default="gpt2")
+    parser.add_argument("--layers", type=int, help="by default 12 for GPT-2, and 22 for Llama")
+    parser.add_argument("--width", type=int, default=2048, help="Llama's")
+    parser.add_argument("--batch", type=int, default=1, help="sequences a rank and pass")
+    parser.add_argument("--bf16", action="store_true", help="with float32 master weights")
+    parser.add_argument("--modes", nargs="+", choices=job.MODES, default=["eager"])
+    parser.add_argument("--backend", choices=graphs.BACKENDS, default="inductor")
     parser.add_argument("--steps", type=int, default=3, help="timed steps in each round")
     parser.add_argument("--rounds", type=int, help="by default 3, and 1 for long steps on CPUs")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--json", type=Path, help="append a line to this file after each run")
+    parser.add_argument("--seconds", type=int, help="a limit for all runs together")
     arguments = parser.parse_args()
-    for flag in ("ranks", "threads", "layers", "steps", "rounds"):
+    for flag in ("ranks", "threads", "layers", "width", "batch", "steps", "rounds", "seconds"):
         if (count := getattr(arguments, flag)) is not None and count < 1:
             parser.error(f"--{flag} must be at least 1")
+    if arguments.width % models.HEAD_WIDTH:
+        parser.error(f"--width must be a multiple of {models.HEAD_WIDTH}")
+    if arguments.model == "gpt2" and max(arguments.work)[0] > 1024:
+        parser.error("GPT-2 takes at most 1024 tokens")
+    arguments.layers = arguments.layers or (12 if arguments.model == "gpt2" else 22)
     arguments.deepspeed = any(name.startswith("ds") for name in arguments.only)
     for package, needed in {
         "deepspeed": arguments.deepspeed,
@@ -57,30 +79,58 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def run_in_turn(names: list[str], work: job.Work, rounds: int) -> report.Results:
+def schedule(a: argparse.Namespace) -> list[tuple[job.Work, str]]:
     """Several rounds spread a machine's slow spells over all contenders."""
-    results = dict.fromkeys(names, job.Result([], 0, []))
-    for _ in range(rounds):
-        for name, before in results.items():
-            new = job.run(name, work)
-            print(f"{report.title(work)}, {name}: {new}", file=sys.stderr)
-            peak = max(before.peak_bytes, new.peak_bytes)
-            results[name] = job.Result(
-                before.seconds + new.seconds, peak, before.losses + new.losses
-            )
-    return results
+    fields = {field.name for field in dataclasses.fields(job.Work)}
+    shared = {name: value for name, value in vars(a).items() if name in fields}
+    turns = []
+    for tokens, passes in a.work:
+        rounds = a.rounds or (3 if tokens * passes <= 128 or a.device == "cuda" else 1)
+        for mode in a.modes:
+            work = job.Work(**shared, mode=mode, tokens=tokens, passes=passes)
+            names = [n for n in a.only if "offload" not in mode or n not in WITHOUT_OFFLOAD]
+            turns += [(work, name) for name in names] * rounds
+    return turns
 
 
-def check_losses(results: report.Results) -> float:
-    """The largest difference between the contenders that train."""
-    curves = {name: result.losses for name, result in results.items() if name != "alone"}
-    gap = max((max(step) - min(step) for step in zip(*curves.values(), strict=True)), default=0.0)
-    if gap > LOSS_TOLERANCE or not math.isfinite(sum(map(sum, curves.values()))):
-        sys.exit(f"the losses differ by {gap:.1e}:\n" + "\n".join(map(str, curves.items())))
-    return gap
+class Comparison:
+    """Gathers the runs. One that fails or hangs costs the others nothing but time."""
+
+    def __init__(self) -> None:
+        self.runs: dict[job.Work, report.Results] = {}
+        self.problems: list[str] = []
+        self.largest_gap = 0.0
+        self._curves: dict[tuple[int, int], list[list[float]]] = {}
+
+    def run(self, work: job.Work, name: str, limit: float) -> dict[str, object]:
+        """Returns what --json records."""
+        heading = f"{report.title(work)}, {name}"
+        try:
+            new = job.run(name, work, limit)
+        except (job.Failure, TimeoutError) as error:
+            self.problems.append(f"{heading}: {error}")
+            return {"error": str(error), "timed_out": isinstance(error, TimeoutError)}
+        print(f"{heading}: {new}", file=sys.stderr)
+        results = self.runs.setdefault(work, {})
+        old = results.get(name, job.Result([], 0, []))
+        peak = max(old.peak_bytes, new.peak_bytes)
+        results[name] = job.Result(old.seconds + new.seconds, peak, new.losses)
+        if name == "alone":
+            return dataclasses.asdict(new)
+
+        # Every mode trains the same thing. A run that is wrong is no measure for later ones.
+        curves = self._curves.setdefault((work.tokens, work.passes), [])
+        gap = max(losses.gap(new.losses, curve) for curve in (*curves, new.losses))
+        tolerance = losses.tolerance(curves[0] if curves else new.losses, work.bf16)
+        self.largest_gap = max(self.largest_gap, gap)
+        if gap <= tolerance:
+            curves.append(new.losses)
+        else:
+            self.problems.append(f"{heading}: the losses differ by {gap:.1e}")
+        return dataclasses.asdict(new) | {"loss_gap": gap, "loss_tolerance": tolerance}
 
 
-def describe_run(arguments: argparse.Namespace, gap: float) -> str:
+def describe_run(arguments: argparse.Namespace) -> str:
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["unknown CPU"]
     hardware = f"{len(os.sched_getaffinity(0))} cores of an {cpu[0]}"
     if arguments.device == "cuda":
@@ -90,9 +140,14 @@ def describe_run(arguments: argparse.Namespace, gap: float) -> str:
         for package in ("torch", "transformers", "deepspeed")
         if importlib.util.find_spec(package)
     ]
+    model = f"{arguments.layers} layers"
+    if arguments.model == "llama":
+        model += f" of a Llama {arguments.width} wide"
+    if arguments.bf16:
+        model += " in bf16"
     return (
-        f"{arguments.ranks} ranks of {arguments.threads} thread, {arguments.layers} layers, on "
-        f"{hardware}; {', '.join(versions)}.\nAll losses agree within {gap:.0e}."
+        f"{arguments.ranks} ranks of {arguments.threads} thread, {model}, on "
+        f"{hardware}; {', '.join(versions)}."
     )
 
 
@@ -103,16 +158,25 @@ def main() -> None:
     if a.deepspeed and a.device == "cpu":
         # Before the fork, so that its pages are shared as those of the other libraries are.
         importlib.import_module("deepspeed")
-    runs: dict[job.Work, report.Results] = {}
-    gap = 0.0
-    for tokens, passes in a.work:
-        rounds = a.rounds or (3 if tokens * passes <= 128 or a.device == "cuda" else 1)
-        work = job.Work(a.device, a.ranks, a.threads, a.layers, tokens, passes, a.steps)
-        runs[work] = run_in_turn(a.only, work, rounds)
-        gap = max(gap, check_losses(runs[work]))
+    comparison = Comparison()
+    turns = schedule(a)
+    deadline = time.monotonic() + (a.seconds or math.inf)
+    for index, (work, name) in enumerate(turns, 1):
+        left = max(deadline - time.monotonic(), 0.1)
+        # A run that hangs leaves half of the time to those after it.
+        limit = min(RUN_SECONDS, left if index == len(turns) else left / 2)
+        record = dataclasses.asdict(work) | {"name": name} | comparison.run(work, name, limit)
+        if a.json:
+            with a.json.open("a") as file:
+                print(json.dumps(record), file=file)
 
-    tables = [report.table(work, results) for work, results in runs.items()]
-    text = "\n\n".join([describe_run(a, gap), report.ratios(runs), *tables])
+    runs = comparison.runs
+    tables = [report.ratios(runs), *(report.table(*run) for run in runs.items())]
+    if comparison.problems:
+        print("\n\n".join(tables))
+        sys.exit("\n".join(comparison.problems))
+    agreement = f"All losses agree within {comparison.largest_gap:.0e}."
+    text = "\n\n".join([f"{describe_run(a)}\n{agreement}", *tables])
     print(text)
     if a.write:
         report.plot(runs, DOCS / f"training-{a.device}.svg")

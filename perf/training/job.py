@@ -1,6 +1,8 @@
-"""Runs one contender on forked ranks, and measures its steps and its memory."""
+"""Runs one contender on fresh processes, and measures its steps and its memory."""
 
 import ctypes
+import faulthandler
+import functools
 import gc
 import multiprocessing
 import os
@@ -8,17 +10,20 @@ import re
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
 
+import models
 import torch
 import torch.distributed as dist
 from contenders import CONTENDERS, Setting
-from transformers import GPT2Config, GPT2LMHeadModel
+from graphs import WatchedBackend
 
-DEADLINE_SECONDS = 1800
+MODES = ("eager", "compiled", "offload", "compiled-offload")
 SAMPLE_SECONDS = 0.01
 
 
@@ -27,7 +32,13 @@ class Work:
     device: str
     ranks: int
     threads: int
+    model: str
     layers: int
+    width: int
+    bf16: bool
+    mode: str
+    backend: str
+    batch: int
     tokens: int
     passes: int
     steps: int
@@ -40,7 +51,12 @@ class Result:
     losses: list[float]
 
 
+class Failure(Exception):
+    """A contender raised an error or died."""
+
+
 def bytes_in_use(device: torch.device) -> int:
+    """On a GPU, all that the driver has given out: PyTorch's counters would miss Shardwire's."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         return total - free
@@ -63,8 +79,7 @@ def peak_during(work: Callable[[], object], device: torch.device) -> int:
     return max(samples)
 
 
-def run_rank(name: str, work: Work, rank: int, folder: str, results: Connection) -> None:
-    os.dup2(2, 1)  # The peers print as they start, and standard output is for the tables.
+def join_ranks(work: Work, rank: int, folder: str) -> torch.device:
     for key, value in {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": work.ranks}.items():
         os.environ[key] = str(value)
     os.environ["LOCAL_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(work.ranks)
@@ -73,63 +88,131 @@ def run_rank(name: str, work: Work, rank: int, folder: str, results: Connection)
     if on_gpu:
         torch.cuda.set_device(device)
     torch.set_num_threads(work.threads)
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo", f"file://{folder}/store", rank=rank, world_size=work.ranks
-    )
-    config = GPT2Config(n_layer=work.layers, use_cache=False)
-    config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = 0.0
+    # FSDP2 sums the norm of offloaded gradients on the CPU.
+    backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=work.ranks)
+    return device
+
+
+def barrier() -> None:
+    """Over Gloo, so that only those who use PyTorch's NCCL communicator pay for its memory."""
+    dist.all_reduce(torch.zeros(1))
+
+
+def build(work: Work, device: torch.device) -> models.Model:
     torch.manual_seed(0)
-    model: torch.nn.Module = GPT2LMHeadModel(config)
-    step = CONTENDERS[name][1](model.to(device), Setting(device, work.passes))
+    with device:  # A CPU takes many seconds to draw a billion weights.
+        is_gpt2 = work.model == "gpt2"
+        model = models.gpt2(work.layers) if is_gpt2 else models.llama(work.layers, work.width)
+    if work.bf16:
+        # Some contenders round master weights or rotary frequencies as they start, and some don't.
+        model.module.bfloat16().float()
+    return model
+
+
+def measure(name: str, work: Work, device: torch.device) -> Result:
+    model = build(work, device)
+    weights = sum(len(list(block.parameters())) for block in model.blocks)
+    backend = WatchedBackend(work.backend) if "compiled" in work.mode else None
+    if backend:
+        for block in model.blocks:
+            block.compile(backend=backend)
+    dtype = torch.bfloat16 if work.bf16 else torch.float32
+    offload = "offload" in work.mode
+    setting = Setting(device, model.blocks, model.rate, work.batch, work.passes, dtype, offload)
+    step = CONTENDERS[name][1](model.module, setting)
     # No contender is charged for what its set-up has freed.
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
 
-    random = torch.Generator().manual_seed(rank)
+    random = torch.Generator().manual_seed(dist.get_rank())
     losses: list[float] = []
 
     def timed_step() -> float:
-        # A small part of the vocabulary, so that the loss falls and a wrong update shows.
-        tokens = torch.randint(500, (work.passes, 1, work.tokens), generator=random).to(device)
-        dist.barrier()
+        shape = (work.passes, work.batch, work.tokens)
+        tokens = torch.randint(model.tokens_in_use, shape, generator=random).to(device)
+        barrier()
         start = time.perf_counter()
         losses.append(step(list(tokens)).item())
-        if on_gpu:
+        if device.type == "cuda":
             torch.cuda.synchronize()
-        return time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        if backend:
+            backend.end_step(weights * work.passes)
+        return seconds
 
     timed_step()
+    torch.cuda.empty_cache()  # Of what set-up and the compiler's trials used.
     # Sampling memory takes time, so it has the second warm-up step to itself.
     peak = peak_during(timed_step, device)
     seconds = [timed_step() for _ in range(work.steps)]
-    dist.barrier()
-    results.send(Result(seconds, peak, losses))
+    if device.type == "cuda":
+        peak = max(peak, bytes_in_use(device))  # PyTorch's cache may have grown since.
+    barrier()
+    return Result(seconds, peak, losses)
 
 
-def run(name: str, work: Work) -> Result:
-    """The slowest rank's time for each step, the largest peak, and rank 0's losses."""
-    context = multiprocessing.get_context("fork")
-    pipes = [context.Pipe(duplex=False) for _ in range(work.ranks)]
+def run_rank(name: str, work: Work, rank: int, folder: str, limit: float, pipe: Connection) -> None:
+    os.dup2(2, 1)  # The peers print as they start, and standard output is for the tables.
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(0.9 * limit)  # Shows where a rank hangs.
+    try:
+        pipe.send(measure(name, work, join_ranks(work, rank, folder)))
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send(Failure(f"{type(error).__name__}: {error}".splitlines()[0]))
+
+
+@functools.cache
+def start_method(device: str) -> str:
+    """Forking saves the imports, but a child has no CUDA if one of them has started it."""
+    if device == "cpu":
+        return "fork"
+    probe = multiprocessing.get_context("fork").Process(target=torch.cuda.init)
+    probe.start()
+    probe.join(20)
+    method = "fork" if probe.exitcode == 0 else "spawn"
+    probe.kill()
+    return method
+
+
+def run(name: str, work: Work, limit: float) -> Result:
+    """The slowest rank's time for each step, the largest peak, and rank 0's losses.
+
+    Raises Failure, or after `limit` seconds TimeoutError.
+    """
+    deadline = time.monotonic() + limit
+    context: Any = multiprocessing.get_context(start_method(work.device))
+    ranks = []
+    pending: dict[Any, int] = {}
+    results: dict[int, Result] = {}
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [
-            context.Process(target=run_rank, args=(name, work, rank, folder, sender))
-            for rank, (_, sender) in enumerate(pipes)
-        ]
-        results: dict[int, Result] = {}
         try:
-            for process in ranks:
+            for rank in range(work.ranks):
+                receiver, sender = context.Pipe(duplex=False)
+                arguments = (name, work, rank, folder, limit, sender)
+                process = context.Process(target=run_rank, args=arguments)
                 process.start()
-            while len(results) < work.ranks:
-                rank = min(set(range(work.ranks)) - results.keys())
-                running = [process.sentinel for process in ranks if process.exitcode is None]
-                ready = wait([pipes[rank][0], *running], DEADLINE_SECONDS)
-                if pipes[rank][0].poll():
-                    results[rank] = pipes[rank][0].recv()
-                elif not ready or any(process.exitcode for process in ranks):
-                    raise SystemExit(f"{CONTENDERS[name][0]} failed or hung; see the output above")
+                sender.close()
+                ranks.append(process)
+                pending[receiver] = rank
+            while pending:
+                ready: list[Any] = wait(pending, deadline - time.monotonic())
+                if not ready:
+                    raise TimeoutError(f"no result in {limit:.0f} s")
+                rank = pending.pop(ready[0])
+                try:
+                    outcome = ready[0].recv()
+                except EOFError:
+                    raise Failure(f"rank {rank} died") from None
+                if isinstance(outcome, Failure):
+                    raise outcome
+                results[rank] = outcome
         finally:
             for process in ranks:
                 process.join(5 if len(results) == work.ranks else 0)
                 process.kill()
+            for process in ranks:
+                process.join(10)  # Its memory would count against the next contender.
     seconds = [max(step) for step in zip(*(r.seconds for r in results.values()), strict=True)]
     return Result(seconds, max(r.peak_bytes for r in results.values()), results[0].losses)

@@ -12,7 +12,8 @@ Results = dict[str, Result]
 
 
 def title(work: Work) -> str:
-    return f"{work.tokens} tokens a rank, G = {work.passes}"
+    mode = "" if work.mode == "eager" else f", {work.mode}"
+    return f"{work.batch * work.tokens} tokens a rank, G = {work.passes}{mode}"
 
 
 def table(work: Work, results: Results) -> str:
@@ -32,14 +33,15 @@ def ratios(runs: dict[Work, Results]) -> str:
         cells = []
         for results in runs.values():
             if not {*above, below} <= results.keys():
-                return ""
+                cells.append("")
+                continue
             value = {
                 name: result.peak_bytes if memory else statistics.median(result.seconds)
                 for name, result in results.items()
             }
             ratio = min(value[name] for name in above) / value[below]
             cells.append(f"{1 / ratio if memory else ratio:.2f}x")
-        return f"| {heading} | {' | '.join(cells)} |\n"
+        return f"| {heading} | {' | '.join(cells)} |\n" if any(cells) else ""
 
     text = f"| | {' | '.join(map(title, runs))} |\n|---|{'--:|' * len(runs)}\n"
     for stage in (1, 2, 3):
