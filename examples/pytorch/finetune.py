@@ -15,7 +15,7 @@ import shardwire as sw
 import shardwire.torch as swt
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
@@ -25,9 +25,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=128, help="the length of a sequence")
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--compile", action="store_true", help="torch.compile each block")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--prompt", help="starts the sample; by default, as the text starts")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     if not arguments.text.is_file():
         parser.error(f"there is no file {arguments.text}")
     return arguments
@@ -39,8 +40,9 @@ def model_folder(name: str) -> str:
     return snapshot_download(name, allow_patterns=["*.safetensors", "*.json", "*.txt", "*.model"])
 
 
-def main() -> None:
-    arguments = parse_arguments()
+def main(argv: list[str] | None = None) -> list[float]:
+    """Returns this rank's losses."""
+    arguments = parse_arguments(argv)
     folder = model_folder(arguments.model)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     content = arguments.text.read_text(encoding="utf-8-sig", errors="replace")
@@ -62,10 +64,16 @@ def main() -> None:
             clip_norm=1.0,
             comm=comm,
         )
+        if arguments.compile:
+            # The blocks share one graph, so compiling takes no longer for a deep model.
+            for module in model.modules():
+                if type(module).__name__ in model._no_split_modules:
+                    module.compile()
 
         torch.manual_seed(comm.rank)
         windows = text.unfold(0, arguments.tokens, 1)
         model.train()
+        losses = []
         progress = tqdm(range(arguments.steps), unit="step", disable=comm.rank != 0)
         for _ in progress:
             batch = windows[torch.randint(len(windows), (arguments.batch,))].to(comm.device)
@@ -73,7 +81,11 @@ def main() -> None:
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            progress.set_postfix(loss=f"{loss.item():.3f}", norm=f"{optimizer.grad_norm:.2f}")
+            losses.append(loss.item())
+            progress.set_postfix(loss=f"{losses[-1]:.3f}", norm=f"{optimizer.grad_norm:.2f}")
+
+        if arguments.compile:
+            torch.compiler.set_stance("force_eager")  # One sample is not worth new graphs.
 
         # Gathering is collective; inside it, one rank can generate alone.
         with swt.gathered(model):
@@ -87,6 +99,7 @@ def main() -> None:
                 )
                 print(tokenizer.decode(sample[0], skip_special_tokens=True))
         comm.barrier()
+    return losses
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A real pretrained model, which is downloaded from the Hugging Face hub."""
 
+import json
 import os
 import re
 import subprocess
@@ -80,18 +81,39 @@ def test_losses_agree_with_distributed_data_parallel(folder, train, ddp_losses, 
     assert difference < 1e-3
 
 
-def test_the_example_trains_and_generates_under_torchrun(folder):
+def torchrun(*command):
     port = launcher_environments(1)[0]["MASTER_PORT"]
     launcher = ["--master-addr", "127.0.0.1", "--master-port", port, "--nproc-per-node", "2"]
-    options = ["--model", folder, "--steps", "3", "--tokens", "16", "--device", DEVICE]
-    example = [ROOT / "examples/pytorch/finetune.py", TEXT, *options, "--prompt", "A unit is"]
     result = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *launcher, *example],
+        [sys.executable, "-m", "torch.distributed.run", *launcher, *command, "--device", DEVICE],
         env=os.environ | {"PYTHONPATH": str(Path(sw.__file__).parents[1])},
         capture_output=True,
         text=True,
         timeout=500,
     )
     assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_the_example_trains_and_generates_under_torchrun(folder):
+    options = ["--model", folder, "--steps", "3", "--tokens", "16", "--prompt", "A unit is"]
+    result = torchrun(ROOT / "examples/pytorch/finetune.py", TEXT, *options)
     assert re.search(r"3/3.*loss=\d", result.stderr)
     assert re.search(r"A unit is.{20}", result.stdout, re.DOTALL)
+
+
+def test_the_compiled_example_runs_as_graphs_and_has_the_eager_losses(folder, tmp_path):
+    for file in Path(folder).iterdir():
+        if file.name != "config.json":
+            (tmp_path / file.name).symlink_to(file)
+    # Inductor draws other random numbers.
+    no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0)
+    config = json.loads(Path(folder, "config.json").read_text()) | no_dropout
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    options = ["--model", tmp_path, "--steps", str(STEPS), "--tokens", "32"]
+    output = torchrun(ROOT / "perf/training/example.py", TEXT, *options).stdout
+    gaps = re.findall(r"compiled within (\de[-+]\d\d)", output)
+    print(f"the largest differences in loss, by rank, are {gaps}")
+    assert len(gaps) == 2
+    assert max(map(float, gaps)) < 1e-3
