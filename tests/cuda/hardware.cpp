@@ -11,7 +11,8 @@ namespace {
 
 class Gpus : public testing::Environment {
   void SetUp() override {
-    setenv("SHARDWIRE_TEST_DEVICE", "cuda", 1);
+    setenv("SHARDWIRE_TEST_DEVICE", "cuda", 0);
+    if (test_device() == SW_DEVICE_HOST) return;  // As in a rehearsal of scripts/gpu-check.
     const auto count_them = [] {
       int count = 0;
       if (cudaGetDeviceCount(&count) == cudaSuccess) Process::reply(std::to_string(count));
@@ -25,9 +26,12 @@ const auto* const gpus = testing::AddGlobalTestEnvironment(new Gpus);
 // scripts/gpu-check starts with this, and reads what it prints.
 TEST(Hardware, HasAGpuThatStarts) {
   run_ranks(1, [](const Rank& self) {
+    const bool on_gpu = test_device() == SW_DEVICE_CUDA;
     int64_t version = 0;
-    ASSERT_OK(sw_comm_counter(self.comm, "nccl_version", &version));
-    std::printf("GPUs: %s\nNCCL: %d\n", std::getenv("SHARDWIRE_TEST_GPUS"),
+    if (on_gpu) {
+      ASSERT_OK(sw_comm_counter(self.comm, "nccl_version", &version));
+    }
+    std::printf("GPUs: %s\nNCCL: %d\n", on_gpu ? std::getenv("SHARDWIRE_TEST_GPUS") : "0",
                 static_cast<int>(version));
   });
 }
