@@ -17,7 +17,7 @@ from shardwire._library import library_path
 ROOT = Path(__file__).parents[2]
 BUILD = Path(library_path()).parents[1]
 # Nothing may lead back to the checkout.
-OUTSIDE = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
+OUTSIDE = {name: os.environ[name] for name in ("PATH", "HOME", "TMPDIR") if name in os.environ}
 
 pytestmark = pytest.mark.skipif(
     not (BUILD / "tests/bin/gpu_test").exists(), reason="the bundle needs a build with CUDA"
