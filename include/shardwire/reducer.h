@@ -56,7 +56,8 @@ SW_API sw_status sw_reducer_enter(sw_reducer* reducer, int32_t unit);
 SW_API sw_status sw_reducer_leave(sw_reducer* reducer, int32_t unit, sw_stream* stream);
 
 /** Adds a whole gradient (device memory; fp32, fp16 or bf16) at any time in a backward pass. Never
- *  communicates. Later work on `stream` may reuse `gradient`. */
+ *  communicates. Later work on `stream` may reuse `gradient`. Calls may give different streams:
+ *  the additions run in the order of the calls, and a reduction waits for all before it. */
 SW_API sw_status sw_reducer_add_gradient(sw_reducer* reducer, int32_t tensor, const void* gradient,
                                          sw_dtype dtype, sw_stream* stream);
 

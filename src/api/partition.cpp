@@ -1,5 +1,6 @@
 #include "api/training.hpp"
 #include "partition/agreement.hpp"
+#include "partition/warm_up.hpp"
 
 using namespace sw;
 using namespace sw::api;
@@ -48,6 +49,7 @@ sw_status sw_partition_create(sw_comm* comm, const sw_model* model,
       options = to_options(read_struct(config, kDefaults, "config"));
     });
     require_same_everywhere(*ranks, options.describe() + copy->describe(), label);
+    warm_up_gathers(*ranks, *copy, label);
     auto handle = std::make_unique<sw_partition>();
     ranks->agree(label, [&] {
       handle->own_partition = std::make_unique<Partition>(ranks, copy, options);

@@ -1,5 +1,6 @@
 #include "api/training.hpp"
 #include "partition/agreement.hpp"
+#include "partition/warm_up.hpp"
 
 using namespace sw;
 using namespace sw::api;
@@ -41,6 +42,7 @@ sw_status sw_reducer_create(sw_comm* comm, const sw_model* model, const sw_reduc
       options = to_options(read_struct(config, kReducerDefaults, "config"));
     });
     require_same_everywhere(*ranks, options.describe() + copy->describe(), label);
+    warm_up_reductions(*ranks, *copy, options.wire, label);
     auto handle = std::make_unique<sw_reducer>();
     ranks->agree(label,
                  [&] { handle->own_reducer = std::make_unique<Reducer>(ranks, copy, options); });

@@ -34,6 +34,15 @@ struct Collective {
   bool add = false;
 };
 
+// All-gathers or reduce-scatters that a job will make.
+struct Workload {
+  CollectiveKind kind = CollectiveKind::all_gather;
+  DType type = DType::float32;
+  // The range of a call's count for each rank. A group's counts add up.
+  std::size_t least = 0;
+  std::size_t most = 0;
+};
+
 // What a call is about. Ranks must agree on `subject`, which errors and traces quote.
 struct Label {
   std::string subject{};         // Such as the unit names; empty for the caller's own collectives.

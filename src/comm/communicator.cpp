@@ -13,6 +13,8 @@ namespace {
 constexpr double kPollSeconds = std::chrono::duration<double>(kPollInterval).count();
 // Below this, asking the system for its free memory would cost more than the allocation.
 constexpr std::size_t kCheckedAllocation = std::size_t{16} << 20U;
+// NCCL runs still larger calls as it runs this one.
+constexpr std::size_t kLargestWarmUp = std::size_t{1} << 30U;
 
 class HostChannel final : public Bootstrap {
  public:
@@ -129,6 +131,30 @@ void Communicator::submit(std::span<const Collective> group, Stream& stream, con
   } catch (...) {
     state.channel->health().raise(current_error());
   }
+}
+
+void Communicator::warm_up(Workload workload, const Label& label) {
+  State& state = *state_;
+  if (device().kind() != DeviceKind::cuda || size() == 1 || workload.most == 0) return;
+  const std::size_t row_bytes = static_cast<std::size_t>(size()) * size_of(workload.type);
+  std::int64_t room = 0;
+  agree(label, [&] {
+    room = static_cast<std::int64_t>(
+        std::min(kLargestWarmUp, device().available_bytes(Tier::device) / 2) / row_bytes);
+  });
+  host_all_reduce(&room, 1, DType::int64, ReduceOp::min, label);
+  if (room == 0) return;
+  workload.most = std::min(workload.most, static_cast<std::size_t>(room));
+
+  Buffer scratch;
+  agree(label, [&] {
+    const std::lock_guard lock(state.submit_mutex);
+    state.check();
+    scratch = state.device_transport->allocate_scratch(workload.most * row_bytes);
+  });
+  const std::lock_guard lock(state.submit_mutex);
+  state.check();
+  state.device_transport->warm_up(workload, scratch);
 }
 
 void Communicator::refuse(const std::string& reason) noexcept {

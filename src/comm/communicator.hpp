@@ -37,6 +37,10 @@ class Communicator {
   // touches this rank's buffers any more.
   void submit(std::span<const Collective> group, Stream& stream, const Label& label = {});
 
+  // Has the transport set up now what these calls will need, which may take device memory and
+  // wait for peers. Collective.
+  void warm_up(Workload workload, const Label& label);
+
   // Takes a call number for a call that this rank refused.
   void refuse(const std::string& reason) noexcept;
 

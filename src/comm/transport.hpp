@@ -64,11 +64,15 @@ class DeviceTransport {
   // Calls come one at a time, in order, and must run in that order whatever their streams. A
   // barrier must hold back `stream` until every rank's stream has reached it.
   virtual void enqueue(const Call& call, Stream& stream) = 0;
+  // Runs such calls in `scratch`, which holds the largest, and blocks. Collective.
+  virtual void warm_up(const Workload& workload, const Buffer& scratch) = 0;
   // Lets enqueued work end unless poisoned. Afterwards it takes none, and needs no host transport.
   virtual void drain() noexcept = 0;
 
   // Device-tier memory that is counted in the ledger, and may outlive the transport.
   virtual Buffer allocate(std::size_t bytes) = 0;
+  // Memory for warm_up(), which is not counted.
+  virtual Buffer allocate_scratch(std::size_t bytes) = 0;
   [[nodiscard]] virtual Counters counters() const { return {}; }
 };
 

@@ -5,6 +5,7 @@
 
 #include "device/host/host_device.hpp"
 #include "partition/agreement.hpp"
+#include "partition/warm_up.hpp"
 
 namespace sw {
 namespace {
@@ -26,6 +27,8 @@ std::unique_ptr<Optimizer> Optimizer::create(const std::shared_ptr<Communicator>
                                              OptimizerOptions options) {
   const Label label{"creating an optimizer"};
   require_same_everywhere(*comm, options.describe() + model->describe(), label);
+  warm_up_gathers(*comm, *model, label);
+  warm_up_reductions(*comm, *model, options.reducer.wire, label);
   std::optional<std::size_t> both_tiers;
   comm->agree(label, [&] {
     if (tiers_share_memory(comm->device()) && !(options.limits.device && options.limits.host)) {

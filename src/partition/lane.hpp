@@ -24,6 +24,8 @@ class Lane {
 
   // Notes that work on the caller's stream uses the owner's memory.
   void note(Stream& caller) { caller.record(*noted_); }
+  // Makes `caller` wait for the noted work, which may have been on another of the caller's streams.
+  void follow(Stream& caller) { caller.wait(*noted_); }
 
   // Waits for the lane's work and for noted work, so that the owner can free its memory.
   void drain() noexcept;

@@ -55,7 +55,8 @@ void Reducer::add_gradient(Id tensor, const void* gradient, DType type, Stream& 
   if (spec.count() > 0) comm_->device().require_reachable(gradient, "the gradient");
   used_[tensor] = 1;
   if (spec.count() == 0) return;
-  // Closing decides, not launching, so that the order of additions is the same at any bucket size.
+  lane_.follow(stream);
+  // Closing decides, not launching, so that this rank adds in the same order at any bucket size.
   (reducing_ && schedule_.closed(spec.unit) ? late_ : open_).add(tensor, gradient, type, stream);
   lane_.note(stream);
 }
@@ -78,6 +79,7 @@ void Reducer::finish(Stream& stream) {
   if (flags.back() != 0) launch_rest(stream);
   flags.pop_back();
   used_ = std::move(flags);
+  lane_.follow(stream);
   stream.wait(*mark(comm_->device(), lane_.stream(stream)));
   schedule_.forget_uses();
   pool_.trim();
@@ -87,6 +89,8 @@ void Reducer::finish(Stream& stream) {
 
 void Reducer::clear(Stream& stream) {
   pass().require_between_passes("clearing the gradients");
+  lane_.follow(stream);
+  lane_.note(stream);  // The next reduction must not overtake this stream's use of the shards.
   if (deferred_) {
     const Mark done = mark(comm_->device(), stream);
     for (Id part = 0; part < plan_.parts.size(); ++part) open_.retire(part, done);
@@ -143,6 +147,7 @@ void Reducer::launch_spilled(Stream& stream) {
 }
 
 void Reducer::launch(const Bucket& bucket, WholeGradients& gradients, Stream& stream) {
+  lane_.follow(stream);
   Device& device = comm_->device();
   std::vector<Id> parts;
   std::vector<Collective> group;

@@ -7,126 +7,11 @@
 #include <utility>
 
 #include "cuda/callers_nccl.hpp"
+#include "simulator/halving.hpp"
 #include "simulator/leaks.hpp"
 
 namespace sw::test {
 namespace {
-
-constexpr int kUnits = 5;
-constexpr int64_t kElements = 20011;
-
-struct Plan {
-  int stage = 3;
-  sw_dtype type = SW_BFLOAT16;
-  double offload_ratio = 0;
-  bool offload_params = false;
-};
-
-constexpr std::array kPlans{Plan{3, SW_BFLOAT16}, Plan{3, SW_FLOAT32, 0.5},
-                            Plan{3, SW_BFLOAT16, 0.5, true}, Plan{2, SW_BFLOAT16, 1},
-                            Plan{1, SW_FLOAT32}};
-
-// Each gradient is the weight itself, read on the caller's stream, and SGD's rate is one half. So a
-// step halves every weight exactly, unless some work has run out of order.
-class Halving {
- public:
-  Halving(const Rank& self, const Plan& plan)
-      : comm_(self.comm), type_(plan.type), sink_(self.comm, std::vector<float>(kElements)) {
-    sw_model* model = nullptr;
-    ok(sw_model_create(SW_AUTO, &model));
-    for (int32_t i = 0, id = 0; i < kUnits; ++i) {
-      const std::string name = "layer" + std::to_string(i);
-      ok(sw_model_add_unit(model, name.c_str(), 0, &id));
-      ok(sw_model_add_tensor(model, i, name.c_str(), type_, &kElements, 1, 0, &id));
-    }
-    sw_optimizer_config config;
-    ok(sw_optimizer_config_init(&config, sizeof config));
-    config.stage = plan.stage;
-    config.algorithm = SW_SGD;
-    config.keep_bytes = 0;
-    config.bucket_bytes = 1;
-    config.offload_ratio = plan.offload_ratio;
-    config.offload_params = plan.offload_params ? 1 : 0;
-    const sw_status created = sw_optimizer_create(comm_, model, &config, &optimizer_);
-    sw_model_destroy(model);
-    ok(created);
-
-    sw_group_settings settings;
-    ok(sw_group_settings_init(&settings, sizeof settings));
-    settings.lr = 0.5;
-    ok(sw_optimizer_set_group(optimizer_, 0, &settings));
-    ok(sw_optimizer_partition(optimizer_, &partition_));
-    ok(sw_stream_create(comm_, &stream_));
-    for (int i = 0; i < kUnits; ++i) {
-      ok(sw_partition_write(partition_, i, 0, kElements, weights(i).data(), SW_FLOAT32, stream_));
-    }
-  }
-  Halving(const Halving&) = delete;
-  Halving& operator=(const Halving&) = delete;
-  ~Halving() {
-    sw_optimizer_destroy(optimizer_);
-    sw_stream_destroy(stream_);
-  }
-
-  void forward_and_backward() {
-    for (const sw_pass pass : {SW_PASS_FORWARD, SW_PASS_BACKWARD}) {
-      ok(sw_optimizer_begin_pass(optimizer_, pass, SW_SYNC_DEFAULT, stream_));
-      for (int i = 0; i < kUnits; ++i) {
-        const int unit = pass == SW_PASS_FORWARD ? i : kUnits - 1 - i;
-        void* whole = nullptr;
-        ok(sw_optimizer_enter(optimizer_, unit, stream_));
-        ok(sw_partition_data(partition_, unit, &whole));
-        ok(pass == SW_PASS_FORWARD
-               ? sw_copy(comm_, whole, sink_.data(), kElements * width(), stream_)
-               : sw_optimizer_add_gradient(optimizer_, unit, whole, type_, stream_));
-        ok(sw_optimizer_leave(optimizer_, unit, stream_));
-      }
-      ok(sw_optimizer_end_pass(optimizer_, stream_));
-    }
-  }
-
-  void step() {
-    ok(sw_optimizer_step(optimizer_, nullptr, 0, stream_));
-    scale_ /= 2;
-  }
-
-  void train(int steps) {
-    for (int i = 0; i < steps; ++i) {
-      forward_and_backward();
-      step();
-    }
-  }
-
-  void destroy_optimizer() { ok(sw_optimizer_destroy(std::exchange(optimizer_, nullptr))); }
-
-  void expect_halved() const {
-    for (int unit = 0; unit < kUnits; ++unit) {
-      std::vector<std::byte> bytes(kElements * width());
-      ok(sw_partition_read(partition_, unit, bytes.data(), stream_));
-      std::vector<float> got(kElements);
-      for (int64_t i = 0; i < kElements; ++i) {  // A bfloat16 is the high half of a float.
-        std::memcpy(reinterpret_cast<char*>(&got[i]) + 4 - width(), &bytes[i * width()], width());
-      }
-      EXPECT_TRUE(got == weights(unit)) << "unit " << unit;
-    }
-  }
-
- private:
-  [[nodiscard]] int64_t width() const { return type_ == SW_FLOAT32 ? 4 : 2; }
-  [[nodiscard]] std::vector<float> weights(int unit) const {
-    std::vector<float> values(kElements);
-    for (int i = 0; i < kElements; ++i) values[i] = static_cast<float>(i % 61 + unit + 1) * scale_;
-    return values;
-  }
-
-  sw_comm* comm_;
-  sw_dtype type_;
-  DeviceArray<float> sink_;
-  float scale_ = 1;
-  sw_optimizer* optimizer_ = nullptr;
-  sw_partition* partition_ = nullptr;
-  sw_stream* stream_ = nullptr;
-};
 
 TEST(CudaOrdering, TrainingOnTheCallersStreamIsExactInEveryTier) {
   run_without_leaks(2, [](const Rank& self) {
@@ -136,6 +21,57 @@ TEST(CudaOrdering, TrainingOnTheCallersStreamIsExactInEveryTier) {
       job.expect_halved();
     }
   });
+}
+
+// Each call has a stream of its own, and the caller orders only its reads of the result.
+TEST(CudaOrdering, GradientsOnSeveralOfTheCallersStreamsAreAllWaitedFor) {
+  static constexpr int64_t kCount = 300;
+  const auto body = [](const Rank& self, int32_t overlap) {
+    sw_model* model = nullptr;
+    int32_t id = 0;
+    ok(sw_model_create(SW_AUTO, &model));
+    ok(sw_model_add_unit(model, "experts", 0, &id));
+    ok(sw_model_add_tensor(model, 0, "shared", SW_FLOAT32, &kCount, 1, 0, &id));
+    sw_reducer_config config;
+    ok(sw_reducer_config_init(&config, sizeof config));
+    config.overlap = overlap;
+    sw_reducer* reducer = nullptr;
+    ok(sw_reducer_create(self.comm, model, &config, &reducer));
+    sw_model_destroy(model);
+
+    std::vector<sw_stream*> streams;
+    const auto another = [&] {
+      ok(sw_stream_create(self.comm, &streams.emplace_back()));
+      return streams.back();
+    };
+    const DeviceArray<float> gradient(self.comm, std::vector<float>(kCount, 2.0F * self.rank));
+    const DeviceArray<float> results(self.comm, std::vector<float>(2));
+    for (const int step : {0, 1}) {
+      for (const sw_sync sync : {SW_SYNC_DEFER, SW_SYNC_NOW, SW_SYNC_DEFER}) {
+        if (step == 1 && sync == SW_SYNC_NOW) ok(sw_reducer_clear(reducer, another()));
+        ok(sw_reducer_begin_pass(reducer, SW_PASS_BACKWARD, sync, another()));
+        ok(sw_reducer_enter(reducer, 0));
+        for (int i = 0; i < 2; ++i) {
+          ok(sw_reducer_add_gradient(reducer, 0, gradient.data(), SW_FLOAT32, another()));
+        }
+        ok(sw_reducer_leave(reducer, 0, another()));
+        ok(sw_reducer_end_pass(reducer, another()));
+        if (step == 1 && sync == SW_SYNC_NOW) break;
+      }
+      sw_shard shard{};
+      ok(sw_reducer_finish(reducer, another()));
+      ok(sw_reducer_shard(reducer, 0, SW_TIER_DEVICE, &shard, nullptr));
+      ok(sw_copy(self.comm, shard.data, results.data() + step, sizeof(float), streams.back()));
+      ok(sw_reducer_clear(reducer, streams.back()));
+    }
+    for (sw_stream* stream : streams) ok(sw_stream_synchronize(stream));
+    EXPECT_EQ(results.read(), (std::vector<float>{6, 2}));
+    sw_reducer_destroy(reducer);
+    for (sw_stream* stream : streams) sw_stream_destroy(stream);
+  };
+  for (const int32_t overlap : {0, 1}) {
+    run_without_leaks(2, [&](const Rank& self) { body(self, overlap); });
+  }
 }
 
 TEST(CudaOrdering, AnOptimizerMayBeDestroyedWhileItsUpdateIsQueued) {
@@ -308,18 +244,9 @@ TEST(CudaEngine, DeniedPinningIsReportedAndTrainingCarriesOn) {
   });
 }
 
-std::string error_of(const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const std::exception& error) {
-    return error.what();
-  }
-  return "no error";
-}
-
 TEST(CudaFaults, OneRankOutOfMemoryFailsCreationOnAllAndTheJobMayTryAgain) {
   run_without_leaks(2, [](const Rank& self) {
-    const DeviceArray<float> keeps_a_slab(self.comm, std::vector<float>(kElements));
+    const DeviceArray<float> keeps_a_slab(self.comm, std::vector<float>(Halving::kElements));
     if (self.rank == 1) sim::fail_call("cudaMalloc", cudaErrorMemoryAllocation);
     EXPECT_CONTAINS(error_of([&] { Halving(self, {}); }), "GPU 1 is out of memory");
     Halving job(self, {});

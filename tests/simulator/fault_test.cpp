@@ -70,6 +70,11 @@ TEST(CudaFaults, WhatIsMissingAtCreationIsNamedOnEveryRank) {
       1, [] { sim::set_driver_version(0); }, "no NVIDIA driver");
   expect_creation_fails(
       1, [] { sim::set_driver_version(11080); }, "supports CUDA 11.8 but");
+  const auto r525 = [] {
+    sim::set_runtime_major(12);
+    sim::set_driver_version(12000);
+  };
+  expect_creation_fails(1, r525, "supports CUDA 12.0 but the kernels need 12.1");
   expect_creation_fails(
       1, [] { sim::set_nccl_version(2708); }, "NCCL 2.7.8 is too old");
   expect_creation_fails(
@@ -104,9 +109,10 @@ TEST(CudaFaults, ACallThatFailsDuringCreationFailsEveryRank) {
   with(1, "cudaSetDevice", cudaErrorMemoryAllocation, "cudaSetDevice failed on GPU 1");
   with(1, "cudaFuncGetAttributes", cudaErrorNoKernelImageForDevice, "CMAKE_CUDA_ARCHITECTURES");
   with(0, "ncclGetUniqueId", ncclSystemError, "NCCL_SOCKET_IFNAME");
+  with(1, "ncclReduceScatter", ncclSystemError, "failed to launch a collective on GPU 1");
+  const ScopedVariable polled("NCCL_COMM_BLOCKING", "0");
   with(1, "ncclCommInitRankConfig", ncclSystemError, "failed to start on GPU 1");
   with(1, "ncclCommGetAsyncError", ncclInternalError, "internal error");
-  with(1, "ncclReduceScatter", ncclSystemError, "failed to launch a collective on GPU 1");
 }
 
 TEST(CudaFaults, AStickyErrorReachesEveryRank) {
@@ -194,10 +200,6 @@ TEST(CudaFaults, ARankThatDiesInACollectiveIsNamedEvenWhileTheDriverIsBlocked) {
   ranks[0].finish();
   ranks[1].finish();
   EXPECT_LT(now() - death, 2);
-}
-
-TEST(CudaFaults, DestroyReturnsWhenNcclNeverFinishesClosing) {
-  run_without_leaks(1, [](const Rank&) { sim::stall_nccl(); });
 }
 
 // NCCL's destroy and abort wait for the peers in each of the next three.

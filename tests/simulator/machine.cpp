@@ -114,6 +114,8 @@ std::shared_ptr<Stream> Machine::resolve(cudaStream_t handle, int current_device
   return found->second;
 }
 
+std::size_t Machine::bytes_in_use() const { return memory.bytes_on(current_device()) + nccl_bytes; }
+
 Mark Machine::end_of(const std::shared_ptr<Stream>& stream) {
   return {stream, stream->submitted, stream->clock};
 }
@@ -237,6 +239,7 @@ void break_nccl() { Machine::Lock()->faults.nccl_broken = true; }
 void stall_nccl() { Machine::Lock()->faults.nccl_stalled = true; }
 void set_nccl_version(int code) { Machine::Lock()->faults.nccl_version = code; }
 void set_driver_version(int code) { Machine::Lock()->faults.driver_version = code; }
+void set_runtime_major(int major) { Machine::Lock()->faults.runtime_major = major; }
 std::size_t calls_of(const std::string& function) { return Machine::Lock()->calls[function]; }
 std::vector<Activity> journal() { return Machine::Lock()->journal.value(); }
 

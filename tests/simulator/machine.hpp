@@ -71,6 +71,7 @@ struct Faults {
   bool nccl_stalled = false;
   int nccl_version = 0;  // 0: the header's.
   int driver_version = CUDART_VERSION;
+  int runtime_major = CUDART_VERSION / 1000;  // It runs on any driver of that major version.
 };
 
 class Machine {
@@ -119,12 +120,16 @@ class Machine {
   // Drops the history of memory that is freed, so that its next owner starts afresh.
   void forget(const Region& region);
 
+  // On the current device.
+  [[nodiscard]] std::size_t bytes_in_use() const;
+
   // Ends the process unless `device` can reach these bytes.
   void require_reachable(const Access& access, int device, const char* what) const;
 
   Memory memory;
   Faults faults;
   Holdings held;
+  std::size_t nccl_bytes = 0;  // The device memory of NCCL's connections.
   std::map<std::string, std::size_t, std::less<>> calls;
   std::optional<std::vector<Activity>> journal;
   std::map<cudaStream_t, std::shared_ptr<Stream>> handles;

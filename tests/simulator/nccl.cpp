@@ -21,7 +21,7 @@ struct Launch {
 
 // It outlives its handle for as long as its work is queued.
 struct Communicator {
-  enum class State { starting, ready, launching, finalizing, finalized };
+  enum class State { starting, ready, launching };
 
   std::shared_ptr<Wire> wire;
   int rank = 0;
@@ -31,7 +31,10 @@ struct Communicator {
   State state = State::starting;
   ncclResult_t error = ncclSuccess;
   bool stopped = false;  // Aborted, revoked or destroyed: its work ends at once, unfinished.
+  bool revoked = false;
   bool in_group = false;
+  bool in_blocking_call = false;
+  std::set<Algorithm> connected;
   int polls_left = 0;
   std::vector<Launch> launches;
   std::deque<Mark> queued;
@@ -113,36 +116,75 @@ void put_on_streams(Machine& machine, const std::shared_ptr<Communicator>& comm)
   if (comm->wire->others_wait()) comm->wire->ring();
 }
 
+int version(const Machine::Lock& machine) {
+  return machine->faults.nccl_version != 0 ? machine->faults.nccl_version : NCCL_VERSION_CODE;
+}
+
+// The choice follows the size of the whole group. The thresholds are low enough for small tests.
+void choose_algorithms(Communicator& comm) {
+  std::size_t bytes = 0;
+  for (const Launch& launch : comm.launches) {
+    bytes += launch.transfer.shape.count * size_of(launch.transfer.shape.type);
+  }
+  for (Launch& launch : comm.launches) {
+    Shape& shape = launch.transfer.shape;
+    const bool rooted = shape.kind == Kind::broadcast || shape.kind == Kind::reduce;
+    const bool large_floats = bytes >= 16 << 10 && shape.type >= ncclFloat16;
+    shape.algorithm = Algorithm::ring;
+    if (!rooted && bytes < 512) shape.algorithm = Algorithm::tree;
+    if (!rooted && large_floats) shape.algorithm = Algorithm::nvls;
+  }
+}
+
+// An algorithm's first use waits for every rank and takes device memory. One rank only copies.
+ncclResult_t connect(Machine::Lock& machine, Communicator& comm) {
+  for (const Launch& launch : comm.launches) {
+    const Algorithm algorithm = launch.transfer.shape.algorithm;
+    if (comm.size == 1 || comm.connected.contains(algorithm)) continue;
+    if (!comm.wire->connect(algorithm)) return ncclInProgress;
+    if (machine->bytes_in_use() + kConnectionBytes > machine->faults.device_bytes) {
+      return comm.error = refuse(ncclUnhandledCudaError, "Cuda failure 2 'out of memory'");
+    }
+    comm.connected.insert(algorithm);
+    machine->nccl_bytes += kConnectionBytes;
+    ++machine->calls["connect"];
+  }
+  return ncclSuccess;
+}
+
 // What NCCL does in the background happens here, when it is asked about.
 ncclResult_t progress(Machine::Lock& machine, const std::shared_ptr<Communicator>& comm) {
   if (machine->faults.nccl_broken && comm->error == ncclSuccess) {
     comm->error = refuse(ncclSystemError, "a simulated network failure");
   }
   if (comm->error != ncclSuccess) return comm->error;
-  if (comm->state == State::ready || comm->state == State::finalized) return ncclSuccess;
+  if (comm->state == State::ready) return ncclSuccess;
+  if (comm->stopped) return refuse(ncclInternalError, "the call was interrupted");
   if (comm->polls_left-- > 0) return ncclInProgress;
+  if (!comm->blocking && version(machine) / 100 == 226) return ncclInProgress;  // 2.26 may hang.
   Wire& wire = *comm->wire;
   if (comm->state == State::starting) {
     if (!wire.all_reached(Wire::joined)) return ncclInProgress;
     if (wire.twin() >= 0) return comm->error = refuse(ncclInvalidUsage, "Duplicate GPU detected");
-  } else if (comm->state == State::launching) {
-    wire.reach(Wire::connected);
-    if (!wire.all_reached(Wire::connected)) return ncclInProgress;
+  } else {
+    if (const ncclResult_t result = connect(machine, *comm); result != ncclSuccess) return result;
     put_on_streams(*machine.operator->(), comm);
-  } else if (machine->faults.nccl_stalled ||
-             (!comm->queued.empty() && !machine->advance(comm->queued.back()))) {
-    return ncclInProgress;
   }
-  comm->state = comm->state == State::finalizing ? State::finalized : State::ready;
+  comm->state = State::ready;
   return ncclSuccess;
 }
 
 ncclResult_t begin(Machine::Lock& machine, const std::shared_ptr<Communicator>& comm, State state) {
   comm->state = state;
-  comm->polls_left = machine->draw(1);
-  if (!comm->blocking) return ncclInProgress;
+  if (!comm->blocking) {
+    comm->polls_left = machine->draw(1);
+    if (state == State::launching) ++machine->calls["launch thread"];
+    return ncclInProgress;
+  }
+  comm->in_blocking_call = true;
   ncclResult_t result = ncclInProgress;
   while ((result = progress(machine, comm)) == ncclInProgress) machine.nap();
+  comm->in_blocking_call = false;
   return result;
 }
 
@@ -155,6 +197,7 @@ ncclResult_t end_group(Machine::Lock& machine) {
   if (ended.error == ncclSuccess && machine->faults.context_broken) {
     comm->error = refuse(ncclUnhandledCudaError, "Cuda failure 700 'an illegal memory access'");
   }
+  choose_algorithms(*comm);
   if (ended.error == ncclSuccess) return begin(machine, comm, State::launching);
   comm->launches.clear();
   return ended.error;
@@ -179,6 +222,7 @@ Accesses accesses_of(const Communicator& comm, const Transfer& transfer) {
 }
 
 ncclResult_t add(Machine::Lock& machine, Communicator& comm, Launch launch, cudaStream_t stream) {
+  if (comm.revoked) return refuse(ncclInvalidUsage, "the communicator was revoked");
   if (comm.state != State::ready || comm.stopped) {
     violation("a collective is called on a communicator that is not ready");
   }
@@ -214,29 +258,33 @@ ncclResult_t collective(const char* function, const Transfer& transfer, ncclComm
   return result != ncclSuccess ? result : ended;
 }
 
-void stop(Communicator& comm) {
-  if (comm.in_group) violation("a communicator is stopped during another call");
+// The work ends at once, but NCCL's proxy thread only when the other ranks have hung up on it.
+void stop(Machine::Lock& machine, Communicator& comm) {
   comm.stopped = true;
   comm.queued.clear();
   comm.launches.clear();
-  comm.wire->ring();
-}
-
-ncclResult_t free_handle(Machine::Lock& machine, ncclComm_t handle) {
-  const auto comm = checked(handle);
-  stop(*comm);
-  registry().handles.erase(handle);
   machine->wait_for_ranks = nullptr;  // It may hold the wire.
-  machine->held.registrations -= comm->registrations.size();
+  Wire& wire = *comm.wire;
+  wire.reach(Wire::left);
   machine.without([&] {
-    comm->proxy.join();
-    // NCCL's proxy thread ends only when the machine's other ranks have hung up on it.
-    Wire& wire = *comm->wire;
-    wire.reach(Wire::left);
+    if (comm.proxy.joinable()) comm.proxy.join();
     for (std::uint32_t bell = wire.bell(); wire.others_remain(); bell = wire.bell()) {
       wire.sleep(bell, 10);
     }
   });
+}
+
+ncclResult_t free_handle(Machine::Lock& machine, ncclComm_t handle) {
+  const auto comm = checked(handle);
+  // Aborting under a launch that waits is PyTorch's practice, and the only way without a revoke.
+  const bool excused = comm->state == State::launching && version(machine) < 22807;
+  if (comm->in_group || (comm->in_blocking_call && !excused)) {
+    violation("a communicator is freed during another call");
+  }
+  registry().handles.erase(handle);
+  machine->held.registrations -= comm->registrations.size();
+  stop(machine, *comm);
+  machine->nccl_bytes -= comm->connected.size() * kConnectionBytes;
   --machine->held.communicators;
   return ncclSuccess;
 }
@@ -246,11 +294,7 @@ ncclResult_t free_handle(Machine::Lock& machine, ncclComm_t handle) {
 
 using namespace sw::sim;
 
-ncclResult_t ncclGetVersion(int* version) {
-  const int chosen = Machine::Lock()->faults.nccl_version;
-  *version = chosen != 0 ? chosen : NCCL_VERSION_CODE;
-  return ncclSuccess;
-}
+ncclResult_t ncclGetVersion(int* code) { return *code = version(Machine::Lock()), ncclSuccess; }
 
 const char* ncclGetErrorString(ncclResult_t result) {
   constexpr std::array kTexts{"no error",
@@ -281,7 +325,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
     comm->rank = rank;
     comm->size = size;
     comm->device = current_device();
-    comm->blocking = config == nullptr || config->blocking != 0;
+    const char* forced = std::getenv("NCCL_COMM_BLOCKING");
+    comm->blocking = forced != nullptr ? *forced == '1' : config->blocking != 0;
     comm->wire = Wire::join(id, rank, size, comm->device);
     if (!comm->wire) return refuse(ncclRemoteError, "connection refused");
     *handle = reinterpret_cast<ncclComm_t>(comm.get());
@@ -310,26 +355,30 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
   return call(__func__, [&](auto&) { return *device = checked(comm)->device, ncclSuccess; });
 }
 
-ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  return call(__func__, [&](Machine::Lock& machine) {
-    return begin(machine, checked(comm), State::finalizing);
-  });
-}
-
 ncclResult_t ncclCommDestroy(ncclComm_t handle) {
   return call(__func__, [&](Machine::Lock& machine) {
     const auto comm = checked(handle);
+    while (machine->faults.nccl_stalled) machine.nap();
     if (!comm->queued.empty()) machine.finish(Mark(comm->queued.back()));
     return free_handle(machine, handle);
   });
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  return call(__func__, [&](Machine::Lock& machine) { return free_handle(machine, comm); });
+  return call(__func__, [&](Machine::Lock& machine) {
+    const ncclResult_t result = free_handle(machine, comm);
+    while (version(machine) / 100 == 225) machine.nap();  // In 2.25 it may never return.
+    return result;
+  });
 }
 
-extern "C" ncclResult_t ncclCommRevoke(ncclComm_t comm, int /*flags*/) {
-  return call(__func__, [&](auto&) { return stop(*checked(comm)), ncclSuccess; });
+extern "C" ncclResult_t ncclCommRevoke(ncclComm_t handle, int /*flags*/) {
+  return call(__func__, [&](Machine::Lock& machine) {
+    if (version(machine) < 22807) violation("this version of NCCL has no revoke");
+    const auto comm = checked(handle);
+    comm->revoked = true;
+    return stop(machine, *comm), ncclSuccess;
+  });
 }
 
 ncclResult_t ncclMemAlloc(void** data, size_t bytes) {

@@ -61,7 +61,9 @@ cudaError_t call(const char* function, Needs needs, const Body& body) {
   if (Machine::inherited()) return cudaErrorInitializationError;
   Machine::Lock machine;
   if (const int code = machine->enter(function)) return static_cast<cudaError_t>(code);
-  if (machine->faults.driver_version < CUDART_VERSION) return cudaErrorInsufficientDriver;
+  if (machine->faults.driver_version / 1000 < machine->faults.runtime_major) {
+    return cudaErrorInsufficientDriver;
+  }
   if (needs == Needs::nothing) return body(machine);
   if (thread.context == nullptr) thread.context = contexts().data();
   while (thread.context->freeing) machine.nap();
@@ -191,6 +193,9 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
         parameter_bytes > kMaxParameterBytes) {
       return cudaErrorInvalidValue;
     }
+    if (parameter_bytes > 4096 && machine->faults.driver_version < 12010) {
+      return cudaErrorNotSupported;
+    }
     if (!thread.context->loaded_kernels.contains(kernel)) {
       violation("a kernel was not loaded before its first launch, which may then synchronize");
     }
@@ -284,14 +289,14 @@ cudaError_t cudaDeviceSynchronize() {
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return call(__func__, Needs::context, [&](Machine::Lock& machine) {
     *total = machine->faults.device_bytes;
-    *free = *total - std::min(*total, machine->memory.bytes_on(current_device()));
+    *free = *total - std::min(*total, machine->bytes_in_use());
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaMalloc(void** data, size_t bytes) {
   return call(__func__, Needs::context, [&](Machine::Lock& machine) {
-    const std::size_t used = machine->memory.bytes_on(current_device());
+    const std::size_t used = machine->bytes_in_use();
     const bool fits = used + bytes <= machine->faults.device_bytes;
     *data = fits ? machine->memory.allocate(bytes, current_device()) : nullptr;
     return *data != nullptr ? cudaSuccess : cudaErrorMemoryAllocation;

@@ -1,6 +1,6 @@
-// A CUDA runtime and an NCCL that run on the CPU, behind the real headers. docs/cuda.md says what
-// they model. This header is how a test steers and observes them; call it inside a rank, since a
-// process that has started CUDA can't fork ranks.
+// A CUDA runtime and an NCCL that run on the CPU, behind the real headers. docs/cuda-testing.md
+// says what they model. This header is how a test steers and observes them; call it inside a rank,
+// since a process that has started CUDA can't fork ranks.
 //
 // Whatever is undefined on hardware (a race between streams, a stray or misaligned access, a stale
 // handle) ends the process with a message that starts with "simulator:".
@@ -18,6 +18,8 @@
 namespace sw::sim {
 
 inline constexpr int kDevices = 8;
+// The device memory that NCCL takes at the first use of each algorithm.
+inline constexpr std::size_t kConnectionBytes = std::size_t{1} << 20;
 
 // Replaces SHARDWIRE_SIM_SEED. With 0 nothing runs until something waits for it. Other seeds also
 // run work early, in a random legal order.
@@ -36,6 +38,8 @@ void stall_nccl();
 void set_nccl_version(int code);
 // 0 stands for no driver.
 void set_driver_version(int code);
+// As if the library had been built with that toolkit.
+void set_runtime_major(int major);
 
 struct Holdings {
   std::size_t allocations = 0;
@@ -48,7 +52,7 @@ struct Holdings {
 };
 Holdings holdings();
 
-// How often a function has been called.
+// How often a function has been called. NCCL's own work counts as "launch thread" and "connect".
 std::size_t calls_of(const std::string& function);
 // How often this thread has blocked on work that had not ended.
 std::size_t host_waits();

@@ -85,6 +85,7 @@ struct Wire::Slot {
 // Two slots suffice: a rank posts round n + 2 after all have posted n + 1, and so have read n.
 struct Wire::Seat {
   std::atomic<std::uint32_t> stage;
+  std::atomic<std::uint32_t> algorithms;  // A bit for each that it has offered to connect.
   std::atomic<std::uint64_t> posted;
   pid_t process;
   std::size_t place;
@@ -144,10 +145,17 @@ bool Wire::all_reached(Stage stage) const {
   return std::all_of(&seat(0), &seat(0) + size_, [&](const Seat& s) { return s.stage >= stage; });
 }
 
+bool Wire::connect(Algorithm algorithm) {
+  const std::uint32_t bit = 1U << static_cast<unsigned>(algorithm);
+  if ((seat(rank_).algorithms.fetch_or(bit) & bit) == 0) ring();
+  return std::all_of(&seat(0), &seat(0) + size_,
+                     [&](const Seat& s) { return (s.algorithms & bit) != 0; });
+}
+
 bool Wire::others_remain() const {
   return std::any_of(&seat(0), &seat(0) + size_, [](const Seat& s) {
     std::size_t pages = 0;  // A zombie has none.
-    if (s.stage == joined || s.stage == connected) {
+    if (s.stage == joined) {
       std::ifstream("/proc/" + std::to_string(s.process) + "/statm") >> pages;
     }
     return pages > 0;
@@ -217,8 +225,10 @@ void Wire::consume(const Transfer& transfer, std::size_t count) const {
   const std::size_t begin = std::max(first, transfer.done);
   const std::size_t end = std::min(first + shape.count, transfer.done + count);
   if (begin >= end) return;
-  // A ring's sum starts after the rank where it ends, so it is not in rank order.
-  const int last = shape.kind == Kind::all_reduce ? 0 : rank_;
+  // A ring's sum starts after the rank where it ends, so it is not in rank order. The other
+  // algorithms start elsewhere.
+  const int last = (shape.kind == Kind::all_reduce ? 0 : rank_) + size_ +
+                   static_cast<int>(shape.algorithm) - static_cast<int>(Algorithm::ring);
   const auto part = [&](int hop) {
     return slot((last + 1 + hop) % size_).data.data() + (begin - transfer.done) * width;
   };

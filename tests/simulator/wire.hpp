@@ -13,6 +13,9 @@ namespace sw::sim {
 
 enum class Kind { all_gather, reduce_scatter, all_reduce, broadcast, reduce };
 
+// Each has connections of its own, and its own order of additions.
+enum class Algorithm { tree, ring, nvls };
+
 // Ranks whose shapes differ wait for ever, which is the kindest thing that real NCCL does.
 struct Shape {
   Kind kind{};
@@ -22,6 +25,7 @@ struct Shape {
   int root = 0;
   std::size_t group_size = 0;
   bool registered = false;
+  Algorithm algorithm{};
   bool operator==(const Shape&) const = default;
 };
 
@@ -46,9 +50,11 @@ class Wire {
   Wire& operator=(const Wire&) = delete;
   ~Wire();
 
-  enum Stage : std::uint32_t { joined = 1, connected = 2, left = 3 };
+  enum Stage : std::uint32_t { joined = 1, left = 2 };
   void reach(Stage stage);
   [[nodiscard]] bool all_reached(Stage stage) const;
+  // Offers this rank's connections, and returns whether every rank has done so.
+  bool connect(Algorithm algorithm);
   // Whether another rank has joined, and has neither left nor exited.
   [[nodiscard]] bool others_remain() const;
   // Another rank with this one's GPU and NCCL_HOSTID, or -1.

@@ -46,7 +46,6 @@ Library load(void* handle) {
   need(handle, "ncclCommCount", nccl.count);
   need(handle, "ncclCommUserRank", nccl.user_rank);
   need(handle, "ncclCommCuDevice", nccl.cu_device);
-  need(handle, "ncclCommFinalize", nccl.finalize);
   need(handle, "ncclCommDestroy", nccl.destroy);
   need(handle, "ncclCommAbort", nccl.abort);
   need(handle, "ncclGroupStart", nccl.group_start);
@@ -62,7 +61,7 @@ Library load(void* handle) {
     need(handle, "ncclCommRegister", nccl.register_buffer);
     need(handle, "ncclCommDeregister", nccl.deregister_buffer);
   }
-  if (nccl.version >= NCCL_VERSION(2, 28, 0)) find(handle, "ncclCommRevoke", nccl.revoke);
+  if (nccl.version >= NCCL_VERSION(2, 28, 7)) find(handle, "ncclCommRevoke", nccl.revoke);
   return nccl;
 }
 

@@ -38,7 +38,6 @@ struct Library {
   decltype(&ncclCommCount) count = nullptr;
   decltype(&ncclCommUserRank) user_rank = nullptr;
   decltype(&ncclCommCuDevice) cu_device = nullptr;
-  decltype(&ncclCommFinalize) finalize = nullptr;
   decltype(&ncclCommDestroy) destroy = nullptr;
   decltype(&ncclCommAbort) abort = nullptr;
   decltype(&ncclGroupStart) group_start = nullptr;
@@ -54,7 +53,7 @@ struct Library {
   ncclResult_t (*mem_free)(void*) = nullptr;
   ncclResult_t (*register_buffer)(ncclComm_t, void*, size_t, void**) = nullptr;
   ncclResult_t (*deregister_buffer)(ncclComm_t, void*) = nullptr;
-  // Null before 2.28.
+  // Null before 2.28.7.
   ncclResult_t (*revoke)(ncclComm_t, int) = nullptr;
 };
 

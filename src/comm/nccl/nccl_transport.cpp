@@ -31,6 +31,7 @@ class NcclTransport final : public DeviceTransport {
   NcclTransport(const TransportContext& context, Bootstrap& bootstrap, HostTransport& host,
                 void* borrowed)
       : health_(context.health),
+        host_(host),
         device_(context.device),
         gpu_(cuda::gpu_of(device_)),
         rank_(health_.roster().rank),
@@ -57,7 +58,11 @@ class NcclTransport final : public DeviceTransport {
       if (borrowed == nullptr) {
         in_flight(Signature{}, nullptr, [&] { session_->join(id, rank_, size_, check_); });
       }
-      warm_up();
+      // A broken network becomes an error of creation, and these small calls never wait later.
+      rehearse({in_place(CollectiveKind::all_gather, DType::uint8, 1, tokens_),
+                in_place(CollectiveKind::reduce_scatter, DType::uint8, 1, tokens_),
+                in_place(CollectiveKind::broadcast, DType::uint8, 1, tokens_), Collective{}},
+               tokens_);
       // So that what a quick rank does next can't fail a slow rank's creation.
       gather_values(bootstrap, size_, 0);
     } catch (...) {
@@ -89,6 +94,21 @@ class NcclTransport final : public DeviceTransport {
       session_->launch([&](ncclComm_t comm) { return add_all(call.group, comm, native); }, check_);
       for (const Collective& collective : call.group) finish(collective, stream);
     });
+  }
+
+  // NCCL picks an algorithm by a call's kind, type and size. At the first use of each it connects
+  // the ranks, which waits for them and takes device memory.
+  void warm_up(const Workload& workload, const Buffer& scratch) override {
+    std::vector<Collective> calls;
+    for (std::size_t count = workload.least; count < workload.most; count *= 2) {
+      calls.push_back(in_place(workload.kind, workload.type, count, scratch));
+    }
+    calls.push_back(in_place(workload.kind, workload.type, workload.most, scratch));
+    rehearse(calls, scratch);
+  }
+
+  Buffer allocate_scratch(std::size_t bytes) override {
+    return cuda::pool_of(device_).allocate_whole(bytes);
   }
 
   Buffer allocate(std::size_t bytes) override {
@@ -123,24 +143,26 @@ class NcclTransport final : public DeviceTransport {
     return id;
   }
 
-  // NCCL connects ranks and loads its kernels on first use. Doing that now makes a broken network
-  // an error of creation, and keeps the first real calls from blocking.
-  void warm_up() {
-    const std::unique_ptr<Stream> stream = device_.create_stream("start");
-    device_.zero(tokens_.data(), tokens_.size(), *stream);
-    std::byte* all = tokens_.data();
-    std::byte* mine = all + rank_;
-    const auto run = [&](CollectiveKind kind, const void* send, void* recv) {
-      const Collective collective{
-          .kind = kind, .send = send, .recv = recv, .count = 1, .type = DType::uint8};
-      enqueue({Signature{}, {&collective, 1}}, *stream);
-    };
+  [[nodiscard]] Collective in_place(CollectiveKind kind, DType type, std::size_t count,
+                                    const Buffer& memory) const {
+    Collective call{
+        .kind = kind, .send = memory.data(), .recv = memory.data(), .count = count, .type = type};
+    void* mine = element(memory.data(), static_cast<std::size_t>(rank_) * count, type);
+    if (kind == CollectiveKind::all_gather) call.send = mine;
+    if (kind == CollectiveKind::reduce_scatter) call.recv = mine;
+    return call;
+  }
+
+  // Runs calls on `memory` one by one, and waits for them. The host channel doesn't see them.
+  void rehearse(const std::vector<Collective>& calls, const Buffer& memory) {
+    std::unique_ptr<Stream> stream;
     try {
-      run(CollectiveKind::all_gather, mine, all);
-      run(CollectiveKind::reduce_scatter, all, mine);
-      run(CollectiveKind::barrier, nullptr, nullptr);
+      stream = device_.create_stream("start");
+      device_.zero(memory.data(), memory.size(), *stream);
+      for (const Collective& call : calls) enqueue({Signature{}, {&call, 1}}, *stream);
       while (!flights_->latest()->wait_for(0.01)) health_.check();
     } catch (...) {
+      host_.probe();                    // A peer's death is only a network error to NCCL.
       health_.poison(current_error());  // Or the stream would never drain.
     }
     health_.check();
@@ -235,6 +257,7 @@ class NcclTransport final : public DeviceTransport {
   }
 
   Health& health_;
+  HostTransport& host_;
   Device& device_;
   std::shared_ptr<cuda::Gpu> gpu_;
   int rank_;

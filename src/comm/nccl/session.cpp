@@ -4,34 +4,57 @@
 #include <future>
 #include <utility>
 
-#include "base/log.hpp"
-#include "base/settings.hpp"
 #include "base/thread.hpp"
+#include "comm/bootstrap.hpp"
 #include "device/cuda/reclaimer.hpp"
 
 namespace sw::nccl {
 namespace {
 
-// Flushing a rank's last sends takes milliseconds, but NCCL may also wait for peers to close.
-constexpr double kFinalizeSeconds = 2;
+// A call that has held the handle for this long after a failure is waiting for a peer.
+constexpr std::chrono::milliseconds kStuckCall{250};
 // Ample for ranks that leave together, so that a process seldom exits with a thread in NCCL.
-constexpr double kReleaseSeconds = 10;
+constexpr double kEndSeconds = 10;
+
+// Work that nothing can interrupt. If it has not ended with this object, its thread goes on alone.
+class Errand {
+ public:
+  Errand(const char* name, std::function<ncclResult_t()> work) {
+    const auto task = std::make_shared<std::packaged_task<ncclResult_t()>>(std::move(work));
+    result_ = task->get_future();
+    thread_ = start_thread(name, [task] { (*task)(); });
+  }
+  Errand(const Errand&) = delete;
+  Errand& operator=(const Errand&) = delete;
+  ~Errand() { ends_within({}) ? thread_.join() : thread_.detach(); }
+
+  [[nodiscard]] bool ends_within(std::chrono::duration<double> time) const {
+    return result_.wait_for(time) == std::future_status::ready;
+  }
+  [[nodiscard]] ncclResult_t result() const { return result_.get(); }
+
+ private:
+  std::shared_future<ncclResult_t> result_;
+  std::thread thread_;
+};
 
 }  // namespace
 
 void Session::raise(ncclResult_t result, const char* what) const {
-  const std::string detail = nccl_.get_last_error(comm_);
+  const std::string detail = nccl_.get_last_error(nullptr);
   fail(SW_ERROR_DEVICE, "NCCL ", nccl_.version_text(), " failed ", what, " on GPU ", gpu_->index(),
        ": ", nccl_.get_error_string(result), detail.empty() ? "" : ": ", detail);
 }
 
-void Session::require_open() const {
-  if (comm_ == nullptr) fail(SW_ERROR_ABORTED, "the NCCL communicator has been closed");
+ncclComm_t Session::handle() const {
+  ncclComm_t comm = comm_;
+  if (comm == nullptr) fail(SW_ERROR_ABORTED, "the NCCL communicator has been closed");
+  return comm;
 }
 
-void Session::settle(ncclResult_t result, const char* what, const Check& check) {
+void Session::await_result(ncclResult_t result, const char* what, const Check& check) {
   for (const cuda::Backoff backoff; result == ncclInProgress;) {
-    const ncclResult_t asked = nccl_.get_async_error(comm_, &result);
+    const ncclResult_t asked = nccl_.get_async_error(handle(), &result);
     if (failed(asked)) raise(asked, what);
     if (result != ncclInProgress) break;
     check();
@@ -40,15 +63,26 @@ void Session::settle(ncclResult_t result, const char* what, const Check& check) 
   if (result != ncclSuccess) raise(result, what);
 }
 
-void Session::join(const ncclUniqueId& id, int rank, int size, const Check& check) {
-  if (environment("NCCL_COMM_BLOCKING") == "1") {
-    log_warn("NCCL_COMM_BLOCKING is set, so a failure can't end a call that waits inside NCCL");
-  }
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
-  const std::lock_guard lock(mutex_);
+ncclResult_t Session::start(const ncclUniqueId& id, int rank, int size) {
   const cuda::Gpu::Scope scope(*gpu_);
-  settle(nccl_.init_rank_config(&comm_, size, id, rank, &config), "to start", check);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 1;
+  ncclComm_t comm = nullptr;
+  const ncclResult_t result = nccl_.init_rank_config(&comm, size, id, rank, &config);
+  comm_ = comm;
+  // If abort() came first, it found no handle.
+  if (aborted_ && comm_.exchange(nullptr) != nullptr) nccl_.abort(comm);
+  return result;
+}
+
+void Session::join(const ncclUniqueId& id, int rank, int size, const Check& check) {
+  const std::lock_guard lock(mutex_);
+  const Errand starting("sw-nccl-start", [self = shared_from_this(), id, rank, size] {
+    return self->start(id, rank, size);
+  });
+  while (!starting.ends_within(kPollInterval)) check();
+  const cuda::Gpu::Scope scope(*gpu_);
+  await_result(starting.result(), "to start", check);
 }
 
 void Session::borrow(ncclComm_t comm, int rank, int size) {
@@ -70,33 +104,33 @@ void Session::borrow(ncclComm_t comm, int rank, int size) {
 void Session::launch(const std::function<ncclResult_t(ncclComm_t)>& calls, const Check& check) {
   const std::lock_guard lock(mutex_);
   check();
-  require_open();
+  ncclComm_t comm = handle();
   const cuda::Gpu::Scope scope(*gpu_);
-  settle(nccl_.group_start(), "to start a group", check);
-  const ncclResult_t added = calls(comm_);
+  await_result(nccl_.group_start(), "to start a group", check);
+  const ncclResult_t added = calls(comm);
   // The thread's group must end whatever went wrong in it, or it would swallow later calls.
   const ncclResult_t ended = nccl_.group_end();
-  settle(failed(added) ? added : ended, "to launch a collective", check);
+  await_result(failed(added) ? added : ended, "to launch a collective", check);
 }
 
 void Session::poll() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || comm_ == nullptr) return;
+  ncclComm_t comm = comm_;
+  if (!lock || comm == nullptr) return;
   ncclResult_t state = ncclSuccess;
-  const ncclResult_t asked = nccl_.get_async_error(comm_, &state);
+  const ncclResult_t asked = nccl_.get_async_error(comm, &state);
   if (failed(asked) || failed(state)) raise(failed(asked) ? asked : state, "in a collective");
 }
 
 Buffer Session::allocate_registered(std::size_t bytes) {
   cuda::reclaimer::collect();
   const std::lock_guard lock(mutex_);
-  require_open();
+  ncclComm_t comm = handle();
   const cuda::Gpu::Scope scope(*gpu_);
   void* data = nullptr;
   if (nccl_.mem_alloc(&data, bytes) != ncclSuccess) return {};
   void* registration = nullptr;
-  if (const auto result = nccl_.register_buffer(comm_, data, bytes, &registration);
-      failed(result)) {
+  if (const auto result = nccl_.register_buffer(comm, data, bytes, &registration); failed(result)) {
     nccl_.mem_free(data);
     raise(result, "to register a buffer");
   }
@@ -110,63 +144,56 @@ void Session::free_registered(void* data, void* registration) noexcept {
   const cuda::Gpu::Scope scope(*gpu_);
   {
     const std::lock_guard lock(mutex_);
-    if (registrations_.erase(registration) != 0) nccl_.deregister_buffer(comm_, registration);
+    // Registrations go with an aborted communicator.
+    if (ncclComm_t comm = comm_; registrations_.erase(registration) != 0 && comm != nullptr) {
+      nccl_.deregister_buffer(comm, registration);
+    }
   }
   nccl_.mem_free(data);
 }
 
-void Session::deregister_all() {
-  for (void* registration : registrations_) nccl_.deregister_buffer(comm_, registration);
-  registrations_.clear();
-}
-
-// NCCL's destroy and abort stop this rank's work at once, but return only when the machine's other
-// ranks have called them too, or exited. A thread is left to wait for those that don't.
-void Session::release(decltype(Library::destroy) end, ncclComm_t comm) const noexcept {
-  const auto work = [end, comm, gpu = gpu_] {
-    const cuda::Gpu::Scope scope(*gpu);
-    end(comm);
+// NCCL's destroy, abort and revoke stop this rank's work at once, but return only when the
+// machine's other ranks have called them too, or exited. In 2.25 an abort may never return.
+bool Session::end_on_thread(std::function<void()> end) const noexcept {
+  const auto work = [self = shared_from_this(), end = std::move(end)] {
+    const cuda::Gpu::Scope scope(*self->gpu_);
+    end();
+    return ncclSuccess;
   };
   try {
-    const auto task = std::make_shared<std::packaged_task<void()>>(work);
-    const std::future<void> ended = task->get_future();
-    std::thread thread = start_thread("sw-nccl-release", [task] { (*task)(); });
-    const std::chrono::duration<double> patience(std::min(kReleaseSeconds, timeout_ / 2));
-    ended.wait_for(patience) == std::future_status::ready ? thread.join() : thread.detach();
+    const std::chrono::duration<double> limit(std::min(kEndSeconds, timeout_ / 2));
+    return Errand("sw-nccl-end", work).ends_within(limit);
   } catch (const std::exception&) {
     work();  // No thread could be made.
+    return true;
   }
+}
+
+// Both calls make a waiting launch return, but an abort also frees the handle under it. NCCL
+// doesn't promise that to be safe, so it is left for the versions that can't revoke.
+void Session::stop(ncclComm_t comm, bool in_call) {
+  if (nccl_.revoke != nullptr && (borrowed_ || in_call)) nccl_.revoke(comm, 0);
+  if (borrowed_) return;
+  if (nccl_.revoke != nullptr && in_call) const std::lock_guard call_has_returned(mutex_);
+  nccl_.abort(comm);
 }
 
 bool Session::abort() noexcept {
-  const std::lock_guard lock(mutex_);
-  if (comm_ == nullptr) return true;
-  const cuda::Gpu::Scope scope(*gpu_);
-  ncclComm_t comm = std::exchange(comm_, nullptr);
-  registrations_.clear();  // They go with the communicator.
-  if (borrowed_) return nccl_.revoke != nullptr && !failed(nccl_.revoke(comm, 0));
-  release(nccl_.abort, comm);
-  return true;
+  aborted_ = true;
+  const std::unique_lock lock(mutex_, kStuckCall);
+  ncclComm_t comm = comm_.exchange(nullptr);
+  if (comm == nullptr) return true;
+  if (borrowed_ && nccl_.revoke == nullptr) return false;
+  return end_on_thread([this, comm, in_call = !lock] { stop(comm, in_call); });
 }
 
 void Session::close() noexcept {
-  try {
-    const std::lock_guard lock(mutex_);
-    if (comm_ == nullptr) return;
-    const cuda::Gpu::Scope scope(*gpu_);
-    deregister_all();
-    if (!borrowed_) {
-      const cuda::Backoff clock;
-      settle(nccl_.finalize(comm_), "to finish", [&] {
-        if (clock.elapsed() > kFinalizeSeconds) fail(SW_ERROR_TIMEOUT, "NCCL is slow to finish");
-      });
-      release(nccl_.destroy, comm_);
-    }
-    comm_ = nullptr;
-  } catch (const std::exception& error) {
-    log_debug(error.what(), ", so it is aborted");
-    abort();
-  }
+  const std::lock_guard lock(mutex_);
+  ncclComm_t comm = comm_.exchange(nullptr);
+  if (comm == nullptr) return;
+  const cuda::Gpu::Scope scope(*gpu_);
+  for (void* registration : registrations_) nccl_.deregister_buffer(comm, registration);
+  if (!borrowed_) end_on_thread([this, comm] { nccl_.destroy(comm); });
 }
 
 }  // namespace sw::nccl

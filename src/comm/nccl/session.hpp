@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -11,9 +12,9 @@
 
 namespace sw::nccl {
 
-// An ncclComm_t. One lock keeps its calls apart, because an abort frees the handle and is safe only
-// while no other call runs. A communicator that we make is nonblocking, so whoever has the lock is
-// polling, and lets go of it when its `Check` throws.
+// An ncclComm_t. One that we make is blocking: NCCL's other mode starts a thread for each launch,
+// and hangs in some versions. So starting and ending, which wait for peers, run on threads that can
+// be left behind, and abort() interrupts a launch that waits.
 class Session : public std::enable_shared_from_this<Session> {
  public:
   using Check = std::function<void()>;
@@ -35,24 +36,27 @@ class Session : public std::enable_shared_from_this<Session> {
   // Memory that NCCL moves with no copy through buffers of its own. Empty if there is no room.
   Buffer allocate_registered(std::size_t bytes);
 
-  // Ends the work in flight, and returns false where NCCL has no means to. Later calls throw.
+  // Ends the work in flight, and returns false if it may go on. Later calls throw. Always returns.
   bool abort() noexcept;
   // For when all work has ended. Always returns.
   void close() noexcept;
 
  private:
-  void settle(ncclResult_t result, const char* what, const Check& check);
+  ncclResult_t start(const ncclUniqueId& id, int rank, int size);
+  // A borrowed communicator may be nonblocking, and NCCL_COMM_BLOCKING=0 makes ours so.
+  void await_result(ncclResult_t result, const char* what, const Check& check);
   [[noreturn]] void raise(ncclResult_t result, const char* what) const;
-  void require_open() const;
+  [[nodiscard]] ncclComm_t handle() const;
   void free_registered(void* data, void* registration) noexcept;
-  void deregister_all();
-  void release(decltype(Library::destroy) end, ncclComm_t comm) const noexcept;
+  void stop(ncclComm_t comm, bool in_call);
+  bool end_on_thread(std::function<void()> end) const noexcept;
 
   const Library& nccl_;
   std::shared_ptr<cuda::Gpu> gpu_;
   double timeout_;
-  std::mutex mutex_;
-  ncclComm_t comm_ = nullptr;
+  std::timed_mutex mutex_;  // Held during each call on the handle.
+  std::atomic<ncclComm_t> comm_{nullptr};
+  std::atomic<bool> aborted_{false};
   bool borrowed_ = false;
   std::set<void*> registrations_;
 };

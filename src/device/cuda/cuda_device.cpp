@@ -76,7 +76,7 @@ class CudaDevice final : public Device {
 
   std::unique_ptr<Stream> wrap_stream(void* native) override {
     auto* stream = static_cast<cudaStream_t>(native);
-    // NCCL launches from threads of its own, where this handle would name another stream.
+    // Nonblocking NCCL launches from its own threads, where this handle would name another stream.
     require(stream != cudaStreamPerThread,
             "cudaStreamPerThread can't be wrapped; give a stream from cudaStreamCreate");
     auto wrapped = std::make_unique<CudaStream>(gpu_, timer_, "caller's stream", stream);

@@ -33,7 +33,7 @@ bool CudaEvent::done() {
   }
   if (gpu_->abandoned()) {
     fail(SW_ERROR_DEVICE, "a collective on GPU ", gpu_->index(),
-         " can't end until its owner aborts the borrowed ncclComm_t");
+         " can't be stopped; if the ncclComm_t is borrowed, its owner must abort it");
   }
   return false;
 }

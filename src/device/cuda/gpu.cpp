@@ -7,6 +7,9 @@
 namespace sw::cuda {
 namespace {
 
+// The first that launches a kernel with more than 4 KiB of parameters.
+constexpr int kOldestDriver = 12010;
+
 std::string describe(cudaError_t status) {
   return cat(cudaGetErrorString(status), " (", cudaGetErrorName(status), ")");
 }
@@ -31,14 +34,14 @@ void find_in_driver(const char* name, Function*& function) {
 std::string why_no_gpu() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaSuccess && count > 0) return {};
-  if (status == cudaSuccess || status == cudaErrorNoDevice) {
+  if (status == cudaErrorNoDevice || (status == cudaSuccess && count == 0)) {
     return "the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES";
   }
   if (status == cudaErrorInitializationError) {
     return cat(describe(status), "; a process that was forked after CUDA had started can't use it");
   }
-  if (status != cudaErrorInsufficientDriver && status != cudaErrorStubLibrary) {
+  if (status != cudaSuccess && status != cudaErrorInsufficientDriver &&
+      status != cudaErrorStubLibrary) {
     return cat("the NVIDIA driver does not start: ", describe(status));
   }
   int driver = 0;
@@ -46,8 +49,14 @@ std::string why_no_gpu() {
       driver == 0) {
     return "no NVIDIA driver (libcuda.so.1) is installed";
   }
-  return cat("the NVIDIA driver supports CUDA ", version_text(driver), " but this build uses CUDA ",
-             version_text(CUDART_VERSION), "; update the driver, or build with an older toolkit");
+  if (status == cudaErrorInsufficientDriver) {
+    return cat("the NVIDIA driver supports CUDA ", version_text(driver),
+               " but this build uses CUDA ", version_text(CUDART_VERSION),
+               "; update the driver, or build with an older toolkit");
+  }
+  if (driver >= kOldestDriver) return {};
+  return cat("the NVIDIA driver supports CUDA ", version_text(driver), " but the kernels need ",
+             version_text(kOldestDriver), "; update the driver to R530 or later");
 }
 
 Gpu::Gpu(int index, int local_rank) {

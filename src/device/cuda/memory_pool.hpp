@@ -23,6 +23,8 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
 
   // `bytes` is not zero.
   Buffer allocate(std::size_t bytes);
+  // As allocate, but never part of a slab, so all of it goes back to the driver.
+  Buffer allocate_whole(std::size_t bytes);
   std::size_t available_bytes();
 
   // The error for an allocation that CUDA refused.
@@ -35,7 +37,6 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
   };
   using Slabs = std::list<Slab>;  // Of one block size. Those with a free block come first.
 
-  Buffer allocate_whole(std::size_t bytes);
   void give_back(std::size_t block_bytes, Slabs::iterator slab, std::byte* block);
 
   std::shared_ptr<Gpu> gpu_;

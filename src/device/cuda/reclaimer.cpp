@@ -1,13 +1,21 @@
 #include "device/cuda/reclaimer.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <cstdlib>
 #include <mutex>
 #include <vector>
+
+#include "device/cuda/gpu.hpp"
 
 namespace sw::cuda::reclaimer {
 namespace {
 
+constexpr double kExitSeconds = 10;
+
 struct State {
+  pid_t process = getpid();
   std::mutex mutex;
   std::vector<std::shared_ptr<Traffic>> sources;
   std::vector<Buffer> held;
@@ -30,9 +38,21 @@ std::vector<Buffer> take_held(bool only_if_idle) {
   return std::exchange(s.held, {});
 }
 
+void await_traffic() {
+  State& s = state();
+  if (s.process != getpid()) return;  // A forked child can't use CUDA.
+  const std::lock_guard lock(s.mutex);
+  const Backoff backoff;
+  while (!std::ranges::all_of(s.sources, &Traffic::idle) && backoff.elapsed() < kExitSeconds) {
+    backoff.pause();
+  }
+}
+
 }  // namespace
 
 void watch(std::shared_ptr<Traffic> traffic) {
+  // CUDA has started by now, so its own handler runs after this one.
+  [[maybe_unused]] static const int registered = std::atexit(await_traffic);
   const std::lock_guard lock(state().mutex);
   state().sources.push_back(std::move(traffic));
 }

@@ -19,7 +19,8 @@ class Traffic {
 // communicator of the process has traffic. Any thread.
 namespace reclaimer {
 
-// Keeps `traffic` until it is idle and nobody else has it.
+// Keeps `traffic` until it is idle and nobody else has it. A process that exits gives its traffic a
+// few seconds to end, since peers need this rank's part of it.
 void watch(std::shared_ptr<Traffic> traffic);
 
 // A buffer that hands `memory` to the reclaimer when it is dropped.

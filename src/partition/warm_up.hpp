@@ -1,0 +1,13 @@
+// Has the transport set up a model's collectives before training, while there is still memory for
+// that. Both functions are collective.
+#pragma once
+
+#include "comm/communicator.hpp"
+#include "partition/model.hpp"
+
+namespace sw {
+
+void warm_up_gathers(Communicator& comm, const Model& model, const Label& label);
+void warm_up_reductions(Communicator& comm, const Model& model, DType wire, const Label& label);
+
+}  // namespace sw
