@@ -28,6 +28,10 @@ from unsharded import (
     squares,
 )
 
+whole_graphs = pytest.mark.skipif(
+    torch.__version__ < "2.5", reason="PyTorch 2.4 makes smaller graphs of these, at any stage"
+)
+
 
 class Recorder:
     """A back end that notes the operations of each graph, and hands it to a real one."""
@@ -88,7 +92,10 @@ def assert_a_block_is_one_graph(graphs):
     assert len(block) == 5, block  # The norm, two linear layers, tanh and the sum.
 
 
-@pytest.mark.parametrize("compile_with", [each_block, each_forward_as_one_graph, whole_model])
+@pytest.mark.parametrize(
+    "compile_with",
+    [each_block, each_forward_as_one_graph, pytest.param(whole_model, marks=whole_graphs)],
+)
 @pytest.mark.parametrize(("world_size", "backend"), [(1, "eager"), (3, "aot_eager")])
 def test_a_block_is_one_graph_that_is_never_rebuilt(world_size, backend, compile_with):
     run(world_size, lambda: assert_a_block_is_one_graph(compare_compiled(compile_with, backend)))
@@ -113,6 +120,7 @@ def penalized(model, rank, step):
     return squares(model, rank, step) + sum(vars(block).pop("penalty") for block in model.blocks)
 
 
+@whole_graphs
 def test_inductor_builds_the_same_graphs_and_reads_no_released_weight(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -139,6 +147,7 @@ def test_backward_finds_a_graph_whose_result_the_block_does_not_return(backend, 
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@whole_graphs
 def test_activation_checkpointing_around_and_inside_compiled_blocks(reentrant):
     def around(net, x):
         for block in net.blocks:
@@ -156,6 +165,7 @@ def test_activation_checkpointing_around_and_inside_compiled_blocks(reentrant):
     run(2, body)
 
 
+@whole_graphs
 def test_views_of_weights_may_enter_and_leave_graphs():
     class Viewing(Block):
         def forward(self, x):

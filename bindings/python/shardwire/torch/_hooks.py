@@ -18,7 +18,7 @@ import shardwire as sw
 
 from ._guards import Guarded
 from ._layout import ROOT, Site
-from ._parameters import ShardedParameter, raw_grad, unguarded
+from ._parameters import ShardedParameter, never_compiled, raw_grad, unguarded
 from ._passes import Passes
 from ._state import State
 from ._unit import Slot
@@ -31,8 +31,9 @@ class _Hook:
     """deepcopy would share a plain function, and the copy would drive the original's state."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+        self._function = function
 
+    @never_compiled
     def __call__(self, *arguments: Any) -> Any:
         return self._function(*arguments)
 
