@@ -68,7 +68,8 @@ def main(argv: list[str] | None = None) -> list[float]:
             # The blocks share one graph, so compiling takes no longer for a deep model.
             for module in model.modules():
                 if type(module).__name__ in model._no_split_modules:
-                    module.compile()
+                    # With this option, dropout draws the numbers that it draws in eager code.
+                    module.compile(options={"fallback_random": True})
 
         torch.manual_seed(comm.rank)
         windows = text.unfold(0, arguments.tokens, 1)

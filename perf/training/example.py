@@ -5,7 +5,9 @@ import argparse
 import runpy
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import graphs
 import losses
@@ -43,7 +45,7 @@ def count_block_weights(folder: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options are the example's.")
     parser.add_argument("text", help="a UTF-8 text file")
-    parser.add_argument("--model", help="a folder, without dropout; by default a small new Llama")
+    parser.add_argument("--model", help="a folder; by default a small new Llama")
     parser.add_argument("--backend", choices=graphs.BACKENDS, default="inductor")
     arguments, others = parser.parse_known_args()
     finetune = runpy.run_path(str(EXAMPLE))["main"]
@@ -55,9 +57,9 @@ def main() -> None:
         eager = finetune(options)
 
         backend, weights = graphs.WatchedBackend(arguments.backend), count_block_weights(folder)
-        torch.compiler.set_stance(force_backend=backend)
         register_optimizer_step_post_hook(lambda *_: backend.end_step(weights))
-        compiled = finetune([*options, "--compile"])
+        with mock.patch("torch.compile", partial(torch.compile, backend=backend)):
+            compiled = finetune([*options, "--compile"])
 
     gap = losses.gap(eager, compiled)
     print(f"loss {eager[0]:.2f} to {eager[-1]:.2f}; compiled within {gap:.0e}")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._inductor.config
 
 BACKENDS = ("inductor", "aot_eager")
 WARM_UP_STEPS = 2
@@ -19,9 +20,12 @@ class WatchedBackend:
         self._graphs_in_step = 0
         self._weights_in_step = 0
 
-    def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    def __call__(
+        self, graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any] | None = None
+    ) -> Callable[..., Any]:
         weights = sum(isinstance(value, torch.nn.Parameter) for value in inputs)
-        compiled = self._compile(graph, inputs)
+        with torch._inductor.config.patch(options or {}):
+            compiled = self._compile(graph, inputs)
         self._graphs_in_step += 1
 
         def run(*arguments: Any) -> Any:

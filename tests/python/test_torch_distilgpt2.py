@@ -1,6 +1,5 @@
 """A real pretrained model, which is downloaded from the Hugging Face hub."""
 
-import json
 import os
 import re
 import subprocess
@@ -102,16 +101,8 @@ def test_the_example_trains_and_generates_under_torchrun(folder):
     assert re.search(r"A unit is.{20}", result.stdout, re.DOTALL)
 
 
-def test_the_compiled_example_runs_as_graphs_and_has_the_eager_losses(folder, tmp_path):
-    for file in Path(folder).iterdir():
-        if file.name != "config.json":
-            (tmp_path / file.name).symlink_to(file)
-    # Inductor draws other random numbers.
-    no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0)
-    config = json.loads(Path(folder, "config.json").read_text()) | no_dropout
-    (tmp_path / "config.json").write_text(json.dumps(config))
-
-    options = ["--model", tmp_path, "--steps", str(STEPS), "--tokens", "32"]
+def test_the_compiled_example_runs_as_graphs_and_has_the_eager_losses(folder):
+    options = ["--model", folder, "--steps", str(STEPS), "--tokens", "32"]
     output = torchrun(ROOT / "perf/training/example.py", TEXT, *options).stdout
     gaps = re.findall(r"compiled within (\de[-+]\d\d)", output)
     print(f"the largest differences in loss, by rank, are {gaps}")
