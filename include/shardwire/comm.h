@@ -60,7 +60,8 @@ SW_API sw_status sw_comm_abort(sw_comm* comm, const char* reason);
 SW_API sw_status sw_comm_check(sw_comm* comm);
 
 /** Lets queued collectives end, and leaves the job. Always returns. Memory that was made from the
- *  communicator stays valid until its own handle is destroyed. */
+ *  communicator stays valid until its own handle is destroyed. SW_ERROR_TIMEOUT means that `comm`
+ *  is gone, but NCCL still uses the borrowed `nccl_comm`, which must then not be freed. */
 SW_API sw_status sw_comm_destroy(sw_comm* comm);
 
 typedef struct sw_comm_info {

@@ -62,9 +62,17 @@ sw_status sw_comm_check(sw_comm* comm) {
 }
 
 sw_status sw_comm_destroy(sw_comm* comm) {
-  // Other handles may keep the communicator's memory alive, but not its place in the job.
-  if (comm != nullptr && comm->generation == sw::api::process_generation()) comm->comm->close();
-  return sw::api::destroy(comm);
+  return guard([&] {
+    if (comm == nullptr || comm->generation != sw::api::process_generation()) return;
+    const std::unique_ptr<sw_comm> owner(comm);
+    // Other handles may keep the communicator's memory alive, but not its place in the job.
+    comm->comm->close();
+    if (comm->comm->keeps_borrowed()) {
+      sw::fail(SW_ERROR_TIMEOUT,
+               "NCCL is still revoking the borrowed ncclComm_t, and waits for a stalled rank; exit "
+               "without destroying or aborting it");
+    }
+  });
 }
 
 sw_status sw_comm_get_info(sw_comm* comm, sw_comm_info* info, size_t size) {

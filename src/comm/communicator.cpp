@@ -260,6 +260,8 @@ void Communicator::close() noexcept {
   state.disconnect();
 }
 
+bool Communicator::keeps_borrowed() const { return state_->keeps_borrowed; }
+
 sw_comm_info Communicator::info() const {
   const Roster& roster = state_->channel->health().roster();
   return {.size = sizeof(sw_comm_info),

@@ -70,6 +70,8 @@ class Communicator {
   void probe() const;
   // Lets queued calls end and leaves the job. Later calls throw; buffers stay valid.
   void close() noexcept;
+  // After close(): whether NCCL is still inside a call on the caller's ncclComm_t.
+  [[nodiscard]] bool keeps_borrowed() const;
 
   [[nodiscard]] sw_comm_info info() const;
   [[nodiscard]] Counters counters() const;

@@ -46,6 +46,7 @@ struct Communicator::State {
   std::shared_ptr<Device> device;
   std::shared_ptr<Channel> channel;
   const char* transport_name = nullptr;
+  bool keeps_borrowed = false;
 
   // On CUDA only.
   std::unique_ptr<DeviceTransport> device_transport;

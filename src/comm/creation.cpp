@@ -206,6 +206,7 @@ void Communicator::State::disconnect() noexcept {
   if (device_transport) device_transport->drain();
   // Peers must hear first that this rank has left, since the device transport waits for them.
   if (channel) channel->close();
+  if (device_transport) keeps_borrowed = device_transport->keeps_borrowed();
   device_transport.reset();
   checker.reset();
 }

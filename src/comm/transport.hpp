@@ -68,6 +68,8 @@ class DeviceTransport {
   virtual void warm_up(const Workload& workload, const Buffer& scratch) = 0;
   // Lets enqueued work end unless poisoned. Afterwards it takes none, and needs no host transport.
   virtual void drain() noexcept = 0;
+  // After drain(): whether a call that can't be ended still uses the caller's communicator.
+  [[nodiscard]] virtual bool keeps_borrowed() const = 0;
 
   // Device-tier memory that is counted in the ledger, and may outlive the transport.
   virtual Buffer allocate(std::size_t bytes) = 0;

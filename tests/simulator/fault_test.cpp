@@ -241,7 +241,10 @@ TEST(CudaFaults, RanksMayDestroyTwoCommunicatorsInOppositeOrders) {
 }
 
 TEST(CudaFaults, AHangOnABorrowedCommunicatorEndsWithOrWithoutRevoke) {
-  for (const int version : {22809, 22703}) {
+  using Case = std::pair<int, bool>;
+  for (const Case& with : {Case{22809, false}, Case{22809, true}, Case{22703, false}}) {
+    const int version = with.first;
+    const bool revoke_fails = with.second;
     const Job outer(2);
     const Job inner(2);
     const auto borrow_and_disagree = [&](const Rank& lender) {
@@ -262,6 +265,7 @@ TEST(CudaFaults, AHangOnABorrowedCommunicatorEndsWithOrWithoutRevoke) {
     };
     const auto run = [&](int rank) {
       sim::set_nccl_version(version);
+      if (revoke_fails) sim::fail_call("ncclCommRevoke", ncclInvalidArgument);
       outer.run(rank, borrow_and_disagree);
     };
     for (Process& rank : start_ranks(2, run)) rank.finish();

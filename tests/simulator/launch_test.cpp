@@ -126,6 +126,24 @@ TEST(CudaFaults, ADeathEndsALaunchThatWaitsOnABorrowedCommunicator) {
   start_ranks(2, [&](int rank) { outer.run(rank, lend); }).front().finish();
 }
 
+TEST(CudaFaults, DestroySaysWhenAStalledRankKeepsTheBorrowedCommunicatorInUse) {
+  const Job outer(2);
+  const Job inner(2);
+  const auto lend = [&](const Rank& lender) {
+    sw_comm_config config = inner.config(lender.rank);
+    config.nccl_comm = make_callers_nccl(lender);
+    short_timeout(config);
+    sw_comm* comm = nullptr;
+    ASSERT_OK(sw_comm_create(&config, &comm));
+    ASSERT_OK(sw_barrier(comm, nullptr));
+    if (lender.rank == 1) raise(SIGSTOP);
+    EXPECT_FAILS(sw_barrier(comm, nullptr), SW_ERROR_TIMEOUT, "rank 1");
+    EXPECT_FAILS(sw_comm_destroy(comm), SW_ERROR_TIMEOUT, "still revoking the borrowed");
+  };
+  const Process stalled([&] { outer.run(1, lend, short_timeout); });
+  Process([&] { outer.run(0, lend, short_timeout); }).finish();
+}
+
 TEST(CudaFaults, RanksThatWaitToConnectDifferentAlgorithmsGetBothCalls) {
   run_without_leaks(2, [](const Rank& self) {
     const DeviceArray<float> x(self.comm, Floats(kUnconnected));

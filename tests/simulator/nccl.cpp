@@ -32,6 +32,7 @@ struct Communicator {
   ncclResult_t error = ncclSuccess;
   bool stopped = false;  // Aborted, revoked or destroyed: its work ends at once, unfinished.
   bool revoked = false;
+  bool in_revoke = false;
   bool in_group = false;
   bool in_blocking_call = false;
   std::set<Algorithm> connected;
@@ -278,7 +279,7 @@ ncclResult_t free_handle(Machine::Lock& machine, ncclComm_t handle) {
   const auto comm = checked(handle);
   // Aborting under a launch that waits is PyTorch's practice, and the only way without a revoke.
   const bool excused = comm->state == State::launching && version(machine) < 22807;
-  if (comm->in_group || (comm->in_blocking_call && !excused)) {
+  if (comm->in_group || comm->in_revoke || (comm->in_blocking_call && !excused)) {
     violation("a communicator is freed during another call");
   }
   registry().handles.erase(handle);
@@ -376,8 +377,10 @@ extern "C" ncclResult_t ncclCommRevoke(ncclComm_t handle, int /*flags*/) {
   return call(__func__, [&](Machine::Lock& machine) {
     if (version(machine) < 22807) violation("this version of NCCL has no revoke");
     const auto comm = checked(handle);
-    comm->revoked = true;
-    return stop(machine, *comm), ncclSuccess;
+    comm->revoked = comm->in_revoke = true;
+    stop(machine, *comm);
+    comm->in_revoke = false;
+    return ncclSuccess;
   });
 }
 

@@ -84,6 +84,7 @@ class NcclTransport final : public DeviceTransport {
   [[nodiscard]] const char* name() const override { return "nccl"; }
 
   void drain() noexcept override { watchdog_.reset(); }
+  [[nodiscard]] bool keeps_borrowed() const override { return session_->revoking(); }
 
   void enqueue(const Call& call, Stream& stream) override {
     if (call.group.empty()) return;

@@ -154,28 +154,37 @@ void Session::free_registered(void* data, void* registration) noexcept {
 
 // NCCL's destroy, abort and revoke stop this rank's work at once, but return only when the
 // machine's other ranks have called them too, or exited. In 2.25 an abort may never return.
-bool Session::end_on_thread(std::function<void()> end) const noexcept {
+bool Session::end_on_thread(std::function<ncclResult_t()> end) const noexcept {
   const auto work = [self = shared_from_this(), end = std::move(end)] {
     const cuda::Gpu::Scope scope(*self->gpu_);
-    end();
-    return ncclSuccess;
+    return end();
   };
   try {
     const std::chrono::duration<double> limit(std::min(kEndSeconds, timeout_ / 2));
-    return Errand("sw-nccl-end", work).ends_within(limit);
+    const Errand ending("sw-nccl-end", work);
+    return ending.ends_within(limit) && !failed(ending.result());
   } catch (const std::exception&) {
-    work();  // No thread could be made.
-    return true;
+    return !failed(work());  // No thread could be made.
   }
 }
 
 // Both calls make a waiting launch return, but an abort also frees the handle under it. NCCL
 // doesn't promise that to be safe, so it is left for the versions that can't revoke.
-void Session::stop(ncclComm_t comm, bool in_call) {
-  if (nccl_.revoke != nullptr && (borrowed_ || in_call)) nccl_.revoke(comm, 0);
-  if (borrowed_) return;
-  if (nccl_.revoke != nullptr && in_call) const std::lock_guard call_has_returned(mutex_);
-  nccl_.abort(comm);
+ncclResult_t Session::stop(ncclComm_t comm, bool in_call) {
+  if (in_call && nccl_.revoke != nullptr && !failed(nccl_.revoke(comm, 0))) {
+    const std::lock_guard call_has_returned(mutex_);
+  }
+  return nccl_.abort(comm);
+}
+
+bool Session::revoke_borrowed(ncclComm_t comm) noexcept {
+  if (nccl_.revoke == nullptr) return false;
+  revoking_ = true;
+  return end_on_thread([this, comm] {
+    const ncclResult_t result = nccl_.revoke(comm, 0);
+    revoking_ = false;
+    return result;
+  });
 }
 
 bool Session::abort() noexcept {
@@ -183,8 +192,8 @@ bool Session::abort() noexcept {
   const std::unique_lock lock(mutex_, kStuckCall);
   ncclComm_t comm = comm_.exchange(nullptr);
   if (comm == nullptr) return true;
-  if (borrowed_ && nccl_.revoke == nullptr) return false;
-  return end_on_thread([this, comm, in_call = !lock] { stop(comm, in_call); });
+  if (borrowed_) return revoke_borrowed(comm);
+  return end_on_thread([this, comm, in_call = !lock] { return stop(comm, in_call); });
 }
 
 void Session::close() noexcept {
@@ -193,7 +202,7 @@ void Session::close() noexcept {
   if (comm == nullptr) return;
   const cuda::Gpu::Scope scope(*gpu_);
   for (void* registration : registrations_) nccl_.deregister_buffer(comm, registration);
-  if (!borrowed_) end_on_thread([this, comm] { nccl_.destroy(comm); });
+  if (!borrowed_) end_on_thread([this, comm] { return nccl_.destroy(comm); });
 }
 
 }  // namespace sw::nccl

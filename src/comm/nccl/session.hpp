@@ -40,6 +40,8 @@ class Session : public std::enable_shared_from_this<Session> {
   bool abort() noexcept;
   // For when all work has ended. Always returns.
   void close() noexcept;
+  // Whether a thread that abort() has left behind still uses the borrowed handle.
+  [[nodiscard]] bool revoking() const { return revoking_; }
 
  private:
   ncclResult_t start(const ncclUniqueId& id, int rank, int size);
@@ -48,8 +50,10 @@ class Session : public std::enable_shared_from_this<Session> {
   [[noreturn]] void raise(ncclResult_t result, const char* what) const;
   [[nodiscard]] ncclComm_t handle() const;
   void free_registered(void* data, void* registration) noexcept;
-  void stop(ncclComm_t comm, bool in_call);
-  bool end_on_thread(std::function<void()> end) const noexcept;
+  ncclResult_t stop(ncclComm_t comm, bool in_call);
+  bool revoke_borrowed(ncclComm_t comm) noexcept;
+  // Returns whether `end` has succeeded in time.
+  bool end_on_thread(std::function<ncclResult_t()> end) const noexcept;
 
   const Library& nccl_;
   std::shared_ptr<cuda::Gpu> gpu_;
@@ -57,6 +61,7 @@ class Session : public std::enable_shared_from_this<Session> {
   std::timed_mutex mutex_;  // Held during each call on the handle.
   std::atomic<ncclComm_t> comm_{nullptr};
   std::atomic<bool> aborted_{false};
+  std::atomic<bool> revoking_{false};
   bool borrowed_ = false;
   std::set<void*> registrations_;
 };
