@@ -4,14 +4,20 @@
   scripts/gpu-check --bundle FILE    build, then pack FILE (.tar.gz) for another machine
   gpu-check/gpu-check                in an unpacked bundle: check that machine
 
-Exit status: 0 if all is well, 1 if a check failed or missed its target, 77 with no GPU.
+SHARDWIRE_PYTHON names the interpreter that has PyTorch, if this one does not.
+
+Exit status: 0 if all is well, 1 if a check failed or missed its target, 2 for a bad option, and 77
+with no GPU.
 """
 
 import argparse
+import os
 import re
+import shutil
 import signal
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from . import bundle, parts
@@ -19,6 +25,7 @@ from .session import Options, Session
 
 # What each size is on a GPU, and in a rehearsal.
 SIZES = {"elements": ("2e8", "1e5"), "sizes": ("16M-256M", "1K-4K"), "layers": (22, 2)}
+UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
 def positive(text: str) -> int:
@@ -27,8 +34,17 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def count(text: str) -> str:
+    if not 1 <= float(text) < 1e12:
+        raise ValueError
+    return text
+
+
 def size_range(text: str) -> str:
-    if not re.fullmatch(r"\w+(-\w+)?", text):
+    if not re.fullmatch(r"\d+[KMG]?(-\d+[KMG]?)?", text):
+        raise ValueError
+    sizes = [int(digits) * UNITS[unit] for digits, unit in re.findall(r"(\d+)(\w?)", text)]
+    if sizes != sorted(sizes):
         raise ValueError
     return text
 
@@ -46,15 +62,16 @@ def parse_options() -> Options:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--bundle", type=Path, metavar="FILE")
-    add("--built", type=Path, metavar="FOLDER", help="take the programs from there; build nothing")
+    add("--bundle", type=Path, metavar="FILE", help="in a checkout: pack, and check nothing")
+    add("--built", type=Path, metavar="FOLDER", help="in a checkout: take the programs from there")
     add("--rehearse", action="store_true", help="on the CPU, at tiny sizes, judging no target")
     for flag, known in (("--parts", list(parts.PARTS)), ("--checks", parts.CHECKS)):
-        add(flag, type=lambda text, k=known: some_of(text, k), default=known, metavar="LIST")
+        choice = partial(some_of, known=known)
+        add(flag, type=choice, default=known, metavar="LIST", help="some of those below (all)")
     add("--logs", type=Path, metavar="FOLDER", help="for gpu-check.log (a new temporary one)")
     add("--seconds", type=positive, default=450, help="for each part (450)")
     add("--jobs", type=positive, help="tests that run at once (up to 6)")
-    add("--elements", help="for the kernels and offload (2e8)")
+    add("--elements", type=count, help="for the kernels and offload (2e8)")
     add("--sizes", type=size_range, metavar="FROM-TO", help="for the collectives (16M-256M)")
     add("--layers", type=positive, help="of the model that is trained (22)")
     options = parser.parse_args(namespace=Options())
@@ -65,6 +82,10 @@ def parse_options() -> Options:
         parser.error("those parts have none of those checks")
     if bundle.is_unpacked() and (options.bundle or options.built):
         parser.error("--bundle and --built need a checkout")
+    options.python = os.environ.get("SHARDWIRE_PYTHON", sys.executable)
+    if not (python := shutil.which(options.python)):
+        parser.error(f"SHARDWIRE_PYTHON is {options.python!r}, which is not a program")
+    options.python = str(Path(python).absolute())  # The checks run in another folder.
     return options
 
 

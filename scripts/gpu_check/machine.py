@@ -9,6 +9,7 @@ from pathlib import Path
 from .session import Session
 
 NO_GPU = 77
+WITHOUT_A_GPU = "With no GPU, use --rehearse, or --bundle to pack the check for another machine."
 FIND_NCCL = "import nvidia.nccl as n; print(list(n.__path__)[0])"
 ABSENT = "import importlib.util as u, sys; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))"
 
@@ -25,7 +26,7 @@ def start(session: Session) -> str:
     found = re.search(r"^GPUs: (\d+)\n(NCCL: \d+)", test.output, re.MULTILINE)
     if test.status != 0 or not found:
         absent = re.search(r"(CUDA|NCCL) is not available.*", test.output)
-        print(absent[0] if absent else test.output, file=sys.stderr)
+        print(f"{absent[0]}\n{WITHOUT_A_GPU}" if absent else test.output, file=sys.stderr)
         sys.exit(NO_GPU if absent else 1)
     session.gpus = int(found[1])
     if session.options.rehearse:
@@ -52,7 +53,7 @@ def _pytorch_lacks_cuda(session: Session) -> bool:
 def skip_without_pytorch(session: Session, check: str, *modules: str) -> bool:
     """Skips the check unless PyTorch and the modules are there. No answer skips nothing."""
     if absent := absent_modules(session, "torch", *modules):
-        session.skip(check, f"no {' or '.join(absent)}")
+        session.skip(check, f"no {' or '.join(absent)} in {session.python}; see SHARDWIRE_PYTHON")
     elif not session.options.rehearse and _pytorch_lacks_cuda(session):
         session.skip(check, "no PyTorch with CUDA")
     else:

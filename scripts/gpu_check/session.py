@@ -6,7 +6,6 @@ import os
 import shlex
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -32,6 +31,7 @@ class Options(argparse.Namespace):
     elements: str
     sizes: str
     layers: int
+    python: str
 
 
 class Row(NamedTuple):
@@ -62,7 +62,7 @@ class Session:
     def __init__(self, root: Path, options: Options) -> None:
         self.root = root
         self.options = options
-        self.python = os.environ.get("SHARDWIRE_PYTHON", sys.executable)
+        self.python = options.python
         self.cores = len(os.sched_getaffinity(0))
         # Starting NCCL takes most of a test's time, and little of the GPU, so several run at once.
         self.jobs = options.jobs or min(6, self.cores // 3 + 1)

@@ -102,12 +102,26 @@ def test_without_a_gpu_it_says_why_and_returns_77(bundle):
 
 
 @pytest.mark.parametrize(
-    "options", ["--checks suite,nothing", "--seconds 0", "--jobs", "--parts 1 --checks suite"]
+    "options",
+    [
+        "--checks suite,nothing",
+        "--seconds 0",
+        "--jobs",
+        "--parts 1 --checks suite",
+        "--elements x",
+        "--sizes 1M-16K",
+    ],
 )
 def test_bad_options_return_2(bundle, options):
     result, _ = check(bundle, *options.split())
     assert result.returncode == 2
     assert "usage" in result.stderr
+
+
+def test_an_interpreter_that_does_not_exist_is_named(bundle):
+    result, _ = check(bundle, "--rehearse", SHARDWIRE_PYTHON="no-such-python")
+    assert result.returncode == 2
+    assert "SHARDWIRE_PYTHON is 'no-such-python'" in result.stderr
 
 
 def test_a_program_that_fails_or_hangs_costs_no_other_row(bundle):
