@@ -1,12 +1,16 @@
 """torch.compile builds the same graphs at stage 3 as at stage 2, and they train as unsharded."""
 
 import copy
+import gc
 import re
+import sys
+import weakref
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import shardwire.torch as swt
@@ -31,6 +35,12 @@ from unsharded import (
 whole_graphs = pytest.mark.skipif(
     torch.__version__ < "2.5", reason="PyTorch 2.4 makes smaller graphs of these, at any stage"
 )
+
+
+@pytest.fixture(autouse=True)
+def inductor_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 class Recorder:
@@ -121,10 +131,8 @@ def penalized(model, rank, step):
 
 
 @whole_graphs
-def test_inductor_builds_the_same_graphs_and_reads_no_released_weight(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
-
+@pytest.mark.parametrize("world_size", [1])
+def test_inductor_builds_the_same_graphs_and_reads_no_released_weight(world_size):
     def body():
         for compile_with in (each_block, whole_model):
             graphs = compare_compiled(compile_with, "inductor", partial(Net, Stashing), penalized)
@@ -137,7 +145,7 @@ def test_inductor_builds_the_same_graphs_and_reads_no_released_weight(tmp_path, 
         with pytest.raises(RuntimeError, match=r"'blocks\.0\.norm\.weight' is released"):
             block.forward(x)
 
-    run_ranks(1, lambda _: body(), timeout=500)
+    run_ranks(world_size, lambda _: body(), timeout=500)
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -166,29 +174,45 @@ def test_activation_checkpointing_around_and_inside_compiled_blocks(reentrant):
 
 
 @whole_graphs
-def test_views_of_weights_may_enter_and_leave_graphs():
+@pytest.mark.parametrize(("world_size", "backend"), [(1, "inductor"), (2, "aot_eager")])
+def test_views_of_weights_may_enter_and_leave_graphs(world_size, backend):
     class Viewing(Block):
         def forward(self, x):
             self.rows = self.up.weight[3:7]
+            self.halves = self.down.weight.chunk(2)
             torch._dynamo.graph_break()
             y = super().forward(x) * self.rows + x @ self.down.weight.T[:WIDTH]
-            return y, self.up.weight[:4]
+            return y, self.up.weight.split(4)[:2]
 
     def tables(net, x):
         for block in net.blocks:
-            x, table = block(x)
-            x = x * table + x
+            x, (first, second) = block(x)
+            x = x * first + second
         return x
 
     def body():
         make = partial(Net, Viewing, run=tables)
-        compare_compiled(each_block, make=make)
-        model = each_block(shard(make)[0], "aot_eager")
+        compare_compiled(each_block, backend, make)
+        model = each_block(shard(make)[0], backend)
+        block = model.blocks[0]
         model(batch(0))
-        with pytest.raises(RuntimeError, match=r"'blocks\.0\.up\.weight' is released"):
-            model.blocks[0].rows.sum()
+        for name, view in [("up", block.rows), *(("down", half) for half in block.halves)]:
+            with pytest.raises(RuntimeError, match=rf"'blocks\.0\.{name}\.weight' is released"):
+                view.sum()
 
-    run(2, body)
+    run_ranks(world_size, lambda _: body(), timeout=500)
+
+
+def test_a_block_may_ask_whether_a_weight_is_trained():
+    class Asking(Block):
+        def forward(self, x):
+            return super().forward(x) if self.up.weight.requires_grad else x
+
+    def body():
+        graphs = compare_compiled(each_forward_as_one_graph, "eager", partial(Net, Asking))
+        assert_a_block_is_one_graph(graphs)
+
+    run(1, body)
 
 
 def test_blocks_may_be_compiled_before_shard_and_meet_new_shapes_between_passes():
@@ -235,3 +259,22 @@ def test_compiled_code_can_describe_a_released_weight_but_not_read_it(backend):
         sharded_step(model, optimizer, squares, 0)
 
     run(2, body)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_model_may_be_collected_while_another_is_compiled(stage):
+    def body():
+        errors = []
+        sys.unraisablehook = errors.append
+        model, optimizer = shard(stage=stage)
+        loss = squares(model, 0, 0)
+        optimizer._state.core.hold(optimizer._state.units)
+        state = weakref.ref(optimizer._state)
+        with FakeTensorMode():
+            del model, optimizer
+            gc.collect()
+        assert state() is None
+        assert [error.exc_value for error in errors] == []
+        assert loss > 0
+
+    run(1, body)

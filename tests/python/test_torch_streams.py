@@ -134,7 +134,8 @@ def test_state_dict_refuses_weights_that_a_failure_may_have_cut_short():
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(sw.Error, match="rank 1"):
-            state.comm.barrier(stream=state.stream())
+            state.comm.barrier()
+        with pytest.raises(sw.Error, match="rank 1"):
             model.state_dict()
 
     run_ranks(2, body, may_die=[1])

@@ -1,20 +1,21 @@
 """Reports the two things that a compiled graph does with weights out of the guards' sight.
 
 It runs as an autograd.Function, whose node reads the weights in backward. And where a result is a
-view of a weight, C++ code makes that view.
+view of a weight, generated code makes that view.
 """
 
 from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from ._calls import note_function_node
 from ._guards import Guarded, follow
-from ._parameters import never_compiled, unguarded
+from ._parameters import is_alias_of, never_compiled, unguarded
 
 
 @functools.cache
@@ -23,14 +24,42 @@ def watch_compiled_graphs() -> None:
     node_class: Any = torch.autograd.function.BackwardCFunction
     node_class.__init__ = never_compiled(note_function_node)
 
-    runtime: Any = importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers")
-    make_view = runtime.gen_alias_from_base
+    graph_class = importlib.import_module("torch._dynamo.output_graph").OutputGraph
+    compile_graph = graph_class.call_user_compiler
 
-    def make_guarded_view(base: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
-        view: torch.Tensor = make_view(base, *arguments, **options)
-        if isinstance(base, Guarded):
-            with unguarded():
-                follow(view, base)
-        return view
+    def compile_guarded_graph(graph: Any, module: torch.nn.Module, *arguments: Any) -> Any:
+        # PyTorch 2.4 keeps the weights in the module, and later versions make them inputs.
+        held = _guarded(module.parameters())
+        reads_weights = held or _guarded(graph.example_inputs())
+        compiled = compile_graph(graph, module, *arguments)
+        return _guarding_results(compiled, held) if reads_weights else compiled
 
-    runtime.gen_alias_from_base = make_guarded_view
+    graph_class.call_user_compiler = compile_guarded_graph
+
+
+def _guarded(values: Iterable[Any]) -> list[Any]:
+    return [value for value in values if isinstance(value, Guarded)]
+
+
+def _guarding_results(compiled: Callable[..., Any], held: list[Any]) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        results = compiled(*inputs)
+        weights = _guarded((*held, *inputs))
+        with unguarded():
+            for result in results:
+                if type(result) is torch.Tensor:
+                    _follow_view(result, weights)
+        return results
+
+    return run
+
+
+def _follow_view(result: torch.Tensor, weights: list[Any]) -> None:
+    # A unit's weights share one storage, so a view belongs to the last that starts at or before it.
+    aliased = [weight for weight in weights if is_alias_of(result, weight)]
+    if earlier := [weight for weight in aliased if _start(weight) <= _start(result)] or aliased:
+        follow(result, max(earlier, key=_start))
+
+
+def _start(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()

@@ -16,8 +16,8 @@ from ._backend import Backend
 _RELEASED = "this weight is released; use it inside `with shardwire.torch.gathered(model):`"
 
 
-def _new_storage(size: int, device: torch.device) -> torch.UntypedStorage:
-    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+def _new_storage(device: torch.device) -> torch.UntypedStorage:
+    return torch.UntypedStorage(0, device=device)  # type: ignore[no-untyped-call]
 
 
 def placeholder(like: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -37,7 +37,7 @@ class Buffer:
     """One of the library's partitioned buffers, as PyTorch sees it when gathered."""
 
     def __init__(self, device: torch.device) -> None:
-        self.storage = _new_storage(0, device)
+        self.storage = _new_storage(device)
         # Set when an alias that no guard watches may outlive the gather.
         self.escaped = False
         self._views: dict[int, torch.Tensor] = {}
@@ -85,7 +85,7 @@ class Buffer:
 
     def abandon(self) -> None:
         """Leaves the storage and its values to whoever still refers to them."""
-        self.storage = _new_storage(0, self.storage.device)
+        self.storage = _new_storage(self.storage.device)
         self.escaped = False
         self._views.clear()
 
@@ -126,7 +126,7 @@ class GatherMemory:
         if buffer.escaped or not buffer.storage.resizable():
             buffer.abandon()
         elif self._backend.recycles:
-            spare = _new_storage(0, self._device)
+            spare = _new_storage(self._device)
             buffer.storage._swap_data_ptr_(spare)  # type: ignore[attr-defined]
             self._spares.append(spare)
         else:

@@ -25,7 +25,6 @@ never_compiled = torch._compile._disable_dynamo
 # The properties that the classes below hide. Use them under `unguarded`.
 raw_data: Any = torch._C.TensorBase.data
 raw_grad: Any = torch._C.TensorBase.grad
-_raw_requires_grad: Any = torch._C.TensorBase.requires_grad
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -144,20 +143,14 @@ class ShardedParameter(nn.Parameter):
                     alias.data = alias.clone()
         values.copy_(value)
 
-    @property
-    def requires_grad(self) -> bool:
-        with unguarded():
-            return bool(_raw_requires_grad.__get__(self))
-
-    @requires_grad.setter
-    def requires_grad(self, value: bool) -> None:
-        if value and not self._tag.differentiable:
+    # torch.compile can't read requires_grad through a property.
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad" and value and not self._tag.differentiable:
             raise RuntimeError(
                 f"{self._tag.name!r} was frozen when the model was sharded, and has no optimizer"
                 " state. To train it later, freeze it after shard() instead of before"
             )
-        with unguarded():
-            _raw_requires_grad.__set__(self, value)
+        super().__setattr__(name, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> ShardedParameter:
         self.requires_grad = requires_grad

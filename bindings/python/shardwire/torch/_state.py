@@ -6,6 +6,7 @@ import weakref
 
 import torch
 from torch import nn
+from torch.utils._mode_utils import no_dispatch
 
 from ._core import Core
 from ._layout import plain_name
@@ -61,14 +62,20 @@ class State:
 
 def _let_go(units: list[Unit]) -> None:
     """Parts the parameters from the library, which is about to take its memory back."""
-    for unit in units:
-        unit.count(entries=-unit.presence.entries, holds=-unit.presence.holds)
-        for buffer in unit.buffers:
-            buffer.forget_aliases()
-        for slot in unit.slots if unit.resident else ():
-            # A leftover `loss` owns the parameters, and would own the library through their memory.
-            if slot.parameter._use_count() > 1:  # type: ignore[attr-defined]
-                raw_data.__set__(slot.parameter, slot.parameter.detach().clone())
+    # A collection may start while torch.compile traces another model, with fake tensors.
+    with no_dispatch():
+        for unit in units:
+            _let_unit_go(unit)
+
+
+def _let_unit_go(unit: Unit) -> None:
+    unit.count(entries=-unit.presence.entries, holds=-unit.presence.holds)
+    for buffer in unit.buffers:
+        buffer.forget_aliases()
+    for slot in unit.slots if unit.resident else ():
+        # A leftover `loss` owns the parameters, and would own the library through their memory.
+        if slot.parameter._use_count() > 1:  # type: ignore[attr-defined]
+            raw_data.__set__(slot.parameter, slot.parameter.detach().clone())
 
 
 def state_of_parameter(parameter: ShardedParameter) -> State:
