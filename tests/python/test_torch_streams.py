@@ -106,6 +106,31 @@ def test_every_use_of_a_weight_in_forward_and_backward_reports_its_stream():
     run_ranks(1, body)
 
 
+@host_only
+def test_a_compiled_graph_reports_its_stream_before_it_runs():
+    events = []
+
+    def backend_that_hides_weights(graph, _inputs):
+        def run_graph(*inputs):
+            events.append("ran")
+            with torch._C.DisableTorchFunctionSubclass():
+                return graph(*inputs)
+
+        return run_graph
+
+    def body(rank):
+        model, optimizer = shard()
+        block, backend = model.blocks[0], optimizer._state.core.backend
+        report = backend.reading_stream
+        backend.reading_stream = lambda: events.append("reported") or report()
+        block.forward = torch.compile(block.forward, backend=backend_that_hides_weights)
+        block.register_forward_pre_hook(lambda *_: events.clear())
+        squares(model, rank, 0)
+        assert events[:2] == ["reported", "ran"]
+
+    run_ranks(1, body)
+
+
 def test_a_gpus_cache_is_emptied_and_the_local_rank_picks_the_gpu(monkeypatch):
     calls = []
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: calls.append("emptied"))

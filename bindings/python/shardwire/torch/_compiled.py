@@ -1,7 +1,7 @@
-"""Reports the two things that a compiled graph does with weights out of the guards' sight.
+"""Guards compiled graphs, whose generated code uses weights out of the guards' sight.
 
-It runs as an autograd.Function, whose node reads the weights in backward. And where a result is a
-view of a weight, generated code makes that view.
+A graph reads weights, even released ones if PyTorch skips checking its inputs, and may return views
+of them. It runs as an autograd.Function, whose node reads them again in backward.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ._calls import note_function_node
-from ._guards import Guarded, follow
+from ._guards import Guarded, follow, prepare_to_read
 from ._parameters import is_alias_of, never_compiled, unguarded
 
 
@@ -32,7 +32,7 @@ def watch_compiled_graphs() -> None:
         held = _guarded(module.parameters())
         reads_weights = held or _guarded(graph.example_inputs())
         compiled = compile_graph(graph, module, *arguments)
-        return _guarding_results(compiled, held) if reads_weights else compiled
+        return _with_guard(compiled, held) if reads_weights else compiled
 
     graph_class.call_user_compiler = compile_guarded_graph
 
@@ -41,10 +41,11 @@ def _guarded(values: Iterable[Any]) -> list[Any]:
     return [value for value in values if isinstance(value, Guarded)]
 
 
-def _guarding_results(compiled: Callable[..., Any], held: list[Any]) -> Callable[..., Any]:
+def _with_guard(compiled: Callable[..., Any], held: list[Any]) -> Callable[..., Any]:
     def run(*inputs: Any) -> Any:
-        results = compiled(*inputs)
         weights = _guarded((*held, *inputs))
+        prepare_to_read(weights)
+        results = compiled(*inputs)
         with unguarded():
             for result in results:
                 if type(result) is torch.Tensor:

@@ -88,11 +88,9 @@ def _guard(
                 # model.to(device) is a common way of saying "stay as you are".
                 if name in _CONVERSIONS and func(*args, **kwargs) is weight:
                     return weight
-                raise RuntimeError(_released_message(tag))
-            if name in _ESCAPES and tag.buffer is not None:
+            elif name in _ESCAPES and tag.buffer is not None:
                 tag.buffer.escaped = True
-        if weights and (state := weights[0]._tag.state()) is not None:
-            state.core.backend.reading_stream()
+        prepare_to_read(weights)
         # The first run of a compiled graph refuses any subclass that is not a parameter.
         views: list[Any] = [weight for weight in weights if isinstance(weight, WeightView)]
         try:
@@ -106,6 +104,15 @@ def _guard(
             for weight in weights:
                 follow(tensor, weight)
         return result
+
+
+def prepare_to_read(weights: Sequence[Any]) -> None:
+    """Refuses a released weight, and makes the current stream wait for the others."""
+    for weight in weights:
+        if not weight._tag.presence.whole:
+            raise RuntimeError(_released_message(weight._tag))
+    if weights and (state := weights[0]._tag.state()) is not None:
+        state.core.backend.reading_stream()
 
 
 def follow(result: torch.Tensor, weight: Any) -> None:
@@ -151,7 +158,7 @@ class Guarded:
 
 
 class Released(Guarded):
-    """One with no values. A compiled graph checks its inputs' classes, so none runs on these."""
+    """One with no values. torch.compile sees its guard, and so builds no graph that reads it."""
 
     __torch_function__: Any = classmethod(_guard)
 
