@@ -203,6 +203,7 @@ def test_views_of_weights_may_enter_and_leave_graphs(world_size, backend):
     run_ranks(world_size, lambda _: body(), timeout=500)
 
 
+@whole_graphs
 def test_a_block_may_ask_whether_a_weight_is_trained():
     class Asking(Block):
         def forward(self, x):
