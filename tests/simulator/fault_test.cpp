@@ -6,11 +6,10 @@
 
 #include "cuda/callers_nccl.hpp"
 #include "simulator/leaks.hpp"
+#include "simulator/sum.hpp"
 
 namespace sw::test {
 namespace {
-
-using Floats = std::vector<float>;
 
 // Creation fails on both ranks after the rank `faulty` alone has done `fault`.
 void expect_creation_fails(int faulty, const std::function<void()>& fault, const std::string& text,
@@ -25,11 +24,6 @@ void expect_creation_fails(int faulty, const std::function<void()>& fault, const
     EXPECT_CONTAINS(sw_last_error(), text);
   };
   for (Process& rank : start_ranks(2, join)) rank.finish();
-}
-
-sw_status sum(const Rank& self, const DeviceArray<float>& x, int64_t count,
-              sw_stream* stream = {}) {
-  return sw_all_reduce(x.data(), x.data(), count, SW_FLOAT32, SW_SUM, self.comm, stream);
 }
 
 // Keeps a quick rank's fault from failing a slow rank's preparations.

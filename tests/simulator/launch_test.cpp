@@ -8,21 +8,15 @@
 #include "cuda/callers_nccl.hpp"
 #include "simulator/halving.hpp"
 #include "simulator/leaks.hpp"
+#include "simulator/sum.hpp"
 
 namespace sw::test {
 namespace {
-
-using Floats = std::vector<float>;
 
 // Large enough for an algorithm that creating the communicator has not connected.
 constexpr int64_t kUnconnected = 1 << 14;
 constexpr int kWithRevoke = 22807;
 constexpr int kWithoutRevoke = 22803;
-
-sw_status sum(const Rank& self, const DeviceArray<float>& x, int64_t count,
-              sw_stream* stream = {}) {
-  return sw_all_reduce(x.data(), x.data(), count, SW_FLOAT32, SW_SUM, self.comm, stream);
-}
 
 void short_timeout(sw_comm_config& config) { config.timeout = 2; }
 
