@@ -15,7 +15,7 @@ target_link_libraries(shardwire_core PUBLIC Threads::Threads PkgConfig::HWY PkgC
                                             nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set_source_files_properties(checkpoint/checksum_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
+  set_source_files_properties(base/hash_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
 endif()
 
 # What the archive needs on real hardware, and a simulator replaces: the CUDA runtime and kernels.

@@ -6,7 +6,7 @@
 #include "checkpoint/export.hpp"
 #include "checkpoint/json.hpp"
 #include "checkpoint/reader.hpp"
-#include "partition/agreement.hpp"
+#include "comm/agreement.hpp"
 
 using namespace sw;
 using namespace sw::api;

@@ -1,5 +1,5 @@
 #include "api/training.hpp"
-#include "partition/agreement.hpp"
+#include "comm/agreement.hpp"
 #include "partition/warm_up.hpp"
 
 using namespace sw;

@@ -3,8 +3,7 @@
 #include <cstdint>
 #include <random>
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
+#include "base/hash.hpp"
 
 namespace sw::checkpoint {
 namespace {
@@ -21,10 +20,7 @@ std::string hexadecimal(std::uint64_t value) {
 }  // namespace
 
 std::string checksum(const void* data, std::size_t bytes) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) return hexadecimal(xxh3_avx2(data, bytes));
-#endif
-  return hexadecimal(XXH3_64bits(data, bytes));
+  return hexadecimal(hash_bytes(data, bytes));
 }
 
 std::string random_id() {

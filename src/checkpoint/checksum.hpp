@@ -13,9 +13,6 @@ inline constexpr std::size_t kChecksumDigits = 16;
 std::string checksum(const void* data, std::size_t bytes);
 inline std::string checksum(std::string_view text) { return checksum(text.data(), text.size()); }
 
-// Only for a CPU that has AVX2.
-std::uint64_t xxh3_avx2(const void* data, std::size_t bytes);
-
 // As many random digits, for a name that no other process picks.
 std::string random_id();
 

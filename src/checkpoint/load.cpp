@@ -3,11 +3,11 @@
 
 #include "checkpoint/checkpoint.hpp"
 #include "checkpoint/converter.hpp"
+#include "checkpoint/failure_poller.hpp"
 #include "checkpoint/match.hpp"
-#include "checkpoint/vigil.hpp"
+#include "comm/agreement.hpp"
 #include "device/workers.hpp"
-#include "partition/agreement.hpp"
-#include "partition/transfer.hpp"
+#include "staging/transfer.hpp"
 
 namespace sw::checkpoint {
 namespace {
@@ -90,7 +90,7 @@ class Loader {
           !piece.file->is_cached(*piece.entry, piece.begin + piece.count - 1)) {
         block.resize(kDiskReadBytes);
       }
-      const Sink discard = [&](auto&&...) { vigil_.keep(); };
+      const Sink discard = [&](auto&&...) { poller_.poll(); };
       piece.file->read(*piece.entry, piece.begin, piece.count, discard, block);
     }
   }
@@ -99,7 +99,7 @@ class Loader {
     const Target& target = move.target;
     Converter converter;
     move.piece.read([&](std::size_t begin, std::size_t count, const void* stored) {
-      vigil_.keep();
+      poller_.poll();
       const void* values =
           converter.convert(stored, move.piece.entry->type.element, target.type, count);
       void* place = element(target.data, DType::uint8, (begin - target.first) * target.type.bytes);
@@ -192,7 +192,7 @@ class Loader {
   Stream& stream_;
   // Where the device's copies are the CPU's own work, any thread can make them.
   const bool cpu_copies_ = comm_.device().default_stream().runs_inline();
-  Vigil vigil_{comm_};
+  FailurePoller poller_{comm_};
   Reader reader_;
   Match match_;
   std::vector<Move> moves_;

@@ -3,9 +3,9 @@
 #include "checkpoint/checkpoint.hpp"
 #include "checkpoint/checksum.hpp"
 #include "checkpoint/commit.hpp"
+#include "checkpoint/failure_poller.hpp"
 #include "checkpoint/rank_file.hpp"
-#include "checkpoint/vigil.hpp"
-#include "partition/transfer.hpp"
+#include "staging/transfer.hpp"
 
 namespace sw::checkpoint {
 namespace {
@@ -106,7 +106,7 @@ class Saver {
     const Range owned = optimizer_.partition().shard(id).elements;
     if (owned.empty()) return;
     const auto read = [this, id, field, owned](std::size_t begin, std::size_t count, void* values) {
-      vigil_.keep();
+      poller_.poll();
       const Range elements{owned.begin + begin, owned.begin + begin + count};
       if (field == Field::weights) {
         optimizer_.partition().read_shard(id, elements, values, *request_.stream);
@@ -158,7 +158,7 @@ class Saver {
   Optimizer& optimizer_;
   Communicator& comm_;
   const Request& request_;
-  Vigil vigil_{comm_};
+  FailurePoller poller_{comm_};
   Manifest manifest_;
   std::vector<Source> sources_;
   std::vector<Source> extras_;

@@ -12,6 +12,17 @@ namespace sw {
 
 inline constexpr std::size_t kBufferAlignment = 256;
 
+template <class T>
+struct PerTier {
+  T device{};
+  T host{};
+
+  T& operator[](Tier tier) { return tier == Tier::device ? device : host; }
+  const T& operator[](Tier tier) const { return tier == Tier::device ? device : host; }
+};
+
+inline constexpr std::array kTiers{Tier::device, Tier::host};
+
 // Owns one allocation. Its deleter keeps alive whatever freeing needs, so a buffer may outlive the
 // device or communicator that made it.
 class Buffer {

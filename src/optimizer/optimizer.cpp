@@ -3,8 +3,8 @@
 #include <cmath>
 #include <limits>
 
+#include "comm/agreement.hpp"
 #include "device/host/host_device.hpp"
-#include "partition/agreement.hpp"
 #include "partition/warm_up.hpp"
 
 namespace sw {

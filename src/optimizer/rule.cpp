@@ -1,10 +1,10 @@
 #include "optimizer/rule.hpp"
 
 #include <array>
-#include <bit>
 #include <cmath>
 
 #include "base/error.hpp"
+#include "base/hash.hpp"
 
 namespace sw {
 
@@ -35,11 +35,9 @@ void GroupSettings::check(Algorithm algorithm) const {
 }
 
 std::uint64_t GroupSettings::digest(std::uint64_t seed) const {
-  for (const double value : {lr, weight_decay, beta1, beta2, eps, momentum, dampening,
-                             nesterov ? 1.0 : 0.0, maximize ? 1.0 : 0.0}) {
-    seed = std::rotl(seed ^ std::bit_cast<std::uint64_t>(value), 23) * 0x9E3779B97F4A7C15U;
-  }
-  return seed;
+  return hash_value(std::array{lr, weight_decay, beta1, beta2, eps, momentum, dampening,
+                               nesterov ? 1.0 : 0.0, maximize ? 1.0 : 0.0},
+                    seed);
 }
 
 UpdateCoefficients coefficients_for(Algorithm algorithm, const GroupSettings& group,

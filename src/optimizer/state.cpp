@@ -1,7 +1,7 @@
 #include "optimizer/state.hpp"
 
 #include "kernels/cpu/kernels.hpp"
-#include "partition/transfer.hpp"
+#include "staging/transfer.hpp"
 
 namespace sw {
 namespace {

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "device/workers.hpp"
-#include "partition/transfer.hpp"
+#include "staging/transfer.hpp"
 
 namespace sw {
 namespace {
@@ -27,7 +27,7 @@ Updater::Updater(const std::shared_ptr<Communicator>& comm, Partition& partition
                                            : std::make_unique<Pipeline>(comm, plan.chunk_bytes.host,
                                                                         StatePlan::kPipelineDepth)),
       host_works_(reducer.plan().shards.host.bytes() > 0),
-      lane_(*comm, "weight copies", host_works_) {}
+      side_(*comm, "weight copies", host_works_) {}
 
 double Updater::sum_of_squares(Stream& stream) {
   PerTier<std::vector<FloatSpan>> spans;
@@ -38,12 +38,12 @@ double Updater::sum_of_squares(Stream& stream) {
     }
   }
   auto* sum = reinterpret_cast<double*>(device_sum_.data());
-  const Mark reduced = host_works_ ? mark(comm_.device(), stream) : nullptr;
+  const EventPtr reduced = host_works_ ? record_event(comm_.device(), stream) : nullptr;
   {
     const StreamRange range(stream, "update", "norm");
     comm_.device().sum_squares(spans.device, sum, stream);
   }
-  lane_.note(stream);
+  side_.track_use(stream);
   if (reduced) comm_.wait(*reduced);
   const std::vector<double> blocks = comm_.device().workers().sum_squares(spans.host);
   comm_.synchronize(stream);
@@ -55,11 +55,11 @@ void Updater::update(Orders orders, Stream& stream) {
   // The caller has synchronized, so the copies need not wait for the device's update behind them.
   update_device(orders, stream);
   if (host_works_) {
-    Stream& copies = lane_.stream(stream);
+    Stream& copies = side_.stream(stream);
     update_host(orders, copies);
-    stream.wait(*mark(comm_.device(), copies));
+    stream.wait(*record_event(comm_.device(), copies));
   }
-  lane_.note(stream);
+  side_.track_use(stream);
 }
 
 void Updater::update_device(Orders orders, Stream& stream) {

@@ -52,7 +52,7 @@ class Updater {
   Buffer device_chunk_;
   std::unique_ptr<Pipeline> pipeline_;
   bool host_works_;
-  Lane lane_;
+  SideStream side_;
 };
 
 }  // namespace sw

@@ -1,6 +1,6 @@
 #include "partition/partition.hpp"
 
-#include "partition/transfer.hpp"
+#include "staging/transfer.hpp"
 
 namespace sw {
 namespace {
@@ -21,8 +21,8 @@ Partition::Partition(std::shared_ptr<Communicator> comm, std::shared_ptr<const M
       pool_(*comm_, plan_.pool),
       parts_(plan_.parts.size()),
       units_(plan_.units.size()),
-      copy_lane_(*comm_, "parameter copies", options.overlap && plan_.storage.host.bytes() > 0),
-      gather_lane_(*comm_, "gathers", options.overlap && plan_.gathered_bytes > 0) {
+      copy_stream_(*comm_, "parameter copies", options.overlap && plan_.storage.host.bytes() > 0),
+      gather_stream_(*comm_, "gathers", options.overlap && plan_.gathered_bytes > 0) {
   Device& device = comm_->device();
   Stream& stream = device.default_stream();
   storage_.host = allocate_zeroed(device, plan_.storage.host.bytes(), Tier::host, stream);
@@ -43,8 +43,8 @@ Partition::Partition(std::shared_ptr<Communicator> comm, std::shared_ptr<const M
 }
 
 Partition::~Partition() {
-  copy_lane_.drain();
-  gather_lane_.drain();
+  copy_stream_.drain();
+  gather_stream_.drain();
   for (Id id = 0; id < parts_.size(); ++id) {
     if (!resident(model_->parts()[id].unit)) let_go(id, nullptr);
   }
@@ -127,7 +127,7 @@ void Partition::publish(Stream& stream, Scope scope) {
     parts.push_back(id);
   }
   publish_bytes_sent_ += all_gather(parts, {"new weights"}, stream, stream);
-  gather_lane_.note(stream);
+  gather_stream_.track_use(stream);
   pool_.trim();
 }
 
@@ -206,16 +206,16 @@ void Partition::fetch(std::span<const Id> units, Stream& stream, std::string_vie
 
   Device& device = comm_->device();
   for (const Id part : parts) acquire(part, stream);
-  Stream& gathers = gather_lane_.stream(stream);
-  Stream& first = storage_.host.size() > 0 ? copy_lane_.stream(stream) : gathers;
+  Stream& gathers = gather_stream_.stream(stream);
+  Stream& first = storage_.host.size() > 0 ? copy_stream_.stream(stream) : gathers;
   // The caller's stream has the last update of the shards, and the last users of the memory.
-  first.wait(*mark(device, stream));
+  first.wait(*record_event(device, stream));
   const Label label{model_->name_units(absent).append(purpose), kSameUnits};
   gather_bytes_sent_ += all_gather(parts, label, first, gathers);
   gathers_ += absent.size();
-  const Mark arrival = mark(device, gathers);
+  const EventPtr arrival = record_event(device, gathers);
   for (const Id unit : absent) units_[unit].arrival = arrival;
-  gather_lane_.note(stream);
+  gather_stream_.track_use(stream);
 }
 
 void Partition::await(Id unit, Stream& stream) {
@@ -231,10 +231,10 @@ bool Partition::arrived(Id unit) const {
 void Partition::drop(Id unit, Stream& stream) {
   if (resident(unit) || --units_[unit].fetches > 0) return;
   await(unit, stream);  // A prefetched unit that was never used may still be arriving.
-  const Mark done = mark(comm_->device(), stream);
+  const EventPtr done = record_event(comm_->device(), stream);
   for (const Id part : model_->units()[unit].parts) let_go(part, done);
   units_[unit] = {};
-  gather_lane_.note(stream);
+  gather_stream_.track_use(stream);
 }
 
 void Partition::acquire(Id part, Stream& stream) {
@@ -262,7 +262,7 @@ void Partition::acquire(Id part, Stream& stream) {
   }
 }
 
-void Partition::let_go(Id part, const Mark& done) {
+void Partition::let_go(Id part, const EventPtr& done) {
   std::byte* data = std::exchange(parts_[part].whole, nullptr);
   if (data == nullptr) return;
   gathered_.subtract(part_bytes(part));
@@ -296,7 +296,7 @@ std::size_t Partition::all_gather(std::span<const Id> parts, const Label& label,
     sent += layout(part).sent() * size_of(type);
   }
   if (group.empty()) return 0;
-  if (&copies != &gathers) gathers.wait(*mark(device, copies));
+  if (&copies != &gathers) gathers.wait(*record_event(device, copies));
   const StreamRange range(gathers, "gather", label.subject);
   comm_->submit(group, gathers, label);
   return sent;

@@ -82,14 +82,14 @@ class Partition {
     std::size_t fetches = 0;
     std::size_t holds = 0;  // The fetches that are the caller's gathers.
     bool awaited = false;
-    Mark arrival;
+    EventPtr arrival;
   };
 
   [[nodiscard]] Layout layout(Id part) const { return model_->layout(part, comm_->size()); }
   [[nodiscard]] std::byte* own_stretch(Id part) const;
   [[nodiscard]] bool readable(Id unit) const { return resident(unit) || units_[unit].awaited; }
   void acquire(Id part, Stream& stream);
-  void let_go(Id part, const Mark& done);
+  void let_go(Id part, const EventPtr& done);
   // Fills the parts' whole copies, and returns the bytes that this rank sends.
   std::size_t all_gather(std::span<const Id> parts, const Label& label, Stream& copies,
                          Stream& gathers);
@@ -108,8 +108,8 @@ class Partition {
   std::size_t gathers_ = 0;
   std::size_t gather_bytes_sent_ = 0;
   std::size_t publish_bytes_sent_ = 0;
-  Lane copy_lane_;
-  Lane gather_lane_;
+  SideStream copy_stream_;
+  SideStream gather_stream_;
 };
 
 }  // namespace sw

@@ -4,8 +4,8 @@
 
 #include <optional>
 
-#include "partition/footprint.hpp"
 #include "partition/pool.hpp"
+#include "shard/footprint.hpp"
 
 namespace sw {
 

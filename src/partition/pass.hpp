@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "partition/model.hpp"
+#include "shard/model.hpp"
 
 namespace sw {
 

@@ -1,11 +1,11 @@
 #include "partition/pool.hpp"
 
-#include "partition/footprint.hpp"
+#include "shard/footprint.hpp"
 
 namespace sw {
 namespace {
 
-void await_reuse(const Mark& done, Stream& stream) {
+void await_reuse(const EventPtr& done, Stream& stream) {
   if (done) stream.wait(*done);
 }
 
@@ -71,7 +71,7 @@ std::byte* Pool::take_spill(Id part, Stream& stream) {
   return data;
 }
 
-void Pool::give(std::byte* data, Mark done) {
+void Pool::give(std::byte* data, EventPtr done) {
   if (auto lent = lent_spill_.extract(data)) {
     const std::size_t bytes = lent.mapped().memory.size();
     idle_spill_.emplace(bytes, Spill{std::move(lent.mapped().memory), std::move(done)});

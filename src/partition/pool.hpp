@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "partition/lane.hpp"
-#include "partition/model.hpp"
+#include "shard/model.hpp"
+#include "staging/side_stream.hpp"
 
 namespace sw {
 
@@ -36,7 +36,7 @@ class Pool {
   // As take, but leaves the ring to others.
   std::byte* take_spill(Id part, Stream& stream);
   // The memory is free once `done` is.
-  void give(std::byte* data, Mark done);
+  void give(std::byte* data, EventPtr done);
 
   // Frees the spill that nothing has taken since the last trim.
   void trim();
@@ -48,11 +48,11 @@ class Pool {
   struct Block {
     std::size_t bytes = 0;
     bool held = false;
-    Mark done;
+    EventPtr done;
   };
   struct Spill {
     Buffer memory;
-    Mark done;
+    EventPtr done;
     bool taken_lately = true;
   };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "comm/communicator.hpp"
-#include "partition/model.hpp"
+#include "shard/model.hpp"
 
 namespace sw {
 

@@ -1,6 +1,6 @@
 #include "reduce/reducer.hpp"
 
-#include "partition/transfer.hpp"
+#include "staging/transfer.hpp"
 
 namespace sw {
 namespace {
@@ -25,7 +25,7 @@ Reducer::Reducer(std::shared_ptr<Communicator> comm, std::shared_ptr<const Model
       open_(*comm_, *model_, pool_, WholeGradients::Source::planned),
       late_(*comm_, *model_, pool_, WholeGradients::Source::spill),
       used_(model_->tensors().size()),
-      lane_(*comm_, "reductions", options.overlap && plan_.pool.ring.end > 0) {}
+      side_(*comm_, "reductions", options.overlap && plan_.pool.ring.end > 0) {}
 
 void Reducer::begin_pass(Pass pass, Sync sync, bool held) {
   schedule_.begin(pass, held);
@@ -55,10 +55,10 @@ void Reducer::add_gradient(Id tensor, const void* gradient, DType type, Stream& 
   if (spec.count() > 0) comm_->device().require_reachable(gradient, "the gradient");
   used_[tensor] = 1;
   if (spec.count() == 0) return;
-  lane_.follow(stream);
+  side_.await_use(stream);
   // Closing decides, not launching, so that this rank adds in the same order at any bucket size.
   (reducing_ && schedule_.closed(spec.unit) ? late_ : open_).add(tensor, gradient, type, stream);
-  lane_.note(stream);
+  side_.track_use(stream);
 }
 
 void Reducer::end_pass(Stream& stream) {
@@ -79,8 +79,8 @@ void Reducer::finish(Stream& stream) {
   if (flags.back() != 0) launch_rest(stream);
   flags.pop_back();
   used_ = std::move(flags);
-  lane_.follow(stream);
-  stream.wait(*mark(comm_->device(), lane_.stream(stream)));
+  side_.await_use(stream);
+  stream.wait(*record_event(comm_->device(), side_.stream(stream)));
   schedule_.forget_uses();
   pool_.trim();
   finished_ = true;
@@ -89,10 +89,10 @@ void Reducer::finish(Stream& stream) {
 
 void Reducer::clear(Stream& stream) {
   pass().require_between_passes("clearing the gradients");
-  lane_.follow(stream);
-  lane_.note(stream);  // The next reduction must not overtake this stream's use of the shards.
+  side_.await_use(stream);
+  side_.track_use(stream);  // The next reduction must not overtake this stream's use of the shards.
   if (deferred_) {
-    const Mark done = mark(comm_->device(), stream);
+    const EventPtr done = record_event(comm_->device(), stream);
     for (Id part = 0; part < plan_.parts.size(); ++part) open_.retire(part, done);
   }
   std::ranges::fill(used_, 0);
@@ -147,7 +147,7 @@ void Reducer::launch_spilled(Stream& stream) {
 }
 
 void Reducer::launch(const Bucket& bucket, WholeGradients& gradients, Stream& stream) {
-  lane_.follow(stream);
+  side_.await_use(stream);
   Device& device = comm_->device();
   std::vector<Id> parts;
   std::vector<Collective> group;
@@ -167,8 +167,8 @@ void Reducer::launch(const Bucket& bucket, WholeGradients& gradients, Stream& st
     }
   }
 
-  Stream& side = lane_.stream(stream);
-  side.wait(*mark(device, stream));
+  Stream& side = side_.stream(stream);
+  side.wait(*record_event(device, stream));
   const Label label{model_->name_units(bucket), kSamePasses};
   const StreamRange range(side, "reduce", label.subject);
   const auto offloaded = [&](Id part) { return !plan_.parts[part].stretch.host.empty(); };
@@ -191,14 +191,14 @@ void Reducer::launch(const Bucket& bucket, WholeGradients& gradients, Stream& st
   comm_->submit(group, side, label);
   ++launches_;
 
-  const Mark sent = mark(device, side);
+  const EventPtr sent = record_event(device, side);
   for (std::size_t i = 0; i < parts.size(); ++i) {
     gradients.retire(parts[i], sent);
     if (offloaded(parts[i])) {
       move_shard(parts[i], static_cast<std::byte*>(group[i].recv), Direction::to_shards, side);
     }
   }
-  lane_.note(stream);
+  side_.track_use(stream);
 }
 
 void Reducer::move_shard(Id part, std::byte* landing, Direction direction, Stream& stream) {

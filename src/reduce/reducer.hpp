@@ -83,7 +83,7 @@ class Reducer {
   std::size_t launches_ = 0;
   std::size_t bytes_sent_ = 0;
   std::size_t spilled_units_ = 0;
-  Lane lane_;
+  SideStream side_;
 };
 
 }  // namespace sw

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "partition/footprint.hpp"
 #include "partition/pool.hpp"
+#include "shard/footprint.hpp"
 
 namespace sw {
 

@@ -1,6 +1,6 @@
 #include "reduce/whole_gradient.hpp"
 
-#include "partition/transfer.hpp"
+#include "staging/transfer.hpp"
 
 namespace sw {
 
@@ -38,7 +38,7 @@ std::byte* WholeGradients::complete(Id part, Stream& stream) {
   return whole;
 }
 
-void WholeGradients::retire(Id part, const Mark& done) {
+void WholeGradients::retire(Id part, const EventPtr& done) {
   if (!holds(part)) return;
   pool_.give(std::exchange(parts_[part], nullptr), done);
   for (const Id tensor : model_.parts()[part].tensors) written_[tensor] = false;

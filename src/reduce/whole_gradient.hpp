@@ -16,7 +16,7 @@ class WholeGradients {
   // Zeroes the padding and the tensors that got no gradient, and returns the padded part.
   std::byte* complete(Id part, Stream& stream);
   // Empties the part. Its memory is reused after `done`.
-  void retire(Id part, const Mark& done);
+  void retire(Id part, const EventPtr& done);
 
   [[nodiscard]] bool holds(Id part) const { return parts_[part] != nullptr; }
 

@@ -2,8 +2,8 @@
 
 #include <random>
 
-#include "partition/model.hpp"
 #include "partition/pool.hpp"
+#include "shard/model.hpp"
 #include "support/property.hpp"
 #include "support/status.hpp"
 
@@ -111,7 +111,7 @@ TEST(Pool, NeverLendsOneByteTwiceAndSpillsOnlyWhenTheRingIsFull) {
     for (int turn = 0; turn < 100; ++turn) {
       const Id part = random() % (1 + seed % needs.size());
       if (auto entry = lent.extract(part)) {
-        pool.give(entry.mapped(), mark(comm->device(), stream));
+        pool.give(entry.mapped(), record_event(comm->device(), stream));
         continue;
       }
       std::byte* data = pool.take(part, stream);

@@ -1,8 +1,9 @@
-#include "partition/model.hpp"
+#include "shard/model.hpp"
 
 #include <bit>
 
 #include "base/error.hpp"
+#include "base/hash.hpp"
 
 namespace sw {
 namespace {
@@ -140,14 +141,13 @@ std::string Model::describe() const {
 std::string Model::name_units(std::span<const Id> ids) const {
   constexpr std::size_t kNamed = 3;
   std::string text;
-  std::uint32_t digest = 0;
-  for (std::size_t i = 0; i < ids.size(); ++i) {
-    if (i < kNamed) text += cat(i == 0 ? "" : ", ", units_[ids[i]].name);
-    digest = digest * 1000003U + static_cast<std::uint32_t>(ids[i]);
+  for (std::size_t i = 0; i < std::min(ids.size(), kNamed); ++i) {
+    text += cat(i == 0 ? "" : ", ", units_[ids[i]].name);
   }
+  if (ids.size() <= kNamed) return text;
   // Ranks compare labels, so the units that are not named must still tell two calls apart.
-  if (ids.size() > kNamed) text += cat(" and ", ids.size() - kNamed, " more (#", digest, ")");
-  return text;
+  const auto digest = static_cast<std::uint32_t>(hash_bytes(ids.data(), ids.size_bytes()));
+  return cat(text, " and ", ids.size() - kNamed, " more (#", digest, ")");
 }
 
 void Model::check_new_name(const std::string& name) const {

@@ -3,8 +3,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "checkpoint/checksum.hpp"
+#include "base/hash.hpp"
 
-std::uint64_t sw::checkpoint::xxh3_avx2(const void* data, std::size_t bytes) {
-  return XXH3_64bits(data, bytes);
+std::uint64_t sw::hash_bytes_avx2(const void* data, std::size_t bytes, std::uint64_t seed) {
+  return XXH3_64bits_withSeed(data, bytes, seed);
 }

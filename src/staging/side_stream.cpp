@@ -1,4 +1,4 @@
-#include "partition/lane.hpp"
+#include "staging/side_stream.hpp"
 
 namespace sw {
 namespace {
@@ -8,24 +8,24 @@ constexpr double kSecondsAfterFailure = 30;
 
 }  // namespace
 
-Mark mark(Device& device, Stream& stream) {
-  Mark event = device.create_event();
+EventPtr record_event(Device& device, Stream& stream) {
+  EventPtr event = device.create_event();
   stream.record(*event);
   return event;
 }
 
-Lane::Lane(Communicator& comm, const char* purpose, bool overlap)
+SideStream::SideStream(Communicator& comm, const char* purpose, bool overlap)
     : comm_(comm),
       own_(overlap ? comm.device().create_stream(purpose) : nullptr),
-      noted_(comm.device().create_event()) {}
+      last_use_(comm.device().create_event()) {}
 
-void Lane::drain() noexcept {
+void SideStream::drain() noexcept {
   if (own_) comm_.drain(*own_);
   try {
     try {
-      comm_.wait(*noted_);
+      comm_.wait(*last_use_);
     } catch (const Error&) {
-      noted_->wait_for(kSecondsAfterFailure);
+      last_use_->wait_for(kSecondsAfterFailure);
     }
   } catch (...) {
     return;  // The work failed, so it has ended.

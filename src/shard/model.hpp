@@ -5,7 +5,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "partition/layout.hpp"
+#include "shard/layout.hpp"
 
 namespace sw {
 

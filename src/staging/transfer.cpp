@@ -1,4 +1,4 @@
-#include "partition/transfer.hpp"
+#include "staging/transfer.hpp"
 
 #include <algorithm>
 

@@ -9,12 +9,12 @@ namespace sw::checkpoint {
 
 // A rank may spend minutes at its files with no collective. This tells it meanwhile of a peer that
 // has died, or of the cancel word.
-class Vigil {
+class FailurePoller {
  public:
-  explicit Vigil(const Communicator& comm) : comm_(comm) {}
+  explicit FailurePoller(const Communicator& comm) : comm_(comm) {}
 
   // Throws the communicator's failure. Cheap enough for every chunk. Any thread.
-  void keep() {
+  void poll() {
     const Clock::time_point now = Clock::now();
     Clock::time_point due = due_;
     if (now >= due && due_.compare_exchange_strong(due, now + kInterval)) comm_.probe();

@@ -2,22 +2,10 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 
 #include "device/memory.hpp"
 
 namespace sw {
-
-template <class T>
-struct PerTier {
-  T device{};
-  T host{};
-
-  T& operator[](Tier tier) { return tier == Tier::device ? device : host; }
-  const T& operator[](Tier tier) const { return tier == Tier::device ? device : host; }
-};
-
-inline constexpr std::array kTiers{Tier::device, Tier::host};
 
 // One allocation that is being planned.
 class Extent {

@@ -1,6 +1,8 @@
-#include "partition/agreement.hpp"
+#include "comm/agreement.hpp"
 
 #include <algorithm>
+
+#include "base/hash.hpp"
 
 namespace sw {
 namespace {
@@ -14,10 +16,10 @@ std::string line_around(const std::string& text, std::size_t position) {
 }  // namespace
 
 void require_same_everywhere(Communicator& comm, const std::string& lines, const Label& label) {
-  const std::size_t digest = std::hash<std::string>{}(lines);
-  std::vector<std::size_t> digests(static_cast<std::size_t>(comm.size()));
+  const std::uint64_t digest = hash_text(lines);
+  std::vector<std::uint64_t> digests(static_cast<std::size_t>(comm.size()));
   comm.host_all_gather(&digest, digests.data(), sizeof digest, label);
-  const auto odd = std::ranges::find_if(digests, [&](std::size_t d) { return d != digests[0]; });
+  const auto odd = std::ranges::find_if(digests, [&](auto d) { return d != digests[0]; });
   if (odd == digests.end()) return;
 
   // Only the two ranks that the message quotes send their text, which may be long.
