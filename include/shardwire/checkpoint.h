@@ -50,9 +50,9 @@ SW_API sw_status sw_checkpoint_save(sw_optimizer* optimizer, const char* path, i
                                     sw_extras* extras, sw_stream* stream);
 
 /** Restores the optimizer's state, and fills the buffers and the data of `extras`, which may be
- *  NULL. Tensors are matched by name, and converted between floating-point types. Unless only
- *  weights are loaded, gradients that no step has applied yet are dropped. Collective, between
- *  passes; waits for `stream`, and blocks.
+ *  NULL. Tensors are matched by name, and converted between floating-point types of 16 bits or
+ *  more. Unless only weights are loaded, gradients that no step has applied yet are dropped.
+ *  Collective, between passes; waits for `stream`, and blocks.
  *
  *  Every rank first verifies all that it will read. So a checkpoint that is absent, damaged or made
  *  for another model is SW_ERROR_CHECKPOINT on every rank, and changes nothing. If reading fails
@@ -68,9 +68,9 @@ SW_API sw_status sw_checkpoint_read_data(const char* path, int32_t rank, sw_extr
 typedef int32_t (*sw_progress_fn)(void* user, int64_t done_bytes, int64_t total_bytes);
 
 /** Streams whole weights, under all their names, and rank 0's buffers to the safetensors file
- *  `file`, which appears complete or not at all. Floating-point tensors become `dtype`, from their
- *  master weights if they have another type; SW_AUTO keeps each type. `progress` may be NULL. Needs
- *  no communicator; blocks. */
+ *  `file`, which appears complete or not at all. Floating-point tensors of 16 bits or more become
+ *  `dtype`, from their master weights if they have another type; SW_AUTO keeps each type.
+ *  `progress` may be NULL. Needs no communicator; blocks. */
 SW_API sw_status sw_checkpoint_export(const char* path, const char* file, sw_dtype dtype,
                                       sw_progress_fn progress, void* user);
 

@@ -63,7 +63,13 @@ enum {
   SW_FLOAT64 = 3,
   SW_INT32 = 4,
   SW_INT64 = 5,
-  SW_UINT8 = 6
+  SW_UINT8 = 6,
+  /* These take one byte, and are never reduced or converted. They are gathered, broadcast, and
+   * held in frozen tensors. */
+  SW_INT8 = 7,
+  SW_BOOL = 8,
+  SW_FLOAT8_E4M3 = 9, /**< The kind with no infinities: PyTorch's float8_e4m3fn. */
+  SW_FLOAT8_E5M2 = 10
 };
 
 typedef int32_t sw_op;

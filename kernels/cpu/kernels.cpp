@@ -158,6 +158,11 @@ void combine(const Reduction& work, float divisor, bool streaming) {
       return combine_native<std::int64_t>(work, divisor);
     case DType::uint8:
       return combine_native<std::uint8_t>(work, divisor);
+    case DType::int8:
+    case DType::boolean:
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
+      return;  // check_collective refuses to reduce these.
   }
 }
 

@@ -7,8 +7,10 @@
 namespace sw {
 
 const char* name_of(DType type) {
-  static constexpr std::array kNames{"float32", "float16", "bfloat16", "float64",
-                                     "int32",   "int64",   "uint8"};
+  static constexpr std::array kNames{"float32", "float16",       "bfloat16",   "float64",
+                                     "int32",   "int64",         "uint8",      "int8",
+                                     "bool",    "float8_e4m3fn", "float8_e5m2"};
+  static_assert(kNames.size() == static_cast<std::size_t>(kLastDType) + 1);
   return kNames.at(static_cast<std::size_t>(type));
 }
 
@@ -18,7 +20,8 @@ const char* name_of(ReduceOp op) {
 }
 
 DType to_dtype(std::int32_t value) {
-  require(value >= SW_FLOAT32 && value <= SW_UINT8, value, " is not an sw_dtype");
+  require(value >= SW_FLOAT32 && value <= static_cast<std::int32_t>(kLastDType), value,
+          " is not an sw_dtype");
   return static_cast<DType>(value);
 }
 

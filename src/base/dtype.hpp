@@ -6,17 +6,38 @@
 namespace sw {
 
 // The values are those of the C API.
-enum class DType : std::int32_t { float32, float16, bfloat16, float64, int32, int64, uint8 };
+enum class DType : std::int32_t {
+  float32,
+  float16,
+  bfloat16,
+  float64,
+  int32,
+  int64,
+  uint8,
+  int8,
+  boolean,
+  float8_e4m3,
+  float8_e5m2
+};
 enum class ReduceOp : std::int32_t { sum, min, max, avg };
 enum class Tier : std::int32_t { device, host };
 
+inline constexpr DType kLastDType = DType::float8_e5m2;
+
 constexpr bool is_16_bit(DType type) { return type == DType::float16 || type == DType::bfloat16; }
 constexpr bool is_trainable(DType type) { return type == DType::float32 || is_16_bit(type); }
+// The 8-bit floats don't count, since no kernel computes with them.
 constexpr bool is_float(DType type) { return is_trainable(type) || type == DType::float64; }
+
+// An opaque type is only ever copied, as bytes.
+constexpr bool is_opaque(DType type) {
+  return type == DType::int8 || type == DType::boolean || type == DType::float8_e4m3 ||
+         type == DType::float8_e5m2;
+}
 
 constexpr std::size_t size_of(DType type) {
   if (type == DType::float64 || type == DType::int64) return 8;
-  if (type == DType::uint8) return 1;
+  if (type == DType::uint8 || is_opaque(type)) return 1;
   return is_16_bit(type) ? 2 : 4;
 }
 

@@ -10,14 +10,22 @@ namespace sw::checkpoint {
 namespace {
 
 constexpr std::array kTypes{
-    ElementType{"F32", 4, DType::float32},   ElementType{"F16", 2, DType::float16},
-    ElementType{"BF16", 2, DType::bfloat16}, ElementType{"F64", 8, DType::float64},
-    ElementType{"I32", 4, DType::int32},     ElementType{"I64", 8, DType::int64},
-    ElementType{"U8", 1, DType::uint8},      ElementType{"BOOL", 1, std::nullopt},
-    ElementType{"I8", 1, std::nullopt},      ElementType{"I16", 2, std::nullopt},
-    ElementType{"U16", 2, std::nullopt},     ElementType{"U32", 4, std::nullopt},
-    ElementType{"U64", 8, std::nullopt},     ElementType{"C64", 8, std::nullopt},
-    ElementType{"F8_E4M3", 1, std::nullopt}, ElementType{"F8_E5M2", 1, std::nullopt},
+    ElementType{"F32", 4, DType::float32},
+    ElementType{"F16", 2, DType::float16},
+    ElementType{"BF16", 2, DType::bfloat16},
+    ElementType{"F64", 8, DType::float64},
+    ElementType{"I32", 4, DType::int32},
+    ElementType{"I64", 8, DType::int64},
+    ElementType{"U8", 1, DType::uint8},
+    ElementType{"BOOL", 1, DType::boolean},
+    ElementType{"I8", 1, DType::int8},
+    ElementType{"I16", 2, std::nullopt},
+    ElementType{"U16", 2, std::nullopt},
+    ElementType{"U32", 4, std::nullopt},
+    ElementType{"U64", 8, std::nullopt},
+    ElementType{"C64", 8, std::nullopt},
+    ElementType{"F8_E4M3", 1, DType::float8_e4m3},
+    ElementType{"F8_E5M2", 1, DType::float8_e5m2},
 };
 
 std::string list_of(const Shape& shape) {

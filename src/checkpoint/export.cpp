@@ -51,7 +51,8 @@ Plan plan_export(Reader& reader, std::optional<DType> dtype) {
 
 void export_weights(const std::string& folder, const std::string& path, std::optional<DType> dtype,
                     const Progress& progress) {
-  require(!dtype || is_float(*dtype), "weights are exported in a floating-point type, not ",
+  require(!dtype || is_float(*dtype),
+          "weights are exported in a floating-point type of 16 bits or more, not ",
           name_of(dtype.value_or(DType::float32)));
   Reader reader(folder);
   check_target(reader, path);

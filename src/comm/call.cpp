@@ -57,7 +57,7 @@ std::string_view detail_of(const Signature& signature) {
 
 std::string describe_first(const Signature& signature) {
   if (signature.kind > static_cast<int>(CollectiveKind::barrier) ||
-      signature.type > static_cast<int>(DType::uint8) ||
+      signature.type > static_cast<int>(kLastDType) ||
       signature.op > static_cast<int>(ReduceOp::avg)) {
     return "an unknown call";
   }

@@ -79,6 +79,10 @@ void check_collective(const Collective& collective, int rank, int size, Device& 
             " is outside a world of ", size);
   }
   const bool reduces = kind == CollectiveKind::reduce_scatter || kind == CollectiveKind::all_reduce;
+  if (reduces && is_opaque(collective.type)) {
+    fail(SW_ERROR_ARGUMENT, name_of(kind), " can't reduce ", name_of(collective.type),
+         "; that type can only be gathered and broadcast, so convert it to a wider one first");
+  }
   if (reduces && collective.op == ReduceOp::avg && !is_float(collective.type)) {
     fail(SW_ERROR_ARGUMENT, "avg needs a floating-point type, not ", name_of(collective.type));
   }

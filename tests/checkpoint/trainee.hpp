@@ -28,7 +28,7 @@ struct Tensor {
   [[nodiscard]] size_t bytes() const {
     const bool wide = dtype == SW_INT64 || dtype == SW_FLOAT64;
     const bool half = dtype == SW_FLOAT16 || dtype == SW_BFLOAT16;
-    return static_cast<size_t>(count()) * (wide ? 8 : half ? 2 : dtype == SW_UINT8 ? 1 : 4);
+    return static_cast<size_t>(count()) * (wide ? 8 : half ? 2 : dtype >= SW_UINT8 ? 1 : 4);
   }
 };
 
@@ -213,7 +213,7 @@ class Trainee {
     return model;
   }
 
-  // An integer tensor takes the floats' bits.
+  // A tensor of a type that can't be trained takes the floats' bits.
   void fill(int32_t id, int seed) {
     const std::vector<float> values = noise(2 * tensor(id).count() + 1, seed * 100 + id);
     const sw_dtype dtype = tensor(id).dtype <= SW_BFLOAT16 ? SW_FLOAT32 : tensor(id).dtype;

@@ -25,7 +25,7 @@ TEST(CollectiveArguments, AreRefusedByNameAndChangeNothing) {
     EXPECT_REFUSED(sw_all_gather(a, b, -1, SW_FLOAT32, comm, nullptr), "count is negative");
     EXPECT_REFUSED(sw_all_gather(a, b, INT64_MAX, SW_FLOAT32, comm, nullptr), "limit");
     EXPECT_REFUSED(sw_all_gather(a, b, huge[0], SW_FLOAT64, comm, nullptr), "overflows");
-    EXPECT_REFUSED(sw_all_gather(a, b, 2, 7, comm, nullptr), "7 is not an sw_dtype");
+    EXPECT_REFUSED(sw_all_gather(a, b, 2, 11, comm, nullptr), "11 is not an sw_dtype");
     EXPECT_REFUSED(sw_all_gather(a + 1, a, 2, SW_FLOAT32, comm, nullptr), "overlap");
     EXPECT_REFUSED(sw_all_gather_v(a, b, nullptr, SW_FLOAT32, comm, nullptr), "counts is null");
     EXPECT_REFUSED(sw_all_gather_v(a, b, negative.data(), SW_FLOAT32, comm, nullptr), "negative");

@@ -30,7 +30,7 @@ struct Shape {
 };
 
 inline size_t width_of(sw_dtype dtype) {
-  constexpr std::array<size_t, 7> kWidths{4, 2, 2, 8, 4, 8, 1};
+  constexpr std::array<size_t, 11> kWidths{4, 2, 2, 8, 4, 8, 1, 1, 1, 1, 1};
   return kWidths.at(dtype);
 }
 

@@ -35,12 +35,16 @@ def comm():
 @pytest.mark.parametrize("dtype", _abi.DTYPES)
 def test_a_tensor_crosses_both_ways_without_a_copy(dtype, wrap):
     tensor = torch.arange(20).to(getattr(torch, dtype))[2:14].view(3, 4)
+    try:
+        tensor.__dlpack__()
+    except (BufferError, RuntimeError):
+        pytest.skip(f"this PyTorch has no DLPack for {dtype}")
     array = view(wrap(tensor), "x", write=True)
     assert (array.address, array.shape, array.dtype) == (tensor.data_ptr(), (3, 4), dtype)
     assert array.nbytes == tensor.nbytes
     back = torch.from_dlpack(array)
     assert back.data_ptr() == tensor.data_ptr()
-    assert back.dtype == tensor.dtype and torch.equal(back, tensor)
+    assert back.dtype == tensor.dtype and torch.equal(back.double(), tensor.double())
 
 
 @given(st.lists(st.integers(0, 3), max_size=3), st.data())
@@ -70,6 +74,14 @@ def test_gpu_memory_is_described_without_being_touched():
         on_gpu.numpy()
 
 
+def test_an_array_is_viewed_only_as_a_type_of_its_width():
+    bits = sw.Array(0x7000, (2, 3), "float8_e5m2", "cuda:1", writable=False).view(torch.uint8)
+    assert (bits.address, bits.shape, bits.dtype) == (0x7000, (2, 3), "uint8")
+    assert (bits.device, bits.writable) == ("cuda:1", False)
+    with pytest.raises(sw.ArgumentError, match="uint8 can't be viewed as float16"):
+        bits.view("float16")
+
+
 def read_only(array):
     array.flags.writeable = False
     return array
@@ -79,10 +91,11 @@ def read_only(array):
     ("value", "message"),
     [
         ([1.0, 2.0], "expected a NumPy or DLPack array, not list"),
-        (np.zeros(4, np.int8), "must be one of float32, .*not 'int8'"),
+        (np.zeros(4, np.int16), "must be one of float32, .*not 'int16'"),
         (np.zeros(4, ">f4"), "not '>f4'"),
         (Foreign(np.zeros(4, np.complex64)), "not 'complex64'"),
-        (torch.zeros(4, dtype=torch.bool), "not 'bool'"),
+        (torch.zeros(4, dtype=torch.bool), "all_reduce can't reduce bool"),
+        (torch.zeros(4, dtype=torch.float8_e4m3fnuz), "not 'float8_e4m3fnuz'"),
         (np.zeros(8, np.float32)[::-1], "not contiguous"),
         (read_only(np.zeros(4, np.float32)), "x is read-only"),
         (Foreign(read_only(np.zeros(4, np.float32))), "x is read-only"),

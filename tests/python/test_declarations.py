@@ -88,7 +88,7 @@ def test_structs_have_the_compilers_layout(tmp_path):
 @pytest.mark.parametrize(
     ("prefix", "names"),
     [
-        ("", _abi.DTYPES),
+        ("", [name.removesuffix("fn") for name in _abi.DTYPES]),
         ("", _abi.OPS),
         ("", _abi.ALGORITHMS),
         ("DEVICE_", [name.replace("cpu", "host") for name in _abi.DEVICES]),

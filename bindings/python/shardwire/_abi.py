@@ -12,7 +12,19 @@ CHECKPOINT_WEIGHTS_ONLY = 1
 CHECKPOINT_PARTIAL = 2
 
 # An enum's names, in the order of their values.
-DTYPES = ("float32", "float16", "bfloat16", "float64", "int32", "int64", "uint8")
+DTYPES = (
+    "float32",
+    "float16",
+    "bfloat16",
+    "float64",
+    "int32",
+    "int64",
+    "uint8",
+    "int8",
+    "bool",
+    "float8_e4m3fn",
+    "float8_e5m2",
+)
 OPS = ("sum", "min", "max", "avg")
 DEVICES = ("cpu", "cuda")
 TIERS = ("device", "host")

@@ -9,7 +9,13 @@ from .errors import ArgumentError
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 READ_ONLY, IS_COPIED = 1, 2
-TYPE_CODES = ("int", "uint", "float", "handle", "bfloat", "complex", "bool")
+# Type codes: the kinds of number, by position, and the one-byte types that have their own.
+_KINDS = ("int", "uint", "float", "handle", "bfloat", "complex")
+_BYTE_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+# The types that NumPy can't export. It has bool, but exports it only from 1.25 on.
+RELABELLED = {"bfloat16": _KINDS.index("bfloat")} | {
+    name: code for code, name in _BYTE_TYPES.items()
+}
 
 
 class Tensor(Structure):
@@ -25,6 +31,13 @@ class Tensor(Structure):
         ("strides", POINTER(c_int64)),
         ("byte_offset", c_uint64),
     )
+
+    def dtype(self) -> str:
+        """The name of the element type, as PyTorch spells it."""
+        name = dict(enumerate(_KINDS)).get(self.code, f"type{self.code}_") + str(self.bits)
+        if self.bits == 8:
+            name = _BYTE_TYPES.get(self.code, name)
+        return name if self.lanes == 1 else f"{name}x{self.lanes}"
 
 
 class _Versioned(Structure):

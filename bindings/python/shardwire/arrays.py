@@ -14,15 +14,16 @@ from . import _abi, _dlpack
 from ._convert import DTYPE, integer
 from .errors import ArgumentError
 
-_ITEM_BYTES = dict(zip(_abi.DTYPES, (4, 2, 2, 8, 4, 8, 1), strict=True))
+_ITEM_BYTES = dict(zip(_abi.DTYPES, (4, 2, 2, 8, 4, 8, 1, 1, 1, 1, 1), strict=True))
+_NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 _NOT_CONTIGUOUS = "its elements are not contiguous; pass a copy in row-major order"
 
 
 class Array:
     """Contiguous memory at `address`, on "cpu" or "cuda:N", which keeps `owner` alive.
 
-    It stands for memory that NumPy can't: bfloat16, or a GPU's. torch.from_dlpack() and its like
-    take it with no copy. It also passes a raw address to any call that takes an array.
+    It stands for memory that NumPy can't: bfloat16, 8-bit floats, or a GPU's. torch.from_dlpack()
+    and its like take it with no copy. It also passes a raw address to any call that takes an array.
     """
 
     __slots__ = ("address", "device", "dtype", "owner", "shape", "size", "writable")
@@ -59,14 +60,25 @@ class Array:
     def __reduce__(self) -> Any:
         raise TypeError("an Array is only an address; copy it through NumPy or DLPack")
 
+    def view(self, dtype: Any) -> Array:
+        """The same memory as another type of the same width."""
+        other = Array(
+            self.address, self.shape, dtype, self.device, owner=self, writable=self.writable
+        )
+        if other.itemsize != self.itemsize:
+            raise ArgumentError(
+                f"{self.dtype} can't be viewed as {other.dtype}: their widths differ"
+            )
+        return other
+
     def numpy(self) -> np.ndarray[Any, Any]:
-        """The same memory as a NumPy array. bfloat16 appears as its bits, in uint16."""
+        """The same memory as a NumPy array. A type that NumPy lacks appears as unsigned bits."""
         if self.device != "cpu":
             raise ArgumentError(f"NumPy can't read memory on {self.device}; use comm.copy()")
-        return self._as_numpy()
+        return self._as_numpy(bits=self.dtype in _NOT_IN_NUMPY)
 
-    def _as_numpy(self) -> np.ndarray[Any, Any]:
-        dtype = np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype)
+    def _as_numpy(self, *, bits: bool) -> np.ndarray[Any, Any]:
+        dtype = np.dtype(f"u{self.itemsize}" if bits else self.dtype)
         if self.size == 0:
             return np.empty(self.shape, dtype)
         interface = {
@@ -94,12 +106,11 @@ class Array:
             raise BufferError("a Shardwire array is exported only in place")
         # NumPy makes the capsule without reading the memory, and its deleter is native code, which
         # is safe on any thread and at exit. Only the labels need correcting.
-        export = self._as_numpy().__dlpack__
+        export = self._as_numpy(bits=self.dtype in _dlpack.RELABELLED).__dlpack__
         capsule = export() if self.writable else export(max_version=max_version)
         tensor, _ = _dlpack.open_capsule(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
-        if self.dtype == "bfloat16":
-            tensor.code = _dlpack.TYPE_CODES.index("bfloat")
+        tensor.code = _dlpack.RELABELLED.get(self.dtype, tensor.code)
         return capsule
 
 
@@ -113,7 +124,7 @@ def as_shape(shape: int | Iterable[int]) -> tuple[int, ...]:
 
 def export(array: Array) -> Any:
     """The library's memory for a caller: a NumPy array wherever NumPy can hold it."""
-    return array.numpy() if array.device == "cpu" and array.dtype != "bfloat16" else array
+    return array.numpy() if array.device == "cpu" and array.dtype not in _NOT_IN_NUMPY else array
 
 
 def view(value: Any, name: str, *, device: str | None = None, write: bool = False) -> Array:
@@ -179,8 +190,6 @@ def _describe_dlpack(value: Any) -> Array:
         device = f"cuda:{tensor.device_id}"
     else:
         raise ArgumentError(f"DLPack device type {tensor.device_type} is neither CPU nor CUDA")
-    kind = dict(enumerate(_dlpack.TYPE_CODES)).get(tensor.code, f"type{tensor.code}_")
-    dtype = f"{kind}{tensor.bits}" + (f"x{tensor.lanes}" if tensor.lanes != 1 else "")
     shape = tuple(tensor.shape[axis] for axis in range(tensor.ndim))
     if tensor.strides and 0 not in shape:
         for axis, length in enumerate(shape):
@@ -189,4 +198,4 @@ def _describe_dlpack(value: Any) -> Array:
     # Writing to a copy that the producer made would lose the result.
     writable = not flags & (_dlpack.READ_ONLY | _dlpack.IS_COPIED)
     address = (tensor.data or 0) + tensor.byte_offset
-    return Array(address, shape, dtype, device, owner=capsule, writable=writable)
+    return Array(address, shape, tensor.dtype(), device, owner=capsule, writable=writable)

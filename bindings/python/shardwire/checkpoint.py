@@ -68,7 +68,7 @@ class Extras(Handle):
     ) -> None:
         """Adds an array that a save reads and a load fills.
 
-        For a type that the library has no arrays of, such as "bool", give the array's bytes, and
+        For a type that the library has no arrays of, such as "int16", give the array's bytes, and
         its true `dtype` and `shape`.
         """
         label = f'the buffer "{name}"'
@@ -140,8 +140,8 @@ def export(
 ) -> None:
     """Streams a checkpoint's whole weights and buffers to the safetensors file `out`.
 
-    Floating-point tensors become `dtype`; None keeps each type. progress(done, total) counts bytes,
-    and may raise to end the export.
+    Floating-point tensors of 16 bits or more become `dtype`; None keeps each type.
+    progress(done, total) counts bytes, and may raise to end the export.
     """
 
     # Also with no `progress`: running Python code now and then is what lets Ctrl-C in.

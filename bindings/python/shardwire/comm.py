@@ -111,7 +111,7 @@ class Communicator(Counted):
     def empty(self, shape: int | Iterable[int], dtype: Any = "float32") -> Any:
         """Memory that collectives use with no extra copy, valid while it is referenced.
 
-        It is a NumPy array, or an Array for bfloat16 and on CUDA.
+        It is a NumPy array, or an Array on CUDA and for the types that NumPy lacks.
         """
         array = Array(0, as_shape(shape), dtype, self.device)
         size = integer(array.nbytes, "the size in bytes", 64)
