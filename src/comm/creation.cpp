@@ -11,8 +11,6 @@
 namespace sw {
 namespace {
 
-constexpr int kMaxThreads = 4096;
-
 class Alone final : public Bootstrap {
  public:
   void all_gather(const void* mine, void* all, std::size_t bytes) override {
@@ -84,8 +82,7 @@ DeviceOptions device_options(const sw_comm_config& config) {
           " is not an sw_device_kind");
   require(config.device_index >= SW_AUTO, "device_index is ", config.device_index,
           ", but SW_AUTO or an index is expected");
-  require(config.threads == SW_AUTO || (config.threads >= 1 && config.threads <= kMaxThreads),
-          "threads is ", config.threads, ", but SW_AUTO or 1 to ", kMaxThreads, " is expected");
+  check_threads(config.threads);
   require(config.nccl_comm == nullptr || config.device == SW_DEVICE_CUDA,
           "nccl_comm needs SW_DEVICE_CUDA");
   DeviceOptions options;

@@ -22,8 +22,7 @@ constexpr std::size_t kGrain = std::size_t{1} << 16;
 constexpr std::size_t kPiecesPerThread = 8;
 
 std::unique_ptr<ThreadPool> make_pool(int threads, int local_rank, int local_size) {
-  require(threads != 0 && threads <= kMaxThreads, "threads is ", threads, "; it must be from 1 to ",
-          kMaxThreads, ", or SW_AUTO");
+  check_threads(threads);
   if (threads == 1) return std::make_unique<ThreadPool>(0, CpuSet{});
   const CpuSet own = affinity_of(0);
   CoreShare share =
@@ -87,6 +86,11 @@ class Blocks {
 };
 
 }  // namespace
+
+void check_threads(int threads) {
+  require(threads == SW_AUTO || (threads >= 1 && threads <= kMaxThreads), "threads is ", threads,
+          "; it must be from 1 to ", kMaxThreads, ", or SW_AUTO");
+}
 
 Workers::Workers(int threads, int local_rank, int local_size)
     : pool_(make_pool(threads, local_rank, local_size)), cache_bytes_(cache_bytes()) {}

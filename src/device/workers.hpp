@@ -12,12 +12,15 @@ namespace sw {
 
 class ThreadPool;
 
+// Refuses a number of threads that Workers can't have.
+void check_threads(int threads);
+
 // The CPU kernels, spread over the cores that a rank owns. Every call blocks, and the calling
 // thread does its share. Several threads may call at once. Results don't depend on the number of
 // threads.
 class Workers {
  public:
-  // `threads` counts the caller; negative means this rank's share of the cores.
+  // `threads` counts the caller; SW_AUTO means this rank's share of the cores.
   Workers(int threads, int local_rank, int local_size);
   ~Workers();
 

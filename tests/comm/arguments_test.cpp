@@ -87,7 +87,10 @@ TEST(CommArguments, BadConfigsAreRefusedBeforeAnyWait) {
   EXPECT_REFUSED(create([](auto& config) { config.world_size = 1 << 20; }), "1 to 16384");
   EXPECT_REFUSED(create([](auto& config) { config.timeout = NAN; }), "timeout");
   EXPECT_REFUSED(create([](auto& config) { config.timeout = 0; }), "timeout");
-  EXPECT_REFUSED(create([](auto& config) { config.threads = 0; }), "threads is 0");
+  for (const int threads : {-2, 0, 1025, 5000}) {
+    EXPECT_REFUSED(create([&](auto& config) { config.threads = threads; }),
+                   "threads is " + std::to_string(threads) + "; it must be from 1 to 1024");
+  }
   EXPECT_REFUSED(create([](auto& config) { config.device = 2; }), "sw_device_kind");
   EXPECT_REFUSED(create([](auto& config) { config.size = 8; }), "size 8");
   EXPECT_REFUSED(sw_comm_create(nullptr, nullptr), "comm is null");
