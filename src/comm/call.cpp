@@ -3,17 +3,16 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <type_traits>
+
+#include "base/hash.hpp"
 
 namespace sw {
 namespace {
 
 constexpr std::size_t kCountsShown = 16;
-
-// A bijection of `digest` and of `word`, so two inputs that differ in one word never collide.
-std::uint64_t mix(std::uint64_t digest, std::uint64_t word) {
-  digest = (digest ^ word) * 0x9e3779b97f4a7c15U;
-  return digest ^ (digest >> 29U);
-}
+// Starts the digest of a call with no subject. Zero is a refusal's digest.
+constexpr std::uint64_t kNoSubject = 1;
 
 bool reduces(CollectiveKind kind) {
   return kind == CollectiveKind::reduce_scatter || kind == CollectiveKind::all_reduce;
@@ -32,15 +31,24 @@ void summarize(const Collective& collective, Signature& signature) {
   signature.root = kind == CollectiveKind::broadcast ? collective.root : 0;
 }
 
-std::uint64_t mix(std::uint64_t digest, const Collective& collective) {
-  Signature shape;
-  summarize(collective, shape);
-  digest = mix(digest, shape.count);
-  digest = mix(digest, static_cast<std::uint64_t>(shape.root) << 32U |
-                           std::uint64_t{shape.kind} << 16U | std::uint64_t{shape.type} << 8U |
-                           std::uint64_t{shape.op} << 1U | (collective.widen ? 1U : 0U));
-  for (const std::size_t count : collective.counts) digest = mix(digest, count);
-  return digest;
+std::uint64_t hash_shape(const Collective& collective, std::uint64_t seed) {
+  struct Shape {
+    std::uint64_t count;
+    std::int32_t root;
+    std::uint8_t kind;
+    std::uint8_t type;
+    std::uint8_t op;
+    std::uint8_t widen;
+  };
+  static_assert(std::has_unique_object_representations_v<Shape>);
+  Signature summary;
+  summarize(collective, summary);
+  const std::uint64_t digest =
+      hash_value(Shape{summary.count, summary.root, summary.kind, summary.type, summary.op,
+                       static_cast<std::uint8_t>(collective.widen)},
+                 seed);
+  const std::span counts(collective.counts);
+  return counts.empty() ? digest : hash_bytes(counts.data(), counts.size_bytes(), digest);
 }
 
 void set_detail(Signature& signature, std::string_view text) {
@@ -94,21 +102,12 @@ void Signature::assign(const Signature& other) {
   if (!text.empty()) std::memcpy(detail.data(), text.data(), text.size());
 }
 
-std::uint64_t digest_of(std::string_view bytes) {
-  std::uint64_t digest = mix(1, bytes.size());
-  for (; !bytes.empty(); bytes.remove_prefix(std::min(bytes.size(), sizeof digest))) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, bytes.data(), std::min(bytes.size(), sizeof word));
-    digest = mix(digest, word);
-  }
-  return digest;
-}
-
 Signature sign(std::span<const Collective> group, const Label& label) {
   Signature signature;
   signature.members = static_cast<std::uint32_t>(group.size());
-  signature.digest = mix(digest_of(label.subject), group.size());
-  for (const Collective& collective : group) signature.digest = mix(signature.digest, collective);
+  signature.digest = label.subject.empty() ? kNoSubject : hash_text(label.subject);
+  for (const Collective& collective : group)
+    signature.digest = hash_shape(collective, signature.digest);
   if (!group.empty()) summarize(group.front(), signature);
   if (!label.subject.empty()) {
     set_detail(signature, cat(" of \"", label.subject, "\""));

@@ -57,9 +57,6 @@ struct Call {
 
 const char* name_of(CollectiveKind kind);
 
-// The same on every machine. It guards against accidents, not against forgery.
-std::uint64_t digest_of(std::string_view bytes);
-
 // Elements of rank `rank` in an all-gather or a reduce-scatter, and those of all ranks before it.
 std::size_t count_of(const Collective& collective, int rank);
 std::size_t offset_of(const Collective& collective, int rank);

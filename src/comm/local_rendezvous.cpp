@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "base/error.hpp"
+#include "base/hash.hpp"
 #include "comm/bootstrap.hpp"
-#include "comm/call.hpp"
 #include "comm/local_socket.hpp"
 
 namespace sw {
@@ -48,8 +48,10 @@ struct Frame {
   std::uint64_t bytes = 0;
 };
 
+// Ranks of two releases are told that their versions differ only if both derive the same name.
+// Otherwise each waits for the other until its timeout.
 std::string socket_name(const JobOptions& job) {
-  return cat("shardwire-", geteuid(), "-", digest_of(job.name));
+  return cat("shardwire-", geteuid(), "-", hash_text(job.name));
 }
 
 void send_failure(const Descriptor& socket, const Error& error) {
@@ -63,7 +65,7 @@ class Star final : public Bootstrap {
  public:
   explicit Star(const JobOptions& job)
       : job_(job),
-        hello_{.token = digest_of(job.token), .rank = job.rank, .size = job.size},
+        hello_{.token = hash_text(job.token), .rank = job.rank, .size = job.size},
         links_(job.rank == 0 ? static_cast<std::size_t>(job.size) : 1),
         joined_(links_.size(), hello_) {
     telling_others([&] { job_.rank == 0 ? admit_all() : join(); });
@@ -262,8 +264,8 @@ class Star final : public Bootstrap {
 
   [[nodiscard]] std::string not_arrived() const {
     return cat(" not arrived at the job \"", job_.name, "\" after ", job_.patience.timeout,
-               " s; start every rank with the same job name, and set SHARDWIRE_ADDR if they are on "
-               "several machines");
+               " s; start every rank with the same job name and the same version of Shardwire, and "
+               "set SHARDWIRE_ADDR if they are on several machines");
   }
 
   JobOptions job_;

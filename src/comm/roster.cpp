@@ -8,7 +8,7 @@
 #include <fstream>
 
 #include "base/error.hpp"
-#include "comm/call.hpp"
+#include "base/hash.hpp"
 
 namespace sw {
 namespace {
@@ -34,7 +34,7 @@ Member Member::self() {
   if (kernel.empty()) kernel = member.host.data();
   struct stat network {};
   stat("/proc/thread-self/ns/net", &network);
-  member.machine = digest_of(cat(kernel, " ", network.st_ino));
+  member.machine = hash_text(cat(kernel, " ", network.st_ino));
   return member;
 }
 

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "api/boundary.hpp"
-#include "comm/call.hpp"
+#include "base/hash.hpp"
 #include "comm/launcher.hpp"
 #include "comm/local_socket.hpp"
 #include "support/ranks.hpp"
@@ -143,7 +143,7 @@ TEST(Rendezvous, TurnsAwayAnotherJobOfTheSameNameAndGoesOn) {
   EXPECT_CONTAINS(try_joining_from_elsewhere(job, 0).finish(), "another rank 0 is starting");
   EXPECT_CONTAINS(try_joining_from_elsewhere(job, 1).finish(), "two jobs have this name");
 
-  const std::string name = cat("shardwire-", geteuid(), "-", digest_of(job.name()));
+  const std::string name = cat("shardwire-", geteuid(), "-", hash_text(job.name()));
   const local::Descriptor silent = local::connect_to(name);
   const local::Descriptor noisy = local::connect_to(name);
   ASSERT_TRUE(silent && noisy);
