@@ -17,7 +17,7 @@ struct Membership {
   int rank = 0;
   int size = 1;
   Patience patience;
-  TransportChoice transport = TransportChoice::automatic;
+  Settings settings;
   DeviceOptions device;
   bool placed = false;  // Whether `device` has its local rank and size already.
   void* borrowed_nccl = nullptr;

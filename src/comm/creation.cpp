@@ -116,7 +116,7 @@ Roster introduce(const Membership& membership, Bootstrap& bootstrap) {
                     Introduction{.rank = membership.rank,
                                  .size = membership.size,
                                  .device = membership.device.kind,
-                                 .transport = membership.transport,
+                                 .transport = membership.settings.transport,
                                  .borrows = membership.borrowed_nccl != nullptr ? 1 : 0,
                                  .member = Member::self()});
   Roster roster{membership.rank, {}};
@@ -138,12 +138,12 @@ Roster introduce(const Membership& membership, Bootstrap& bootstrap) {
 // Whether host data needs UCX.
 bool choose_ucx(const Membership& membership, const Roster& roster) {
   const bool spread = roster.local_size() < roster.size();
-  require(!spread || membership.transport != TransportChoice::shm,
+  require(!spread || membership.settings.transport != TransportChoice::shm,
           "SHARDWIRE_TRANSPORT is shm, but the ranks are on several machines");
-  require(
-      membership.transport != TransportChoice::nccl || membership.device.kind == DeviceKind::cuda,
-      "SHARDWIRE_TRANSPORT is nccl, but the communicator's device is the host");
-  const bool ucx = spread || membership.transport == TransportChoice::ucx;
+  require(membership.settings.transport != TransportChoice::nccl ||
+              membership.device.kind == DeviceKind::cuda,
+          "SHARDWIRE_TRANSPORT is nccl, but the communicator's device is the host");
+  const bool ucx = spread || membership.settings.transport == TransportChoice::ucx;
 #ifndef SHARDWIRE_WITH_UCX
   if (ucx) {
     fail(SW_ERROR_UNAVAILABLE, spread ? "a job on several machines" : "SHARDWIRE_TRANSPORT=ucx",
@@ -179,7 +179,7 @@ void Communicator::State::connect(Bootstrap& bootstrap) {
     device = open_device(membership.device);
   });
 
-  const TransportContext context{channel->health(), *device};
+  const TransportContext context{membership.settings, channel->health(), *device};
   std::unique_ptr<HostTransport> opened = make_host_transport(ucx, context, bootstrap);
   HostTransport& host = *opened;
   channel->open(std::move(opened));
@@ -214,7 +214,7 @@ std::shared_ptr<Communicator> Communicator::create(const sw_comm_config& config)
   auto state = std::make_unique<State>(Membership{.rank = job.rank,
                                                   .size = job.size,
                                                   .patience = job.patience,
-                                                  .transport = settings.transport,
+                                                  .settings = settings,
                                                   .device = device_options(config),
                                                   .borrowed_nccl = config.nccl_comm});
   job.patience.check_cancel();

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "base/counters.hpp"
+#include "base/settings.hpp"
 #include "comm/bootstrap.hpp"
 #include "comm/call.hpp"
 #include "comm/health.hpp"
@@ -15,8 +16,9 @@
 
 namespace sw {
 
-// Both outlive the transport. Health has the roster, the timeout and the cancel word.
+// These outlive the transport. Health has the roster, the timeout and the cancel word.
 struct TransportContext {
+  const Settings& settings;
   Health& health;
   Device& device;  // Its workers() run the CPU kernels, on every back end.
 };

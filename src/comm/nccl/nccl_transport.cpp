@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "base/log.hpp"
-#include "base/settings.hpp"
 #include "comm/nccl/watchdog.hpp"
 #include "comm/transport.hpp"
 #include "device/cuda/cuda_device.hpp"
@@ -42,7 +41,7 @@ class NcclTransport final : public DeviceTransport {
       nccl_ = &Library::open();
       session_ = std::make_shared<Session>(*nccl_, gpu_, health_.patience().timeout);
       if (borrowed != nullptr) session_->borrow(static_cast<ncclComm_t>(borrowed), rank_, size_);
-      registers_ = Settings::from_environment().nccl_register && nccl_->mem_alloc != nullptr;
+      registers_ = context.settings.nccl_register && nccl_->mem_alloc != nullptr;
       tokens_ = cuda::pool_of(device_).allocate(static_cast<std::size_t>(size_));
     });
     require_same_registration(gather_values(bootstrap, size_, registers_ ? 1 : 0));

@@ -1,5 +1,4 @@
 // The transport of ranks on one machine.
-#include "base/settings.hpp"
 #include "comm/shm/exchange.hpp"
 #include "comm/transport.hpp"
 
@@ -22,8 +21,7 @@ class Transport final : public HostTransport {
       board_ = std::make_unique<Board>(*arena, roster.rank, size);
       presence_ = std::make_unique<Presence>(*board_, health_);
     });
-    const ProcessReader reader(roster, bootstrap,
-                               size > 1 && Settings::from_environment().single_copy);
+    const ProcessReader reader(roster, bootstrap, size > 1 && context.settings.single_copy);
     rounds_ = std::make_unique<Rounds>(*board_, *presence_, health_);
     exchange_ =
         std::make_unique<Exchange>(*rounds_, *heap_, PeerViews(arena, size), reader,

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/log.hpp"
-#include "base/settings.hpp"
 #include "comm/net/interfaces.hpp"
 #include "comm/net/star.hpp"
 #include "comm/ucx/algorithms.hpp"
@@ -65,8 +64,8 @@ class UcxTransport final : public HostTransport {
     Card mine{{}, keys.public_key(), {}, {}, net::ProcEntry::self()};
     std::shared_ptr<net::Door> door;
     try {
-      const net::Interface interface = net::choose_interface(Settings::from_environment().interface,
-                                                             roster.local_size() == roster.size());
+      const net::Interface interface =
+          net::choose_interface(context.settings.interface, roster.local_size() == roster.size());
       mine.worker_address = worker_.emplace(roster.rank, interface.name).address();
       log_info("rank ", roster.rank, " uses UCX ", library().ucp_get_version_string(), " on ",
                interface.name, " (", interface.address, ")");
