@@ -12,10 +12,6 @@
 
 namespace sw {
 
-namespace net {
-class Door;
-}
-
 // How long a wait may last, and the caller's word that ends it.
 struct Patience {
   double timeout = 0;
@@ -57,8 +53,6 @@ class Bootstrap {
   // Gives every rank each rank's `bytes` bytes, in rank order. Collective; blocks. Throws when a
   // rank is gone, late or cancelled.
   virtual void all_gather(const void* mine, void* all, std::size_t bytes) = 0;
-  // The port at which the job met, if this rank holds one. Serving it on refuses latecomers.
-  virtual std::shared_ptr<net::Door> door() { return nullptr; }
 };
 
 // Each rank's bytes, of any length.

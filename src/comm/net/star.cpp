@@ -51,6 +51,11 @@ void Star::all_gather(const void* mine, void* all, std::size_t bytes) {
   std::ranges::copy(gathered, static_cast<char*>(all));
 }
 
+std::shared_ptr<Door> Star::door_of(const Bootstrap& bootstrap) {
+  const auto* tcp = dynamic_cast<const Star*>(&bootstrap);
+  return tcp != nullptr ? tcp->door_ : nullptr;
+}
+
 std::string Star::exchange(std::string_view mine) {
   if (!door_) return follow(mine);
   try {

@@ -19,7 +19,10 @@ class Star final : public Bootstrap {
   Star(const Approach& approach, const Introduction& self, const Key& key);
 
   void all_gather(const void* mine, void* all, std::size_t bytes) override;
-  std::shared_ptr<Door> door() override { return door_; }
+
+  // The listener at which `bootstrap` met its job: null unless it met over TCP and this is rank 0.
+  // Whoever keeps serving it refuses latecomers with a reason.
+  static std::shared_ptr<Door> door_of(const Bootstrap& bootstrap);
 
   // On rank 0, a link for each rank, its own closed. Elsewhere, only the link to rank 0.
   std::vector<Link> take_links() { return std::move(links_); }

@@ -95,7 +95,7 @@ class UcxTransport final : public HostTransport {
       addresses.push_back(std::move(card.worker_address));
       processes.push_back(card.process);
     }
-    liveness_.emplace(health_, star.take_links(), bootstrap.door(),
+    liveness_.emplace(health_, star.take_links(), net::Star::door_of(bootstrap),
                       net::choose_neighbour(roster, processes));
     worker_->start(std::move(addresses));
   }
