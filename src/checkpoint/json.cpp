@@ -34,6 +34,17 @@ void check_limits(std::string_view text, const std::string& source) {
   }
 }
 
+// `line` is the line feed and the indentation that come before each part of `value`.
+std::string dump_lines(const nlohmann::ordered_json& value, const std::string& line) {
+  if (!value.is_structured() || value.empty()) return value.dump();
+  const auto write = [&](const auto& part) {
+    if (value.is_array()) return line + part.value().dump();
+    return line + to_json(part.key()) + ": " + dump_lines(part.value(), line + " ");
+  };
+  const std::string parts = joined(value.items(), ",", write);
+  return value.is_array() ? "[" + parts + "]" : "{" + parts + "}";
+}
+
 }  // namespace
 
 Json::Json(std::shared_ptr<const nlohmann::json> value, std::string where)
@@ -106,7 +117,7 @@ std::string to_json(std::string_view text) {
   }
 }
 
-std::string to_json(double value) { return nlohmann::json(value).dump(); }
+std::string dump_lines(const nlohmann::ordered_json& value) { return dump_lines(value, "\n "); }
 
 std::string quote(std::string_view text) {
   const nlohmann::json head = text.substr(0, kMaxQuotedBytes);

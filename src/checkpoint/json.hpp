@@ -45,8 +45,10 @@ class Json {
 
 // A JSON string. Text that is not UTF-8 is a bad argument.
 std::string to_json(std::string_view text);
-// The shortest number that reads back as `value`, which is finite.
-std::string to_json(double value);
+
+// The text of `value`, with a line for each member of an object and each item of a list. Nothing
+// inside an item is broken up or indented, since that would multiply a large document's size.
+std::string dump_lines(const nlohmann::ordered_json& value);
 
 // Joins write(item) for each of `items`.
 template <class Items, class Write>

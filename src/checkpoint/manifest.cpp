@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <nlohmann/json.hpp>
 #include <unordered_set>
 
 #include "checkpoint/checksum.hpp"
@@ -35,52 +36,57 @@ constexpr std::array kGroupNumbers{
     std::pair{"dampening", &GroupSettings::dampening},
 };
 
-const char* truth(bool value) { return value ? "true" : "false"; }
+using OrderedJson = nlohmann::ordered_json;
 
-// An array with an item on each line.
-template <class Items, class Write>
-std::string lines(const Items& items, const Write& write) {
-  return items.empty() ? "[]" : cat("[\n  ", joined(items, ",\n  ", write), "]");
+template <class Record>
+OrderedJson encode_all(const std::vector<Record>& records, OrderedJson (*encode)(const Record&)) {
+  OrderedJson list = OrderedJson::array();
+  for (const Record& record : records) list.push_back(encode(record));
+  return list;
 }
 
-std::string encode_file(const FileRecord& file) {
-  return cat(R"({"name": )", to_json(file.name), R"(, "bytes": )", file.bytes,
-             R"(, "header_checksum": )", to_json(file.header_checksum), "}");
+OrderedJson encode_file(const FileRecord& file) {
+  return {{"name", file.name}, {"bytes", file.bytes}, {"header_checksum", file.header_checksum}};
 }
 
-std::string encode_group(const GroupSettings& group) {
-  std::string text = "{";
-  for (const auto& [key, member] : kGroupNumbers) {
-    text += cat("\"", key, "\": ", to_json(group.*member), ", ");
-  }
-  return cat(text, R"("nesterov": )", truth(group.nesterov), R"(, "maximize": )",
-             truth(group.maximize), "}");
+OrderedJson encode_group(const GroupSettings& group) {
+  OrderedJson object;
+  for (const auto& [key, member] : kGroupNumbers) object[key] = group.*member;
+  object["nesterov"] = group.nesterov;
+  object["maximize"] = group.maximize;
+  return object;
 }
 
-std::string encode_optimizer(const OptimizerRecord& optimizer) {
+OrderedJson encode_optimizer(const OptimizerRecord& optimizer) {
   const LossScale& scale = optimizer.loss_scale;
-  return cat(R"({"algorithm": )", to_json(algorithm_name(optimizer.algorithm)),
-             R"(, "loss_scale": {"dynamic": )", truth(optimizer.dynamic_scale), R"(, "scale": )",
-             to_json(scale.scale), R"(, "clean_steps": )", scale.clean_steps, R"(, "overflows": )",
-             scale.overflows, R"(}, "groups": )", lines(optimizer.groups, encode_group), "}");
+  return {{"algorithm", algorithm_name(optimizer.algorithm)},
+          {"loss_scale",
+           {{"dynamic", optimizer.dynamic_scale},
+            {"scale", scale.scale},
+            {"clean_steps", scale.clean_steps},
+            {"overflows", scale.overflows}}},
+          {"groups", encode_all(optimizer.groups, encode_group)}};
 }
 
-std::string encode_range(const RangeRecord& range) {
-  return cat(R"({"rank": )", range.rank, R"(, "begin": )", range.begin, R"(, "count": )",
-             range.count, "}");
+OrderedJson encode_range(const RangeRecord& range) {
+  return {{"rank", range.rank}, {"begin", range.begin}, {"count", range.count}};
 }
 
-std::string encode_tensor(const TensorRecord& tensor) {
-  const auto name = [](const std::string& text) { return to_json(text); };
-  const std::string state =
-      tensor.group ? cat(R"(, "group": )", *tensor.group, R"(, "steps": )", tensor.steps) : "";
-  return cat(R"({"name": )", name(tensor.name), R"(, "aliases": [)",
-             joined(tensor.aliases, ", ", name), "], ", tensor.type.json_members(), state,
-             R"(, "ranges": [)", joined(tensor.ranges, ", ", encode_range), "]}");
+OrderedJson encode_tensor(const TensorRecord& tensor) {
+  OrderedJson object{{"name", tensor.name},
+                     {"aliases", tensor.aliases},
+                     {"dtype", tensor.type.element.name},
+                     {"shape", tensor.type.shape}};
+  if (tensor.group) {
+    object["group"] = *tensor.group;
+    object["steps"] = tensor.steps;
+  }
+  object["ranges"] = encode_all(tensor.ranges, encode_range);
+  return object;
 }
 
-std::string encode_buffer(const BufferRecord& buffer) {
-  return cat(R"({"name": )", to_json(buffer.name), ", ", buffer.type.json_members(), "}");
+OrderedJson encode_buffer(const BufferRecord& buffer) {
+  return {{"name", buffer.name}, {"dtype", buffer.type.element.name}, {"shape", buffer.type.shape}};
 }
 
 FileRecord decode_file(const Json& object) {
@@ -231,11 +237,15 @@ std::vector<Field> Manifest::fields_of(const TensorRecord& tensor) const {
 }
 
 std::string Manifest::encode() const {
-  return seal(cat(R"({"format": ")", kFormatName, R"(", "version": )", kFormatVersion,
-                  R"(, "chunk_bytes": )", chunk_bytes, ",\n \"files\": ", lines(files, encode_file),
-                  optimizer ? ",\n \"optimizer\": " + encode_optimizer(*optimizer) : "",
-                  ",\n \"tensors\": ", lines(tensors, encode_tensor),
-                  ",\n \"buffers\": ", lines(buffers, encode_buffer), ",\n "));
+  OrderedJson root{
+      {"format", kFormatName}, {"version", kFormatVersion}, {"chunk_bytes", chunk_bytes}};
+  root["files"] = encode_all(files, encode_file);
+  if (optimizer) root["optimizer"] = encode_optimizer(*optimizer);
+  root["tensors"] = encode_all(tensors, encode_tensor);
+  root["buffers"] = encode_all(buffers, encode_buffer);
+  std::string text = dump_lines(root);
+  text.pop_back();  // The seal is the last member, and closes the object itself.
+  return seal(std::move(text) + ",\n ");
 }
 
 Manifest Manifest::decode(std::string_view text, const std::string& path) {

@@ -2,7 +2,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <nlohmann/json.hpp>
 
 #include "checkpoint/manifest.hpp"
 #include "checkpoint/rank_file.hpp"
@@ -61,6 +63,28 @@ TEST(CheckpointFormat, Version1Loads) {
     EXPECT_EQ(mask, (std::vector<uint8_t>{1, 0, 1}));
     EXPECT_CONTAINS(extras.data(), rank.rank == 1 ? R"(["rank", 1])" : R"(["rank", 0])");
   });
+}
+
+TEST(CheckpointFormat, AManifestIsWrittenWithTheMembersOfVersion1) {
+  const std::string original = read_file(kFixture + "/manifest.json");
+  const std::string written = checkpoint::Manifest::decode(original, "").encode();
+  EXPECT_TRUE(checkpoint::is_sealed(written));
+  // Comparing the dumps also compares the members' order, and tells 1 from 1.0.
+  const auto members = [](const std::string& text) {
+    auto root = nlohmann::ordered_json::parse(text);
+    root.erase("checksum");
+    return root.dump();
+  };
+  EXPECT_EQ(members(written), members(original));
+}
+
+TEST(CheckpointFormat, AManifestHasAShortLineForEachTensor) {
+  auto manifest = checkpoint::Manifest::decode(read_file(kFixture + "/manifest.json"), "");
+  const std::string before = manifest.encode();
+  manifest.tensors.push_back(manifest.tensors.front());
+  const std::string after = manifest.encode();
+  EXPECT_EQ(std::ranges::count(after, '\n'), std::ranges::count(before, '\n') + 1);
+  EXPECT_LT(after.size() - before.size(), 180U);
 }
 
 TEST(CheckpointFormat, AFileThatWasClosedIsStillRead) {
@@ -156,7 +180,7 @@ TEST_F(FixtureCopy, SettingsThatTheOptimizerWouldRefuseChangeNothing) {
     Trainee source(rank, {}, 1);
     ASSERT_OK(source.save(folder.path()));
     std::string text = read_file(manifest);
-    text.insert(text.rfind("\"lr\": ") + 6, "-");
+    text.insert(text.rfind("\"lr\":") + 5, "-");
     write_file(manifest, checkpoint::seal(text.substr(0, text.rfind("\"checksum\""))));
     Trainee job(rank, {}, 2);
     const std::string before = job.snapshot();
