@@ -6,7 +6,7 @@ set(fixture ${CMAKE_CURRENT_SOURCE_DIR}/fixtures/version1)
 target_compile_definitions(checkpoint_test PRIVATE VERSION1_FIXTURE="${fixture}")
 
 include(${PROJECT_SOURCE_DIR}/cmake/Fuzz.cmake)
-set(readers base/error checkpoint/checksum checkpoint/checksum_avx2 checkpoint/element
+set(readers base/error base/hash base/hash_avx2 checkpoint/checksum checkpoint/element
             checkpoint/file checkpoint/json checkpoint/manifest checkpoint/rank_file
             checkpoint/safetensors)
 list(TRANSFORM readers REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/src/\\1.cpp")
