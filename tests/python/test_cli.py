@@ -77,6 +77,15 @@ def test_a_model_folder_is_planned_from_its_headers(plan, tmp_path):
     assert "b.safetensors is not safetensors" in plan(3, "--model", tmp_path)
 
 
+def test_the_single_file_wins_over_an_index_which_must_stay_in_its_folder(plan, tmp_path):
+    assert "holds neither model.safetensors nor" in plan(3, "--model", tmp_path)
+    index = {"weight_map": {"embed": "../other.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert "not a file in its folder" in plan(3, "--model", tmp_path)
+    save_file({"embed": np.zeros(77, "f2")}, tmp_path / "model.safetensors")
+    assert plan(3, "--model", tmp_path)["parameters"] == 77
+
+
 def test_a_mistake_gets_one_line_and_a_failing_status(plan):
     assert "ds.json: zero_optimization.stage: expected" in plan(4, "--params", "1e6")
     batch = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2}

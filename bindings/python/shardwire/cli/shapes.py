@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .._weight_files import find_weight_files
 from ..errors import ArgumentError
 from ..model import Model
 
@@ -71,20 +72,12 @@ def read_weights(path: Path) -> Shapes:
 
 
 def _weight_files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    index = path / "model.safetensors.index.json"
-    if index.exists():
-        try:
-            names = set(_json(index, 0, index.stat().st_size)["weight_map"].values())
-            return [path / name for name in sorted(names)]
-        except (KeyError, TypeError, AttributeError):
-            raise ArgumentError(f'{index} has no "weight_map" of file names') from None
-    single = path / "model.safetensors"
-    files = [single] if single.exists() else sorted(path.glob("*.safetensors"))
-    if not files:
-        raise ArgumentError(f"{path} holds no .safetensors file; give --params instead")
-    return files
+    try:
+        return find_weight_files(path, several_unindexed=True)
+    except FileNotFoundError as error:
+        raise ArgumentError(f"{error}; give --params instead") from None
+    except (OSError, ValueError) as error:
+        raise ArgumentError(str(error)) from None
 
 
 def _tensors(file: Path) -> list[tuple[str, str, int]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -12,12 +11,11 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from .._weight_files import find_weight_files
 from ._layout import plain_name
 
 Weights = Mapping[str, torch.Tensor] | str | os.PathLike[str]
 
-_INDEX = "model.safetensors.index.json"
-_MAX_INDEX_BYTES = 256 << 20
 # Pages of a mapped file count as the process's memory until the file is closed.
 _REOPEN_BYTES = 16 << 20
 _OLD_SPELLINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
@@ -86,32 +84,11 @@ def _open(path: Path) -> Any:
 
 
 def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return _indexed_files(path) if path.name.endswith(".index.json") else [path]
-    if (path / "model.safetensors").exists():
-        return [path / "model.safetensors"]
-    if (path / _INDEX).exists():
-        return _indexed_files(path / _INDEX)
-    files = list(path.glob("*.safetensors"))
-    if len(files) != 1:
-        raise FileNotFoundError(
-            f"{path} holds neither model.safetensors nor {_INDEX}."
-            " For a checkpoint made by save(), use shardwire.torch.load()"
-        )
-    return files
-
-
-def _indexed_files(index: Path) -> list[Path]:
-    if index.stat().st_size > _MAX_INDEX_BYTES:
-        raise ValueError(f"{index} is larger than the limit of {_MAX_INDEX_BYTES >> 20} MiB")
     try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"{index} is not JSON with a weight_map of file names: {error}") from None
-    for name in names:
-        if not isinstance(name, str) or Path(name).name != name:
-            raise ValueError(f"{index} lists {name!r}, which is not a file in its folder")
-    return [index.parent / name for name in names]
+        return find_weight_files(path, several_unindexed=False)
+    except FileNotFoundError as error:
+        advice = "For a checkpoint made by save(), use shardwire.torch.load()"
+        raise FileNotFoundError(f"{error}. {advice}") from None
 
 
 class Spellings:
