@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import graphlib
 import inspect
 import os
 import re
@@ -68,6 +69,18 @@ def test_every_function_is_used_by_a_binding():
     assert {
         name for name in unused if f'"{re.sub("sw_(group_)?", "", name)}"' not in source
     } == set()
+
+
+def test_the_bindings_import_each_other_in_no_cycle():
+    """Imports for type checkers count too."""
+    imports = {}
+    for path in Path(sw.__file__).parent.glob("*.py"):
+        found = re.findall(r"^ *from \.(\w*) import (.*)", path.read_text(), re.MULTILINE)
+        imports[path.stem] = re.findall(
+            r"\w+", " ".join(module or names for module, names in found)
+        )
+    assert {"streams", "_collectives"} <= set(imports["comm"])
+    graphlib.TopologicalSorter(imports).prepare()
 
 
 def test_structs_have_the_compilers_layout(tmp_path):

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ._convert import DTYPE, OP, integer, integers
 from .arrays import Array, require_like, view
 from .errors import ArgumentError
 
-if TYPE_CHECKING:
-    from .comm import Communicator
+
+class Member(Protocol):
+    """What the checks need to know of a communicator."""
+
+    rank: int
+    world_size: int
+    device: str
 
 
 class Collective(NamedTuple):
@@ -27,14 +32,14 @@ def _collective(name: str, send: Array, recv: Array, count: Any, *options: int) 
     return Collective(name, arguments, (send, recv))
 
 
-def _views(comm: Communicator, out: Any, x: Any) -> tuple[Array, Array]:
+def _views(comm: Member, out: Any, x: Any) -> tuple[Array, Array]:
     """What is sent and what receives. With no `out`, both are `x`."""
     send = view(x, "x", device=comm.device, write=out is None)
     return send, send if out is None else view(out, "out", device=comm.device, write=True)
 
 
 def _counts(
-    comm: Communicator, counts: Sequence[int] | None, part: Array, whole: Array, names: str
+    comm: Member, counts: Sequence[int] | None, part: Array, whole: Array, names: str
 ) -> Any:
     part_name, whole_name = names.split()
     if counts is None:
@@ -49,27 +54,27 @@ def _counts(
     return per_rank
 
 
-def all_gather(comm: Communicator, out: Any, x: Any, counts: Sequence[int] | None) -> Collective:
+def all_gather(comm: Member, out: Any, x: Any, counts: Sequence[int] | None) -> Collective:
     send, recv = _views(comm, out, x)
     name = "all_gather" if counts is None else "all_gather_v"
     return _collective(name, send, recv, _counts(comm, counts, send, recv, "x out"))
 
 
 def reduce_scatter(
-    comm: Communicator, out: Any, x: Any, op: str, counts: Sequence[int] | None
+    comm: Member, out: Any, x: Any, op: str, counts: Sequence[int] | None
 ) -> Collective:
     send, recv = _views(comm, out, x)
     name = "reduce_scatter" if counts is None else "reduce_scatter_v"
     return _collective(name, send, recv, _counts(comm, counts, recv, send, "out x"), OP[op])
 
 
-def all_reduce(comm: Communicator, out: Any, x: Any, op: str) -> Collective:
+def all_reduce(comm: Member, out: Any, x: Any, op: str) -> Collective:
     send, recv = _views(comm, out, x)
     require_like(recv, "out", send.size)
     return _collective("all_reduce", send, recv, send.size, OP[op])
 
 
-def broadcast(comm: Communicator, out: Any, x: Any, root: int) -> Collective:
+def broadcast(comm: Member, out: Any, x: Any, root: int) -> Collective:
     send, recv = _views(comm, out, x)
     require_like(recv, "out", send.size)
     return _collective("broadcast", send, recv, send.size, integer(root, "root"))

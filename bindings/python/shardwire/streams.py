@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import ctypes
-from typing import TYPE_CHECKING
 
 from ._convert import integer
 from ._handle import Handle, create
 from ._library import check, lib
 from .errors import ArgumentError
 
-if TYPE_CHECKING:
-    from .comm import Communicator
-
 _HELD_PER_EVENT = 16
 
 
 class Stream(Handle):
-    """A new stream, or with `cuda_stream` the caller's own cudaStream_t (0 is a valid one).
+    """A Communicator's new stream, or with `cuda_stream` the caller's cudaStream_t (0 is valid).
 
     A new stream keeps the arrays of its queued work alive. On a wrapped one they are the caller's
     to order, as a framework's allocator does.
     """
 
-    def __init__(self, comm: Communicator, cuda_stream: int | None = None) -> None:
+    def __init__(self, comm: Handle, cuda_stream: int | None = None) -> None:
         self._comm = comm
         self._wrapped = cuda_stream is not None
         self._held: list[object] = []
@@ -69,9 +65,9 @@ class Stream(Handle):
 
 
 class Event(Handle):
-    """A mark in a stream's work."""
+    """A mark in the work of one of a Communicator's streams."""
 
-    def __init__(self, comm: Communicator) -> None:
+    def __init__(self, comm: Handle) -> None:
         super().__init__(create("event", lib.sw_event_create, comm._pointer, needs=[comm]))
 
     def record(self, stream: Stream | None = None) -> None:
