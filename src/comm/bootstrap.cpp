@@ -6,7 +6,7 @@
 
 namespace sw {
 
-void Patience::check_cancel() const {
+void WaitLimits::check_cancel() const {
   if (cancel != nullptr && __atomic_load_n(cancel, __ATOMIC_RELAXED) != 0) {
     fail(SW_ERROR_ABORTED, "cancelled by the caller");
   }

@@ -13,7 +13,7 @@
 namespace sw {
 
 // How long a wait may last, and the caller's word that ends it.
-struct Patience {
+struct WaitLimits {
   double timeout = 0;
   const volatile std::int32_t* cancel = nullptr;
 
@@ -44,7 +44,7 @@ struct JobOptions {
   std::string name;     // The same on all ranks, whatever their machines.
   std::string address;  // Empty for a job on one machine.
   std::string token;    // May be empty.
-  Patience patience;
+  WaitLimits limits;
 };
 
 class Bootstrap {

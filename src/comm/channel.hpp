@@ -12,7 +12,7 @@ namespace sw {
 // bring them. Queued calls share it, so it may outlive its communicator.
 class Channel {
  public:
-  Channel(Roster roster, Patience patience) : health_(std::move(roster), patience) {}
+  Channel(Roster roster, WaitLimits limits) : health_(std::move(roster), limits) {}
 
   Health& health() { return health_; }
 

@@ -16,7 +16,7 @@ namespace sw {
 struct Membership {
   int rank = 0;
   int size = 1;
-  Patience patience;
+  WaitLimits limits;
   Settings settings;
   DeviceOptions device;
   bool placed = false;  // Whether `device` has its local rank and size already.

@@ -21,10 +21,10 @@ class Alone final : public Bootstrap {
 class CallersAllGather final : public Bootstrap {
  public:
   explicit CallersAllGather(const sw_comm_config& config)
-      : function_(config.allgather), user_(config.allgather_user), patience_{0, config.cancel} {}
+      : function_(config.allgather), user_(config.allgather_user), limits_{0, config.cancel} {}
 
   void all_gather(const void* mine, void* all, std::size_t bytes) override {
-    patience_.check_cancel();
+    limits_.check_cancel();
     const std::int32_t result = function_(user_, mine, all, static_cast<std::int64_t>(bytes));
     if (result != 0) fail(SW_ERROR_CALLBACK, "the allgather callback returned ", result);
   }
@@ -32,7 +32,7 @@ class CallersAllGather final : public Bootstrap {
  private:
   sw_allgather_fn function_;
   void* user_;
-  Patience patience_;
+  WaitLimits limits_;
 };
 
 // The bootstrap of one color, carried by the parent. Colors need different numbers of steps, and
@@ -165,7 +165,7 @@ std::unique_ptr<HostTransport> make_host_transport([[maybe_unused]] bool ucx,
 }  // namespace
 
 void Communicator::State::connect(Bootstrap& bootstrap) {
-  channel = std::make_shared<Channel>(introduce(membership, bootstrap), membership.patience);
+  channel = std::make_shared<Channel>(introduce(membership, bootstrap), membership.limits);
   const Roster& roster = channel->health().roster();
   bool ucx = false;
   agree_on(bootstrap, membership.size, [&] {
@@ -213,11 +213,11 @@ std::shared_ptr<Communicator> Communicator::create(const sw_comm_config& config)
   const JobOptions job = resolve_job(config, settings);
   auto state = std::make_unique<State>(Membership{.rank = job.rank,
                                                   .size = job.size,
-                                                  .patience = job.patience,
+                                                  .limits = job.limits,
                                                   .settings = settings,
                                                   .device = device_options(config),
                                                   .borrowed_nccl = config.nccl_comm});
-  job.patience.check_cancel();
+  job.limits.check_cancel();
   state->connect(*meet(config, job));
   return std::shared_ptr<Communicator>(new Communicator(std::move(state)));
 }

@@ -30,7 +30,7 @@ Error word_for_peers(const Error& error, const Roster& roster) {
 void Health::check_slowly() {
   if (!poisoned()) {
     try {
-      patience_.check_cancel();
+      limits_.check_cancel();
       return;
     } catch (const Error& error) {
       poison(error);
@@ -92,11 +92,10 @@ Error Health::peer_error(int rank, const char* fate, const Signature* during) co
 
 Error Health::timeout_error(std::span<const int> absent, const Signature& during) const {
   const bool one = absent.size() == 1;
-  return {
-      SW_ERROR_TIMEOUT,
-      cat(roster_.describe(absent), one ? " has" : " have", " not arrived at ",
-          describe_call(during), " after ", patience_.timeout, " s; ", one ? "it is" : "they are",
-          " alive but stalled or busy elsewhere; raise SHARDWIRE_TIMEOUT if that is expected")};
+  return {SW_ERROR_TIMEOUT,
+          cat(roster_.describe(absent), one ? " has" : " have", " not arrived at ",
+              describe_call(during), " after ", limits_.timeout, " s; ", one ? "it is" : "they are",
+              " alive but stalled or busy elsewhere; raise SHARDWIRE_TIMEOUT if that is expected")};
 }
 
 void Health::remember(const Signature& call) {

@@ -17,16 +17,16 @@ namespace sw {
 // A communicator's first failure and its last calls. Every function may be called from any thread.
 class Health {
  public:
-  Health(Roster roster, Patience patience) : roster_(std::move(roster)), patience_(patience) {}
+  Health(Roster roster, WaitLimits limits) : roster_(std::move(roster)), limits_(limits) {}
 
   [[nodiscard]] const Roster& roster() const { return roster_; }
-  [[nodiscard]] const Patience& patience() const { return patience_; }
+  [[nodiscard]] const WaitLimits& limits() const { return limits_; }
 
   [[nodiscard]] bool poisoned() const { return poisoned_.load(std::memory_order_acquire); }
   // Throws the first failure, followed by this rank's last calls. A set cancel word poisons here,
   // so every wait calls this once per kPollInterval or more often.
   void check() {
-    if (poisoned() || patience_.cancel != nullptr) check_slowly();
+    if (poisoned() || limits_.cancel != nullptr) check_slowly();
   }
 
   // A failure that this rank found. If it is the first, the messenger gets it, worded for peers.
@@ -56,7 +56,7 @@ class Health {
   bool keep_first(const Error& error);
 
   Roster roster_;
-  Patience patience_;
+  WaitLimits limits_;
   std::atomic<bool> poisoned_{false};
 
   std::mutex mutex_;

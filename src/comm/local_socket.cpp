@@ -51,7 +51,7 @@ void pause_for(const Descriptor& socket, short events) {
 // Repeats step(bytes done), which works like send or recv.
 template <class Step>
 Outcome transfer(const Descriptor& socket, short events, std::size_t bytes,
-                 const Deadline& deadline, const Patience& patience, Step step) {
+                 const Deadline& deadline, const WaitLimits& limits, Step step) {
   for (std::size_t done = 0; done < bytes;) {
     const ssize_t moved = step(done);
     if (moved > 0) {
@@ -59,7 +59,7 @@ Outcome transfer(const Descriptor& socket, short events, std::size_t bytes,
       continue;
     }
     if (moved == 0 || (errno != EAGAIN && errno != EINTR)) return Outcome::closed;
-    patience.check_cancel();
+    limits.check_cancel();
     if (deadline.expired()) return Outcome::late;
     pause_for(socket, events);
   }
@@ -67,16 +67,16 @@ Outcome transfer(const Descriptor& socket, short events, std::size_t bytes,
 }
 
 // A message of one byte with room for one descriptor.
-struct Parcel {
-  Parcel() {
+struct DescriptorMessage {
+  DescriptorMessage() {
     message.msg_iov = &vector;
     message.msg_iovlen = 1;
     message.msg_control = control.data();
     message.msg_controllen = control.size();
   }
-  Parcel(const Parcel&) = delete;
-  Parcel& operator=(const Parcel&) = delete;
-  ~Parcel() = default;
+  DescriptorMessage(const DescriptorMessage&) = delete;
+  DescriptorMessage& operator=(const DescriptorMessage&) = delete;
+  ~DescriptorMessage() = default;
 
   char byte = 0;
   iovec vector{&byte, 1};
@@ -111,13 +111,13 @@ class FileServer {
   }
 
   void send_file(const Descriptor& client) const {
-    Parcel parcel;
-    cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
+    DescriptorMessage envelope;
+    cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
     header->cmsg_level = SOL_SOCKET;
     header->cmsg_type = SCM_RIGHTS;
     header->cmsg_len = CMSG_LEN(sizeof file_);
     std::memcpy(CMSG_DATA(header), &file_, sizeof file_);
-    sendmsg(client.get(), &parcel.message, MSG_NOSIGNAL);
+    sendmsg(client.get(), &envelope.message, MSG_NOSIGNAL);
   }
 
   Descriptor listener_;
@@ -126,17 +126,17 @@ class FileServer {
   std::thread thread_;
 };
 
-Descriptor fetch_file(const std::string& name, const Patience& patience) {
+Descriptor fetch_file(const std::string& name, const WaitLimits& limits) {
   const Descriptor server = connect_to(name);
-  Parcel parcel;
+  DescriptorMessage envelope;
   const auto receive = [&](std::size_t) {
-    return recvmsg(server.get(), &parcel.message, MSG_CMSG_CLOEXEC);
+    return recvmsg(server.get(), &envelope.message, MSG_CMSG_CLOEXEC);
   };
   if (!server ||
-      transfer(server, POLLIN, 1, Deadline(patience.timeout), patience, receive) != Outcome::done) {
+      transfer(server, POLLIN, 1, Deadline(limits.timeout), limits, receive) != Outcome::done) {
     fail(SW_ERROR_PEER, "rank 0 did not hand over the job's shared memory");
   }
-  const cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
+  const cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
   if (header == nullptr || header->cmsg_len != CMSG_LEN(sizeof(int))) {
     fail(SW_ERROR_SYSTEM, "can't receive the job's shared memory: too many open files");
   }
@@ -184,20 +184,20 @@ Descriptor accept_from(const Descriptor& listener) {
 }
 
 Outcome send_all(const Descriptor& socket, const void* data, std::size_t bytes,
-                 const Deadline& deadline, const Patience& patience) {
-  return transfer(socket, POLLOUT, bytes, deadline, patience, [&](std::size_t done) {
+                 const Deadline& deadline, const WaitLimits& limits) {
+  return transfer(socket, POLLOUT, bytes, deadline, limits, [&](std::size_t done) {
     return send(socket.get(), static_cast<const char*>(data) + done, bytes - done, MSG_NOSIGNAL);
   });
 }
 
 Outcome receive_all(const Descriptor& socket, void* data, std::size_t bytes,
-                    const Deadline& deadline, const Patience& patience) {
-  return transfer(socket, POLLIN, bytes, deadline, patience, [&](std::size_t done) {
+                    const Deadline& deadline, const WaitLimits& limits) {
+  return transfer(socket, POLLIN, bytes, deadline, limits, [&](std::size_t done) {
     return recv(socket.get(), static_cast<char*>(data) + done, bytes - done, 0);
   });
 }
 
-Descriptor share_file(Bootstrap& bootstrap, int rank, int size, const Patience& patience,
+Descriptor share_file(Bootstrap& bootstrap, int rank, int size, const WaitLimits& limits,
                       const std::function<Descriptor()>& make) {
   if (size == 1) return make();
   Descriptor file;
@@ -213,7 +213,7 @@ Descriptor share_file(Bootstrap& bootstrap, int rank, int size, const Patience& 
   });
   key = gather_values(bootstrap, size, key).front();
   agree_on(bootstrap, size, [&] {
-    if (rank != 0) file = fetch_file(name(), patience);
+    if (rank != 0) file = fetch_file(name(), limits);
   });
   return file;
 }

@@ -37,12 +37,12 @@ enum class Outcome { done, closed, late };
 
 // These throw once the cancel word is set.
 Outcome send_all(const Descriptor& socket, const void* data, std::size_t bytes,
-                 const Deadline& deadline, const Patience& patience);
+                 const Deadline& deadline, const WaitLimits& limits);
 Outcome receive_all(const Descriptor& socket, void* data, std::size_t bytes,
-                    const Deadline& deadline, const Patience& patience);
+                    const Deadline& deadline, const WaitLimits& limits);
 
 // Gives every rank a copy of the file that `make` returns on rank 0. Collective.
-Descriptor share_file(Bootstrap& bootstrap, int rank, int size, const Patience& patience,
+Descriptor share_file(Bootstrap& bootstrap, int rank, int size, const WaitLimits& limits,
                       const std::function<Descriptor()>& make);
 
 }  // namespace sw::local

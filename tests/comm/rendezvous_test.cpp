@@ -206,19 +206,19 @@ TEST(Rendezvous, GivesEveryRankTheErrorOfOneThatCannotStart) {
 }
 
 // An allgather among three threads.
-struct Seat {
+struct ThreadRank {
   int rank;
   std::array<const void*, 3>* parts;
   std::barrier<>* barrier;
 
   static int32_t all_gather(void* user, const void* mine, void* all, int64_t bytes) {
-    const Seat& seat = *static_cast<Seat*>(user);
-    seat.parts->at(seat.rank) = mine;
-    seat.barrier->arrive_and_wait();
+    const ThreadRank& caller = *static_cast<ThreadRank*>(user);
+    caller.parts->at(caller.rank) = mine;
+    caller.barrier->arrive_and_wait();
     for (int rank = 0; rank < 3; ++rank) {
-      std::memcpy(static_cast<char*>(all) + rank * bytes, seat.parts->at(rank), bytes);
+      std::memcpy(static_cast<char*>(all) + rank * bytes, caller.parts->at(rank), bytes);
     }
-    seat.barrier->arrive_and_wait();
+    caller.barrier->arrive_and_wait();
     return 0;
   }
 };
@@ -230,12 +230,12 @@ TEST(Callback, JoinsRanksThatAreThreadsAndShareNoName) {
     std::array<std::jthread, 3> threads;
     for (int rank = 0; rank < 3; ++rank) {
       threads.at(rank) = std::jthread([&, rank] {
-        Seat seat{rank, &parts, &barrier};
+        ThreadRank caller{rank, &parts, &barrier};
         Job(3).run(
             rank, [](const Rank& self) { expect_sum_of_ones(self.comm, 3); },
             [&](sw_comm_config& config) {
-              config.allgather = Seat::all_gather;
-              config.allgather_user = &seat;
+              config.allgather = ThreadRank::all_gather;
+              config.allgather_user = &caller;
             });
       });
     }

@@ -43,7 +43,7 @@ void try_payload(std::string_view payload) {
   static const Introduction host{"1", "job", 0, 4, "host"};
   static const Key key = key_from_token("token");
   static const Challenger challenger;
-  static const Responder responder("challenge", {"1", "job", 1, 4, "guest"}, key);
+  static const Responder responder("challenge", {"1", "job", 1, 4, "joiner"}, key);
   const auto judge = [&](std::string_view join) {
     const auto verdict = challenger.judge(
         join, host, [](int) { return key; }, [](int) { return std::string(); });

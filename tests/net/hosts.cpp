@@ -60,7 +60,7 @@ TwoHosts::TwoHosts() {
   }
 }
 
-void TwoHosts::enter(int host) const {
+void TwoHosts::connect_to_leader(int host) const {
   const int network = open(cat("/proc/", holders_[host].pid(), "/ns/net").c_str(), O_RDONLY);
   if (setns(network, CLONE_NEWNET) != 0) fail_errno("setns");
   close(network);
@@ -76,7 +76,7 @@ void TwoHosts::cut_cable() const { run(1, "ip link set eth0 down"); }
 
 void TwoHosts::run(int host, const std::string& script) const {
   Process([&] {
-    enter(host);
+    connect_to_leader(host);
     const Output output = run_program({"sh", "-ec", script});
     EXPECT_EQ(output.code, 0) << script << ": " << output.err;
   }).finish();

@@ -18,7 +18,7 @@ class TwoHosts {
   TwoHosts();
 
   // Moves this process, which is a forked child, to a host.
-  void enter(int host) const;
+  void connect_to_leader(int host) const;
   void cut_cable() const;
 
  private:

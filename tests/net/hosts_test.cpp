@@ -44,7 +44,7 @@ class Hosts : public testing::Test {
     for (int rank = 0; rank < kRanks; ++rank) {
       ranks_.emplace_back(
           [&] {
-            hosts_->enter(rank / 2);
+            hosts_->connect_to_leader(rank / 2);
             job_.run(rank, body, configure);
           },
           cat("rank ", rank));

@@ -53,23 +53,23 @@ class Handshake : public testing::Test {
     return by.judge(
         join, host_, [&](int) { return key_; }, [](int rank) { return rank == 2 ? "pid 9" : ""; });
   }
-  std::string refusal(const Introduction& guest, const Key& key) const {
-    const auto verdict = judge(Responder(challenger_.challenge(), guest, key).join(), challenger_);
+  std::string refusal(const Introduction& joiner, const Key& key) const {
+    const auto verdict = judge(Responder(challenger_.challenge(), joiner, key).join(), challenger_);
     return verdict.type == FrameType::refusal ? verdict.payload : "admitted";
   }
 
   const std::string token_ = "a token that nobody may overhear";
   const Key key_ = key_from_token(token_);
   const Introduction host_{"1.2.3", "secret project", 0, 4, "pid 7 on a"};
-  const Introduction guest_{"1.2.3", "secret project", 1, 4, "pid 8 on b"};
+  const Introduction joiner_{"1.2.3", "secret project", 1, 4, "pid 8 on b"};
   const Challenger challenger_;
 };
 
 TEST_F(Handshake, AdmitsAHolderOfTheTokenWithoutSendingIt) {
-  const Responder responder(challenger_.challenge(), guest_, key_);
+  const Responder responder(challenger_.challenge(), joiner_, key_);
   const auto verdict = judge(responder.join(), challenger_);
   ASSERT_EQ(verdict.type, FrameType::welcome);
-  EXPECT_EQ(verdict.guest.who, guest_.who);
+  EXPECT_EQ(verdict.joiner.who, joiner_.who);
   EXPECT_EQ(responder.accept(verdict.payload), host_.who);
   const std::string wire = challenger_.challenge() + responder.join() + verdict.payload;
   EXPECT_EQ(wire.find(token_), std::string::npos);
@@ -77,15 +77,15 @@ TEST_F(Handshake, AdmitsAHolderOfTheTokenWithoutSendingIt) {
 }
 
 TEST_F(Handshake, ProofsServeOnlyOneConnection) {
-  const Responder first(challenger_.challenge(), guest_, key_);
+  const Responder first(challenger_.challenge(), joiner_, key_);
   EXPECT_EQ(judge(first.join(), Challenger()).type, FrameType::refusal);
-  const Responder second(challenger_.challenge(), guest_, key_);
+  const Responder second(challenger_.challenge(), joiner_, key_);
   const std::string welcome = judge(first.join(), challenger_).payload;
   EXPECT_CONTAINS(error_of([&] { return second.accept(welcome); }), "does not hold");
 }
 
 TEST_F(Handshake, AnyChangedByteOfAJoinIsRefused) {
-  const std::string join = Responder(challenger_.challenge(), guest_, key_).join();
+  const std::string join = Responder(challenger_.challenge(), joiner_, key_).join();
   for (std::size_t at = 0; at < join.size(); ++at) {
     std::string changed = join;
     changed[at] ^= 1;

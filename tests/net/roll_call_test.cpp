@@ -29,7 +29,7 @@ std::string named(const std::vector<At>& places, const char* words = "not arrive
   std::deque<std::optional<net::Liveness>> ranks(size);
   for (int rank = 0; rank < size; ++rank) {
     const At place = places[rank];
-    healths.emplace_back(Roster{rank, std::vector(size, Member::self())}, Patience{.timeout = 1});
+    healths.emplace_back(Roster{rank, std::vector(size, Member::self())}, WaitLimits{.timeout = 1});
     if (place == At::dead) links[rank].clear();
     if (place == At::stopped || place == At::dead) continue;
     net::Liveness& liveness =

@@ -39,7 +39,7 @@ class NcclTransport final : public DeviceTransport {
     // No rank may enter NCCL's start unless all will: it would wait there for the timeout.
     agree_on(bootstrap, size_, [&] {
       nccl_ = &Library::open();
-      session_ = std::make_shared<Session>(*nccl_, gpu_, health_.patience().timeout);
+      session_ = std::make_shared<Session>(*nccl_, gpu_, health_.limits().timeout);
       if (borrowed != nullptr) session_->borrow(static_cast<ncclComm_t>(borrowed), rank_, size_);
       registers_ = context.settings.nccl_register && nccl_->mem_alloc != nullptr;
       tokens_ = cuda::pool_of(device_).allocate(static_cast<std::size_t>(size_));

@@ -78,7 +78,7 @@ void Watchdog::inspect() {
   if (!oldest) return;
   session_.poll();
   if (oldest->seconds > kOverdueSeconds) host_.probe();
-  const double timeout = health_.patience().timeout;
+  const double timeout = health_.limits().timeout;
   if (oldest->seconds < timeout + kHostChannelLead) return;
   const Signature& call = oldest->call;
   fail(SW_ERROR_TIMEOUT,

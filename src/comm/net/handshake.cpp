@@ -11,8 +11,9 @@ namespace {
 
 constexpr std::size_t kNonceBytes = 32;
 constexpr std::size_t kMaxNameBytes = 256;
-constexpr std::string_view kGuest = "guest";
-constexpr std::string_view kHost = "host";
+// These texts are part of the proofs, so every version must keep them.
+constexpr std::string_view kJoinerRole = "guest";
+constexpr std::string_view kLeaderRole = "host";
 
 void start_sodium() {
   static const bool started = sodium_init() >= 0;
@@ -52,30 +53,31 @@ std::string transcript_of(std::string_view challenge, std::string_view claim) {
 
 Introduction read_claim(std::string_view claim) {
   FieldReader fields(claim);
-  Introduction guest;
-  fields.text();  // The guest's nonce counts only as a part of the transcript.
-  guest.version = fields.text();
-  guest.job = fields.text();
-  guest.rank = fields.index(std::numeric_limits<int>::max());
-  guest.size = fields.index(std::numeric_limits<int>::max());
-  guest.who = printable(fields.text().substr(0, kMaxNameBytes));
-  return guest;
+  Introduction joiner;
+  fields.text();  // The joiner's nonce counts only as a part of the transcript.
+  joiner.version = fields.text();
+  joiner.job = fields.text();
+  joiner.rank = fields.index(std::numeric_limits<int>::max());
+  joiner.size = fields.index(std::numeric_limits<int>::max());
+  joiner.who = printable(fields.text().substr(0, kMaxNameBytes));
+  return joiner;
 }
 
-std::string difference(const Introduction& guest, const Introduction& host) {
-  if (guest.version != host.version) {
-    return cat("it runs Shardwire ", printable(guest.version.substr(0, kMaxNameBytes)),
-               " and rank 0 runs ", host.version, "; install one version on every machine");
+std::string difference(const Introduction& joiner, const Introduction& leader) {
+  if (joiner.version != leader.version) {
+    return cat("it runs Shardwire ", printable(joiner.version.substr(0, kMaxNameBytes)),
+               " and rank 0 runs ", leader.version, "; install one version on every machine");
   }
-  if (guest.job != host.job) {
-    return cat("it belongs to the job \"", printable(guest.job.substr(0, kMaxNameBytes)),
+  if (joiner.job != leader.job) {
+    return cat("it belongs to the job \"", printable(joiner.job.substr(0, kMaxNameBytes)),
                "\" and the address serves another job, \"",
-               printable(host.job.substr(0, kMaxNameBytes)), "\"; give each job its own port");
+               printable(leader.job.substr(0, kMaxNameBytes)), "\"; give each job its own port");
   }
-  if (guest.size != host.size) {
-    return cat("its world size is ", guest.size, " and rank 0's is ", host.size);
+  if (joiner.size != leader.size) {
+    return cat("its world size is ", joiner.size, " and rank 0's is ", leader.size);
   }
-  if (guest.rank >= host.size) return cat("a job of ", host.size, " has no rank ", guest.rank);
+  if (joiner.rank >= leader.size)
+    return cat("a job of ", leader.size, " has no rank ", joiner.rank);
   return {};
 }
 
@@ -103,33 +105,34 @@ Key KeyPair::shared_with(const Key& public_key) const {
 
 Challenger::Challenger() : nonce_(make_nonce()) {}
 
-Challenger::Verdict Challenger::judge(std::string_view join, const Introduction& host,
+Challenger::Verdict Challenger::judge(std::string_view join, const Introduction& leader,
                                       const std::function<Key(int)>& key_of,
                                       const std::function<std::string(int)>& holder_of) const {
   FieldReader fields(join);
   const std::string_view claim = fields.text();
   const std::string_view proof = fields.text();
-  const Introduction guest = read_claim(claim);
-  const Key key = key_of(guest.rank);
+  const Introduction joiner = read_claim(claim);
+  const Key key = key_of(joiner.rank);
   const std::string transcript = transcript_of(nonce_, claim);
 
   // The proof comes first, so that a stranger learns nothing about the job.
-  if (!proves(proof, key, kGuest, transcript)) {
+  if (!proves(proof, key, kJoinerRole, transcript)) {
     return {FrameType::refusal,
-            "its token differs from rank 0's; set the same SHARDWIRE_TOKEN on every rank", guest};
+            "its token differs from rank 0's; set the same SHARDWIRE_TOKEN on every rank", joiner};
   }
-  if (std::string reason = difference(guest, host); !reason.empty()) {
-    return {FrameType::refusal, std::move(reason), guest};
+  if (std::string reason = difference(joiner, leader); !reason.empty()) {
+    return {FrameType::refusal, std::move(reason), joiner};
   }
-  if (const std::string holder = holder_of(guest.rank); !holder.empty()) {
+  if (const std::string holder = holder_of(joiner.rank); !holder.empty()) {
     return {FrameType::refusal,
-            cat("rank ", guest.rank, " has already joined (", holder,
+            cat("rank ", joiner.rank, " has already joined (", holder,
                 "); give each process its own rank"),
-            guest};
+            joiner};
   }
-  return {FrameType::welcome,
-          FieldWriter().text(host.who).text(prove(key, kHost, transcript + host.who)).bytes(),
-          guest};
+  return {
+      FrameType::welcome,
+      FieldWriter().text(leader.who).text(prove(key, kLeaderRole, transcript + leader.who)).bytes(),
+      joiner};
 }
 
 Responder::Responder(std::string_view challenge, const Introduction& self, const Key& key)
@@ -138,13 +141,13 @@ Responder::Responder(std::string_view challenge, const Introduction& self, const
   claim.text(make_nonce()).text(self.version).text(self.job);
   claim.number(self.rank).number(self.size).text(self.who);
   transcript_ = transcript_of(challenge, claim.bytes());
-  join_ = FieldWriter().text(claim.bytes()).text(prove(key, kGuest, transcript_)).bytes();
+  join_ = FieldWriter().text(claim.bytes()).text(prove(key, kJoinerRole, transcript_)).bytes();
 }
 
 std::string Responder::accept(std::string_view welcome) const {
   FieldReader fields(welcome);
   const std::string who(fields.text());
-  if (!proves(fields.text(), key_, kHost, transcript_ + who)) {
+  if (!proves(fields.text(), key_, kLeaderRole, transcript_ + who)) {
     fail(SW_ERROR_PEER, "the listener does not hold this job's token");
   }
   return printable(who);

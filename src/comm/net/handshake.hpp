@@ -1,5 +1,5 @@
-// How a rank and rank 0 prove to each other that they hold one key, without sending it. No I/O
-// here.
+// How a joining rank and rank 0, the leader, prove to each other that they hold one key, without
+// sending it. This file does no I/O.
 //
 //   rank 0: challenge  a nonce
 //   rank r: join       a nonce, who it is, and an HMAC-SHA-256 of both nonces and of that
@@ -47,14 +47,14 @@ class Challenger {
   struct Verdict {
     FrameType type;  // welcome or refusal
     std::string payload;
-    Introduction guest{};
+    Introduction joiner{};
   };
 
   Challenger();
   [[nodiscard]] const std::string& challenge() const { return nonce_; }
   // `key_of` gives the key that a rank must hold, and `holder_of` who has that rank already, if
   // anyone. Throws if `join` is malformed.
-  [[nodiscard]] Verdict judge(std::string_view join, const Introduction& host,
+  [[nodiscard]] Verdict judge(std::string_view join, const Introduction& leader,
                               const std::function<Key(int)>& key_of,
                               const std::function<std::string(int)>& holder_of) const;
 

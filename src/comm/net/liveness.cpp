@@ -10,8 +10,8 @@ namespace {
 
 // A refusal that is forgotten still ends in a mismatch, at the refusing rank's next call.
 constexpr std::size_t kMaxRefusals = 256;
-// How often the thread wakes while it has a neighbour to watch or visitors to send away.
-constexpr std::chrono::milliseconds kPatrolInterval{250};
+// How often the thread wakes while it has a neighbour to watch or pending connections to time out.
+constexpr std::chrono::milliseconds kWakeInterval{250};
 constexpr int kLinkStates = static_cast<int>(Link::State::garbled) + 1;
 
 Frame signature_frame(FrameType type, int rank, const Signature& signature) {
@@ -41,13 +41,13 @@ Frame departure_frame(int rank, Link::State state, std::uint64_t last_call) {
 
 }  // namespace
 
-Liveness::Liveness(Health& health, std::vector<Link> links, std::shared_ptr<Door> door,
+Liveness::Liveness(Health& health, std::vector<Link> links, std::shared_ptr<Listener> listener,
                    std::optional<Neighbour> neighbour)
     : health_(health),
       rank_(health.roster().rank),
       neighbour_(neighbour),
       links_(std::move(links)),
-      door_(std::move(door)),
+      listener_(std::move(listener)),
       thread_(start_thread("sw-liveness", [this] { watch(); })) {}
 
 Liveness::~Liveness() {
@@ -57,7 +57,7 @@ Liveness::~Liveness() {
   }
   wakeup_.signal();
   thread_.join();
-  door_.reset();
+  listener_.reset();
   const Frame goodbye = departure_frame(rank_, Link::State::open, ended_);
   for (Link& link : links_) {
     link.send(goodbye.type, goodbye.payload);
@@ -141,15 +141,15 @@ bool Liveness::report(const Frame& frame) {
 void Liveness::watch() noexcept try {
   std::vector<pollfd> interests;
   std::unique_lock lock(mutex_);
-  // The star may have read ahead.
+  // The bootstrap may have left frames in the links' parsers, which poll would not report.
   for (int rank = 0; rank < std::ssize(links_); ++rank) read_link(rank);
   while (!stopping_) {
     interests.clear();
     for (const Link& link : links_) interests.push_back(link.interest());
     interests.push_back(wakeup_.interest());
-    if (door_) door_->add_interests(interests);
+    if (listener_) listener_->add_interests(interests);
     std::chrono::milliseconds limit = kNoLimit;
-    if (neighbour_ || (door_ && door_->has_visitors())) limit = kPatrolInterval;
+    if (neighbour_ || (listener_ && listener_->has_pending())) limit = kWakeInterval;
     if (roll_call_) limit = kPollInterval;
 
     lock.unlock();
@@ -163,8 +163,8 @@ void Liveness::watch() noexcept try {
     }
     end_roll_call();
     // The address must be free for the next job as soon as this one is ending.
-    if (death_ || leaver_ || failed_) door_.reset();
-    if (door_) door_->serve();
+    if (death_ || leaver_ || failed_) listener_.reset();
+    if (listener_) listener_->serve();
   }
 } catch (...) {
   health_.poison(current_error());

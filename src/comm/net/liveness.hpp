@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "comm/health.hpp"
-#include "comm/net/door.hpp"
+#include "comm/net/listener.hpp"
 #include "comm/net/neighbour.hpp"
 #include "comm/net/roll_call.hpp"
 #include "comm/net/wakeup.hpp"
@@ -28,8 +28,9 @@ class Liveness {
     Signature signature;
   };
 
-  // `links` are a Star's. `door`, if any, is served until the first rank departs.
-  Liveness(Health& health, std::vector<Link> links, std::shared_ptr<Door> door,
+  // `links` come from TcpBootstrap::take_links(). `listener`, if any, is served until the first
+  // rank departs.
+  Liveness(Health& health, std::vector<Link> links, std::shared_ptr<Listener> listener,
            std::optional<Neighbour> neighbour);
   Liveness(const Liveness&) = delete;
   Liveness& operator=(const Liveness&) = delete;
@@ -82,7 +83,7 @@ class Liveness {
 
   mutable std::mutex mutex_;
   std::vector<Link> links_;  // By rank.
-  std::shared_ptr<Door> door_;
+  std::shared_ptr<Listener> listener_;
   std::uint64_t entered_ = 0;
   std::uint64_t ended_ = 0;
   std::optional<Error> held_failure_;

@@ -25,7 +25,7 @@ Error RollCall::verdict(const Health& health) const {
                      : cat("with ", health.roster().describe(behind), " still in the call before");
   return {SW_ERROR_TIMEOUT,
           cat("call ", call_.number, ", ", describe(call_), ", moved no data for ",
-              health.patience().timeout, " s ", where, "; check ",
+              health.limits().timeout, " s ", where, "; check ",
               "SHARDWIRE_INTERFACE, and that no firewall blocks UCX's ports")};
 }
 

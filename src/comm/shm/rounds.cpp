@@ -137,7 +137,7 @@ void Rounds::sleep(const Call& call, bool first) {
       if (all_arrived()) return;  // The failure came after this round, and is the next one's.
       throw;
     }
-    if (waited >= health_.patience().timeout) throw health_.timeout_error(absent, call.signature);
+    if (waited >= health_.limits().timeout) throw health_.timeout_error(absent, call.signature);
     sleep_on(notices.bell, seen, kPollInterval);
     waited += std::min(nap.elapsed(), kLongestNap);
   }

@@ -12,7 +12,7 @@ class Transport final : public HostTransport {
     const Roster& roster = health_.roster();
     const int size = roster.size();
     const std::size_t board_bytes = Board::bytes_for(size);
-    local::Descriptor file = local::share_file(bootstrap, roster.rank, size, health_.patience(),
+    local::Descriptor file = local::share_file(bootstrap, roster.rank, size, health_.limits(),
                                                [&] { return Arena::make_file(size, board_bytes); });
     std::shared_ptr<const Arena> arena;
     agree_on(bootstrap, size, [&] {

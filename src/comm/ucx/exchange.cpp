@@ -30,7 +30,7 @@ Exchange::Exchange(Worker& worker, net::Liveness& liveness, Health& health, cons
       health_(health),
       call_(call),
       spin_seconds_(spin_seconds),
-      arrival_(health.patience().timeout) {
+      arrival_(health.limits().timeout) {
   health_.check();
   // No rank ends a call before all have begun it, so a death by now leaves no doubt.
   check_deaths();
@@ -78,7 +78,7 @@ void Exchange::explain_stall(double seconds) {
     const Error error = health_.peer_error(broken->peer, fate.c_str(), &mine);
     await_verdict(liveness_.complain(error), error);
   }
-  if (arrived_ ? seconds > health_.patience().timeout : arrival_.expired()) {
+  if (arrived_ ? seconds > health_.limits().timeout : arrival_.expired()) {
     await_verdict(liveness_.report_overdue(mine),
                   Error(SW_ERROR_TIMEOUT, cat("call ", mine.number, ", ", describe(mine),
                                               ", stood still after rank 0 had left the job")));

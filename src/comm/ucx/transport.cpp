@@ -4,7 +4,7 @@
 
 #include "base/log.hpp"
 #include "comm/net/interfaces.hpp"
-#include "comm/net/star.hpp"
+#include "comm/net/tcp_bootstrap.hpp"
 #include "comm/ucx/algorithms.hpp"
 
 namespace sw::ucx {
@@ -16,34 +16,36 @@ constexpr double kLinkUpSeconds = 30;
 constexpr double kFlushSeconds = 2;
 
 // What a rank tells the others about itself.
-struct Card {
+struct EndpointInfo {
   std::string failure;  // Why it can't take part, if it can't.
   net::Key public_key{};
   std::string worker_address;
-  std::string door_address;  // Only rank 0's.
+  std::string listener_address;  // Only rank 0's.
   net::ProcEntry process;
 };
 
-std::vector<Card> swap_cards(Bootstrap& bootstrap, const Roster& roster, const Card& mine) {
+std::vector<EndpointInfo> gather_endpoints(Bootstrap& bootstrap, const Roster& roster,
+                                           const EndpointInfo& mine) {
   net::FieldWriter written;
   written.text(mine.failure).text(std::string(mine.public_key.begin(), mine.public_key.end()));
-  written.text(mine.worker_address).text(mine.door_address);
+  written.text(mine.worker_address).text(mine.listener_address);
   written.number(mine.process.mount).number(mine.process.pid);
 
-  std::vector<Card> cards;
+  std::vector<EndpointInfo> endpoints;
   for (const std::string& text : gather_texts(bootstrap, roster.size(), written.bytes())) {
     net::FieldReader fields(text);
     if (const std::string_view failure = fields.text(); !failure.empty()) {
       const Error error = net::read_error(failure);
-      fail(error.status(), roster.describe(static_cast<int>(cards.size())), ": ", error.what());
+      fail(error.status(), roster.describe(static_cast<int>(endpoints.size())), ": ", error.what());
     }
-    Card& card = cards.emplace_back();
-    std::ranges::copy(fields.text().substr(0, card.public_key.size()), card.public_key.begin());
-    card.worker_address = fields.text();
-    card.door_address = fields.text();
-    card.process = {.mount = fields.number(), .pid = fields.number()};
+    EndpointInfo& endpoint = endpoints.emplace_back();
+    std::ranges::copy(fields.text().substr(0, endpoint.public_key.size()),
+                      endpoint.public_key.begin());
+    endpoint.worker_address = fields.text();
+    endpoint.listener_address = fields.text();
+    endpoint.process = {.mount = fields.number(), .pid = fields.number()};
   }
-  return cards;
+  return endpoints;
 }
 
 class UcxTransport final : public HostTransport {
@@ -56,13 +58,13 @@ class UcxTransport final : public HostTransport {
     const Roster& roster = health_.roster();
     const net::Introduction self = net::introduce(roster.rank, roster.size(), {});
     const net::KeyPair keys;
-    std::vector<Card> cards;
+    std::vector<EndpointInfo> endpoints;
     const auto key_of = [&](int rank) {
-      return keys.shared_with(cards[rank < roster.size() ? rank : 0].public_key);
+      return keys.shared_with(endpoints[rank < roster.size() ? rank : 0].public_key);
     };
 
-    Card mine{{}, keys.public_key(), {}, {}, net::ProcEntry::self()};
-    std::shared_ptr<net::Door> door;
+    EndpointInfo mine{{}, keys.public_key(), {}, {}, net::ProcEntry::self()};
+    std::shared_ptr<net::Listener> listener;
     try {
       const net::Interface interface =
           net::choose_interface(context.settings.interface, roster.local_size() == roster.size());
@@ -70,32 +72,35 @@ class UcxTransport final : public HostTransport {
       log_info("rank ", roster.rank, " uses UCX ", library().ucp_get_version_string(), " on ",
                interface.name, " (", interface.address, ")");
       if (roster.rank == 0) {
-        door = std::make_shared<net::Door>(net::resolve({interface.address, 0})[0], self, key_of);
-        mine.door_address = door->address().text();
+        listener =
+            std::make_shared<net::Listener>(net::resolve({interface.address, 0})[0], self, key_of);
+        mine.listener_address = listener->address().text();
       }
     } catch (const Error& error) {
       mine.failure = net::write_error(error);
     }
-    cards = swap_cards(bootstrap, roster, mine);
+    endpoints = gather_endpoints(bootstrap, roster, mine);
 
-    const Patience patience{std::min(health_.patience().timeout, kLinkUpSeconds),
-                            health_.patience().cancel};
-    net::Star star =
-        door ? net::Star(std::move(door), patience)
-             : net::Star({.addresses = net::resolve(net::parse_address(cards[0].door_address)),
-                          .patience = patience,
-                          .door_is_open = true,
-                          .advice = "if it is running, set SHARDWIRE_INTERFACE there to one that "
-                                    "all machines reach, with no firewall on it"},
-                         self, key_of(0));
+    const WaitLimits limits{std::min(health_.limits().timeout, kLinkUpSeconds),
+                            health_.limits().cancel};
+    net::TcpBootstrap tcp =
+        listener
+            ? net::TcpBootstrap(std::move(listener), limits)
+            : net::TcpBootstrap(
+                  {.addresses = net::resolve(net::parse_address(endpoints[0].listener_address)),
+                   .limits = limits,
+                   .known_to_listen = true,
+                   .advice = "if it is running, set SHARDWIRE_INTERFACE there to one that "
+                             "all machines reach, with no firewall on it"},
+                  self, key_of(0));
 
     std::vector<std::string> addresses;
     std::vector<net::ProcEntry> processes;
-    for (Card& card : cards) {
-      addresses.push_back(std::move(card.worker_address));
-      processes.push_back(card.process);
+    for (EndpointInfo& endpoint : endpoints) {
+      addresses.push_back(std::move(endpoint.worker_address));
+      processes.push_back(endpoint.process);
     }
-    liveness_.emplace(health_, star.take_links(), net::Star::door_of(bootstrap),
+    liveness_.emplace(health_, tcp.take_links(), net::TcpBootstrap::listener_of(bootstrap),
                       net::choose_neighbour(roster, processes));
     worker_->start(std::move(addresses));
   }

@@ -1,4 +1,4 @@
-#include "comm/net/door.hpp"
+#include "comm/net/listener.hpp"
 
 #include <algorithm>
 #include <cerrno>
@@ -12,19 +12,19 @@
 namespace sw::net {
 namespace {
 
-// Past this many beside the job's own ranks, the oldest visitor is dropped. A real rank that this
-// or the deadline hits simply knocks again.
+// Past this many beside the job's own ranks, the oldest pending connection is dropped. A real rank
+// whose connection is dropped, for this or at the deadline, connects again.
 constexpr std::size_t kMaxStrangers = 128;
-constexpr double kVisitSeconds = 10;
+constexpr double kHandshakeSeconds = 10;
 constexpr int kAcceptsPerTurn = 32;
 
-// Doors whose ranks have all joined stay open, to refuse latecomers in words. They give way when
-// the process makes its next communicator at the same address.
-class IdleDoors {
+// A listener whose ranks have all joined stays open, to tell latecomers why they are refused. It is
+// shut when the process makes its next communicator at the same address.
+class IdleListeners {
  public:
-  static IdleDoors& instance() {
-    static IdleDoors doors;
-    return doors;
+  static IdleListeners& instance() {
+    static IdleListeners idle;
+    return idle;
   }
 
   void add(const std::shared_ptr<Socket>& listener) {
@@ -47,7 +47,7 @@ class IdleDoors {
 };
 
 Socket listen_at(const Address& address) {
-  IdleDoors::instance().shut(address);
+  IdleListeners::instance().shut(address);
   Socket listener(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   const int yes = 1;
   if (listener && setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes) == 0 &&
@@ -64,15 +64,16 @@ Socket listen_at(const Address& address) {
        std::generic_category().message(error), advice);
 }
 
-// One connection's attempt. Returns nothing, with the `obstacle`, if another may do better.
-class Knock {
+// One attempt to connect to rank 0 and be admitted. run() returns nothing if another attempt may do
+// better, and obstacle() then says what stopped this one.
+class ConnectAttempt {
  public:
-  Knock(const Address& address, const Introduction& self, const Key& key)
+  ConnectAttempt(const Address& address, const Introduction& self, const Key& key)
       : where_(address.text()), self_(self), key_(key), link_(Link::to(address)) {}
 
-  std::optional<Admission> run(const Patience& patience, const Deadline& deadline) {
+  std::optional<Admission> run(const WaitLimits& limits, const Deadline& deadline) {
     while (link_.open() && !deadline.expired()) {
-      patience.check_cancel();
+      limits.check_cancel();
       pollfd interest = link_.interest();
       wait_for_any({&interest, 1}, kPollInterval);
       while (std::optional<Frame> frame = link_.receive()) {
@@ -96,9 +97,9 @@ class Knock {
     if (frame.type == FrameType::challenge && !responder_) {
       link_.send(FrameType::join, responder_.emplace(frame.payload, self_, key_).join());
     } else if (frame.type == FrameType::welcome && responder_) {
-      std::string host = responder_->accept(frame.payload);
+      std::string leader = responder_->accept(frame.payload);
       link_.trust();
-      return Admission{std::move(link_), std::move(host)};
+      return Admission{std::move(link_), std::move(leader)};
     } else if (frame.type == FrameType::refusal) {
       fail(SW_ERROR_MISMATCH, "rank 0 at ", where_, " refused rank ", self_.rank, ": ",
            printable(frame.payload));
@@ -123,50 +124,51 @@ class Knock {
 
 }  // namespace
 
-Door::Door(const Address& address, Introduction host, std::function<Key(int)> key_of)
-    : host_(std::move(host)),
+Listener::Listener(const Address& address, Introduction leader, std::function<Key(int)> key_of)
+    : leader_(std::move(leader)),
       key_of_(std::move(key_of)),
-      listener_(std::make_shared<Socket>(listen_at(address))),
-      members_(host_.size),
-      missing_(host_.size) {
-  admit(host_);
+      socket_(std::make_shared<Socket>(listen_at(address))),
+      members_(leader_.size),
+      missing_(leader_.size) {
+  admit(leader_);
 }
 
-void Door::add_interests(std::vector<pollfd>& interests) const {
-  if (listening_) interests.push_back({listener_->get(), POLLIN, 0});
-  for (const Visitor& visitor : visitors_) interests.push_back(visitor.link.interest());
+void Listener::add_interests(std::vector<pollfd>& interests) const {
+  if (listening_) interests.push_back({socket_->get(), POLLIN, 0});
+  for (const PendingConnection& connection : pending_)
+    interests.push_back(connection.link.interest());
 }
 
-std::vector<Door::Guest> Door::serve() {
-  std::vector<Guest> admitted;
-  for (Visitor& visitor : visitors_) {
-    if (const std::optional<Frame> frame = visitor.link.receive()) {
-      answer(visitor, *frame, admitted);
-      visitor.link = {};
+std::vector<Listener::AdmittedRank> Listener::serve() {
+  std::vector<AdmittedRank> admitted;
+  for (PendingConnection& connection : pending_) {
+    if (const std::optional<Frame> frame = connection.link.receive()) {
+      answer(connection, *frame, admitted);
+      connection.link = {};
     }
   }
-  std::erase_if(visitors_, [](const Visitor& visitor) {
-    return !visitor.link.open() || visitor.deadline.expired();
+  std::erase_if(pending_, [](const PendingConnection& connection) {
+    return !connection.link.open() || connection.deadline.expired();
   });
-  accept_visitors();
+  accept_connections();
   return admitted;
 }
 
-void Door::accept_visitors() {
+void Listener::accept_connections() {
   for (int turn = 0; listening_ && turn < kAcceptsPerTurn; ++turn) {
-    Socket socket(accept4(listener_->get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    Socket socket(accept4(socket_->get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (socket) {
-      if (visitors_.size() >= kMaxStrangers + missing_) visitors_.pop_front();
-      Visitor& visitor = visitors_.emplace_back(
-          Visitor{.link = Link(std::move(socket)), .deadline = Deadline(kVisitSeconds)});
-      visitor.link.send(FrameType::challenge, visitor.challenger.challenge());
+      if (pending_.size() >= kMaxStrangers + missing_) pending_.pop_front();
+      PendingConnection& connection = pending_.emplace_back(PendingConnection{
+          .link = Link(std::move(socket)), .deadline = Deadline(kHandshakeSeconds)});
+      connection.link.send(FrameType::challenge, connection.challenger.challenge());
       continue;
     }
     const bool exhausted = errno == EMFILE || errno == ENFILE;
-    if (exhausted && !visitors_.empty()) {
-      visitors_.pop_front();
+    if (exhausted && !pending_.empty()) {
+      pending_.pop_front();
     } else if (exhausted && !complete()) {
-      fail(SW_ERROR_SYSTEM, "rank 0 has no file descriptors left for ", host_.size,
+      fail(SW_ERROR_SYSTEM, "rank 0 has no file descriptors left for ", leader_.size,
            " ranks; raise `ulimit -n`");
     } else if (exhausted || errno == EINVAL) {
       listening_ = false;
@@ -175,57 +177,60 @@ void Door::accept_visitors() {
   }
 }
 
-void Door::answer(Visitor& visitor, const Frame& frame, std::vector<Guest>& admitted) {
+void Listener::answer(PendingConnection& connection, const Frame& frame,
+                      std::vector<AdmittedRank>& admitted) {
   if (frame.type != FrameType::join) return;
   std::optional<Challenger::Verdict> verdict;
   try {
-    verdict = visitor.challenger.judge(frame.payload, host_, key_of_,
-                                       [&](int rank) { return members_[rank]; });
+    verdict = connection.challenger.judge(frame.payload, leader_, key_of_,
+                                          [&](int rank) { return members_[rank]; });
   } catch (const Error& error) {
     log_debug("dropped a connection to the rendezvous port: ", error.what());
     return;
   }
-  const Introduction& guest = verdict->guest;
-  // A member that knocks again is making its next communicator, and rank 0 has yet to.
-  if (complete() && std::ranges::find(members_, guest.who) != members_.end()) {
-    visitor.link.send(FrameType::later, {});
+  const Introduction& joiner = verdict->joiner;
+  // A member that connects again is making its next communicator, ahead of rank 0.
+  if (complete() && std::ranges::find(members_, joiner.who) != members_.end()) {
+    connection.link.send(FrameType::later, {});
     return;
   }
-  visitor.link.send(verdict->type, verdict->payload);
+  connection.link.send(verdict->type, verdict->payload);
   if (verdict->type == FrameType::welcome) {
-    visitor.link.trust();
-    admitted.push_back({guest.rank, std::move(visitor.link)});
-    admit(guest);
+    connection.link.trust();
+    admitted.push_back({joiner.rank, std::move(connection.link)});
+    admit(joiner);
   } else {
-    last_refusal_ = cat("rank ", guest.rank, " (", guest.who, ") was refused: ", verdict->payload);
+    last_refusal_ =
+        cat("rank ", joiner.rank, " (", joiner.who, ") was refused: ", verdict->payload);
     log_warn(last_refusal_);
   }
 }
 
-void Door::admit(const Introduction& guest) {
-  members_[guest.rank] = guest.who.empty() ? "unnamed" : guest.who;
-  if (--missing_ == 0) IdleDoors::instance().add(listener_);
+void Listener::admit(const Introduction& joiner) {
+  members_[joiner.rank] = joiner.who.empty() ? "unnamed" : joiner.who;
+  if (--missing_ == 0) IdleListeners::instance().add(socket_);
 }
 
-Admission enter(const Approach& approach, const Introduction& self, const Key& key) {
-  const Deadline deadline(approach.patience.timeout);
+Admission connect_to_leader(const ConnectOptions& options, const Introduction& self,
+                            const Key& key) {
+  const Deadline deadline(options.limits.timeout);
   std::string obstacle;
   for (std::chrono::milliseconds pause{1};; pause = std::min(2 * pause, kPollInterval)) {
-    for (const Address& address : approach.addresses) {
-      Knock knock(address, self, key);
-      if (std::optional<Admission> admission = knock.run(approach.patience, deadline)) {
+    for (const Address& address : options.addresses) {
+      ConnectAttempt attempt(address, self, key);
+      if (std::optional<Admission> admission = attempt.run(options.limits, deadline)) {
         return std::move(*admission);
       }
       // An attempt that the deadline cut short says less than the one before it.
-      if (obstacle.empty() || !deadline.expired()) obstacle = knock.obstacle();
-      const bool gone = approach.door_is_open && knock.port_refused();
+      if (obstacle.empty() || !deadline.expired()) obstacle = attempt.obstacle();
+      const bool gone = options.known_to_listen && attempt.port_refused();
       if (gone || deadline.expired()) {
         fail(gone ? SW_ERROR_PEER : SW_ERROR_TIMEOUT, "rank ", self.rank, " could not reach rank 0",
-             gone ? "" : cat(" within ", approach.patience.timeout, " s"), " (", obstacle, "); ",
-             approach.advice);
+             gone ? "" : cat(" within ", options.limits.timeout, " s"), " (", obstacle, "); ",
+             options.advice);
       }
     }
-    approach.patience.check_cancel();
+    options.limits.check_cancel();
     std::this_thread::sleep_for(pause);
   }
 }

@@ -1,4 +1,4 @@
-#include "comm/net/star.hpp"
+#include "comm/net/tcp_bootstrap.hpp"
 
 #include <algorithm>
 
@@ -23,10 +23,10 @@ Introduction introduce(int rank, int size, std::string job) {
           .who = cat("pid ", self.pid, " on ", self.host.data())};
 }
 
-Star::Star(std::shared_ptr<Door> door, const Patience& patience)
-    : patience_(patience),
-      size_(static_cast<int>(door->members().size())),
-      door_(std::move(door)),
+TcpBootstrap::TcpBootstrap(std::shared_ptr<Listener> listener, const WaitLimits& limits)
+    : limits_(limits),
+      size_(static_cast<int>(listener->members().size())),
+      listener_(std::move(listener)),
       links_(size_) {
   exchange({});
   for (const Link& link : links_) {
@@ -34,16 +34,16 @@ Star::Star(std::shared_ptr<Door> door, const Patience& patience)
   }
 }
 
-Star::Star(const Approach& approach, const Introduction& self, const Key& key)
-    : patience_(approach.patience), size_(self.size) {
-  Admission admission = enter(approach, self, key);
+TcpBootstrap::TcpBootstrap(const ConnectOptions& options, const Introduction& self, const Key& key)
+    : limits_(options.limits), size_(self.size) {
+  Admission admission = connect_to_leader(options, self, key);
   remember_source(admission.link.local_address());
-  host_ = std::move(admission.host);
+  leader_ = std::move(admission.leader);
   links_.push_back(std::move(admission.link));
   exchange({});
 }
 
-void Star::all_gather(const void* mine, void* all, std::size_t bytes) {
+void TcpBootstrap::all_gather(const void* mine, void* all, std::size_t bytes) {
   const std::string gathered = exchange({static_cast<const char*>(mine), bytes});
   if (gathered.size() != bytes * size_) {
     fail(SW_ERROR_MISMATCH, "ranks disagree on how the job starts; check their settings");
@@ -51,13 +51,13 @@ void Star::all_gather(const void* mine, void* all, std::size_t bytes) {
   std::ranges::copy(gathered, static_cast<char*>(all));
 }
 
-std::shared_ptr<Door> Star::door_of(const Bootstrap& bootstrap) {
-  const auto* tcp = dynamic_cast<const Star*>(&bootstrap);
-  return tcp != nullptr ? tcp->door_ : nullptr;
+std::shared_ptr<Listener> TcpBootstrap::listener_of(const Bootstrap& bootstrap) {
+  const auto* tcp = dynamic_cast<const TcpBootstrap*>(&bootstrap);
+  return tcp != nullptr ? tcp->listener_ : nullptr;
 }
 
-std::string Star::exchange(std::string_view mine) {
-  if (!door_) return follow(mine);
+std::string TcpBootstrap::exchange(std::string_view mine) {
+  if (!listener_) return follow(mine);
   try {
     return lead(mine);
   } catch (const Error& error) {
@@ -66,8 +66,8 @@ std::string Star::exchange(std::string_view mine) {
   }
 }
 
-std::string Star::lead(std::string_view mine) {
-  const Deadline deadline(patience_.timeout);
+std::string TcpBootstrap::lead(std::string_view mine) {
+  const Deadline deadline(limits_.timeout);
   Parts parts(size_);
   parts[0] = mine;
   while (!collect(parts)) {
@@ -82,7 +82,7 @@ std::string Star::lead(std::string_view mine) {
     Link& link = links_[rank];
     link.send(FrameType::gather, all);
     while (!link.flush()) {
-      patience_.check_cancel();
+      limits_.check_cancel();
       pollfd interest = link.interest();
       wait_for_any({&interest, 1}, kPollInterval);
     }
@@ -90,11 +90,13 @@ std::string Star::lead(std::string_view mine) {
   return all;
 }
 
-bool Star::collect(Parts& parts) {
-  for (Door::Guest& guest : door_->serve()) links_[guest.rank] = std::move(guest.link);
+bool TcpBootstrap::collect(Parts& parts) {
+  for (Listener::AdmittedRank& admitted : listener_->serve()) {
+    links_[admitted.rank] = std::move(admitted.link);
+  }
   bool overdue = false;
   for (int rank = 1; rank < size_; ++rank) {
-    if (door_->members()[rank].empty()) continue;
+    if (listener_->members()[rank].empty()) continue;
     while (std::optional<Frame> frame = links_[rank].receive()) {
       if (frame->type == FrameType::gather) parts[rank] = std::move(frame->payload);
       if (frame->type == FrameType::overdue) overdue = true;
@@ -107,42 +109,43 @@ bool Star::collect(Parts& parts) {
   return complete;
 }
 
-std::string Star::follow(std::string_view mine) {
+std::string TcpBootstrap::follow(std::string_view mine) {
   Link& link = links_.front();
   link.send(FrameType::gather, mine);
-  const Deadline deadline(patience_.timeout);
+  const Deadline deadline(limits_.timeout);
   for (bool asked = false;; sleep()) {
     while (std::optional<Frame> frame = link.receive()) {
       if (frame->type == FrameType::gather) return std::move(frame->payload);
       if (frame->type == FrameType::failure) throw read_error(frame->payload);
     }
     if (!link.open()) throw loss(0);
-    if (deadline.elapsed() > patience_.timeout + kAnswerSeconds) {
-      fail(SW_ERROR_TIMEOUT, "rank 0 (", host_, ") did not answer within ", patience_.timeout,
+    if (deadline.elapsed() > limits_.timeout + kAnswerSeconds) {
+      fail(SW_ERROR_TIMEOUT, "rank 0 (", leader_, ") did not answer within ", limits_.timeout,
            " s while the job was starting");
     }
     if (deadline.expired() && !std::exchange(asked, true)) link.send(FrameType::overdue, {});
   }
 }
 
-void Star::sleep() {
-  patience_.check_cancel();
+void TcpBootstrap::sleep() {
+  limits_.check_cancel();
   std::vector<pollfd> interests;
   for (const Link& link : links_) {
     if (link.open()) interests.push_back(link.interest());
   }
-  if (door_) door_->add_interests(interests);
+  if (listener_) listener_->add_interests(interests);
   wait_for_any(interests, kPollInterval);
 }
 
-Error Star::loss(int rank) const {
+Error TcpBootstrap::loss(int rank) const {
   const Link::State state = links_[rank].state();
-  return {SW_ERROR_PEER, cat("rank ", rank, " (", door_ ? door_->members()[rank] : host_, ") ",
-                             state == Link::State::closed ? "exited or gave up" : fate_of(state),
-                             " while the job was starting")};
+  return {SW_ERROR_PEER,
+          cat("rank ", rank, " (", listener_ ? listener_->members()[rank] : leader_, ") ",
+              state == Link::State::closed ? "exited or gave up" : fate_of(state),
+              " while the job was starting")};
 }
 
-Error Star::lateness(const Parts& parts) const {
+Error TcpBootstrap::lateness(const Parts& parts) const {
   std::string ranks;
   int missing = 0;
   for (int rank = 0; rank < size_; ++rank) {
@@ -150,9 +153,9 @@ Error Star::lateness(const Parts& parts) const {
     if (++missing <= kMaxRanksNamed) ranks += cat(missing > 1 ? ", " : "", "rank ", rank);
   }
   if (missing > kMaxRanksNamed) ranks += cat(" and ", missing - kMaxRanksNamed, " more");
-  const std::string& refusal = door_->last_refusal();
-  return {SW_ERROR_TIMEOUT, cat(ranks, " did not join at ", door_->address().text(), " within ",
-                                patience_.timeout, " s", refusal.empty() ? "" : "; ", refusal)};
+  const std::string& refusal = listener_->last_refusal();
+  return {SW_ERROR_TIMEOUT, cat(ranks, " did not join at ", listener_->address().text(), " within ",
+                                limits_.timeout, " s", refusal.empty() ? "" : "; ", refusal)};
 }
 
 }  // namespace sw::net
@@ -168,18 +171,18 @@ std::unique_ptr<Bootstrap> meet_at_address(const JobOptions& job) {
   const net::Introduction self = net::introduce(job.rank, job.size, job.name);
   const net::Key key = net::key_from_token(job.token);
   if (job.rank != 0) {
-    const net::Approach approach{
+    const net::ConnectOptions options{
         .addresses = std::move(addresses),
-        .patience = job.patience,
+        .limits = job.limits,
         .advice = "check that rank 0 runs there, and that no firewall blocks the port"};
-    return std::make_unique<net::Star>(approach, self, key);
+    return std::make_unique<net::TcpBootstrap>(options, self, key);
   }
   // Debian resolves a machine's own name to 127.0.1.1, which other machines can't reach.
   const net::Address& first = addresses.front();
   const bool misleading = first.is_loopback() && !net::is_literal(place.host);
-  auto door = std::make_shared<net::Door>(misleading ? first.wildcard() : first, self,
-                                          [key](int) { return key; });
-  return std::make_unique<net::Star>(std::move(door), job.patience);
+  auto listener = std::make_shared<net::Listener>(misleading ? first.wildcard() : first, self,
+                                                  [key](int) { return key; });
+  return std::make_unique<net::TcpBootstrap>(std::move(listener), job.limits);
 }
 
 }  // namespace sw

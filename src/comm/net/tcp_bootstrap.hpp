@@ -5,24 +5,24 @@
 #include <vector>
 
 #include "comm/bootstrap.hpp"
-#include "comm/net/door.hpp"
+#include "comm/net/listener.hpp"
 
 namespace sw::net {
 
 Introduction introduce(int rank, int size, std::string job);
 
-// A job that is starting, with a link from each rank to rank 0.
-class Star final : public Bootstrap {
+// The bootstrap of a job with an address: each rank has a TCP link to rank 0, the leader.
+class TcpBootstrap final : public Bootstrap {
  public:
-  // Rank 0's side and the others'. Both block until all ranks have joined.
-  Star(std::shared_ptr<Door> door, const Patience& patience);
-  Star(const Approach& approach, const Introduction& self, const Key& key);
+  // The first is for rank 0 and the second for the others. Both block until all ranks have joined.
+  TcpBootstrap(std::shared_ptr<Listener> listener, const WaitLimits& limits);
+  TcpBootstrap(const ConnectOptions& options, const Introduction& self, const Key& key);
 
   void all_gather(const void* mine, void* all, std::size_t bytes) override;
 
   // The listener at which `bootstrap` met its job: null unless it met over TCP and this is rank 0.
   // Whoever keeps serving it refuses latecomers with a reason.
-  static std::shared_ptr<Door> door_of(const Bootstrap& bootstrap);
+  static std::shared_ptr<Listener> listener_of(const Bootstrap& bootstrap);
 
   // On rank 0, a link for each rank, its own closed. Elsewhere, only the link to rank 0.
   std::vector<Link> take_links() { return std::move(links_); }
@@ -38,10 +38,10 @@ class Star final : public Bootstrap {
   [[nodiscard]] Error loss(int rank) const;
   [[nodiscard]] Error lateness(const Parts& parts) const;
 
-  Patience patience_;
+  WaitLimits limits_;
   int size_;
-  std::shared_ptr<Door> door_;  // Only on rank 0.
-  std::string host_;
+  std::shared_ptr<Listener> listener_;  // Only on rank 0.
+  std::string leader_;
   std::vector<Link> links_;
 };
 

@@ -61,9 +61,9 @@ void send_failure(const Descriptor& socket, const Error& error) {
   send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
 }
 
-class Star final : public Bootstrap {
+class UnixBootstrap final : public Bootstrap {
  public:
-  explicit Star(const JobOptions& job)
+  explicit UnixBootstrap(const JobOptions& job)
       : job_(job),
         hello_{.token = hash_text(job.token), .rank = job.rank, .size = job.size},
         links_(job.rank == 0 ? static_cast<std::size_t>(job.size) : 1),
@@ -74,7 +74,7 @@ class Star final : public Bootstrap {
   void all_gather(const void* mine, void* all, std::size_t bytes) override {
     const std::size_t total = bytes * static_cast<std::size_t>(job_.size);
     telling_others([&] {
-      const Deadline deadline(job_.patience.timeout + (job_.rank == 0 ? 0 : kGraceSeconds));
+      const Deadline deadline(job_.limits.timeout + (job_.rank == 0 ? 0 : kGraceSeconds));
       if (job_.rank != 0) {
         send_to(0, mine, bytes, deadline);
         receive_from(0, all, total, deadline);
@@ -110,7 +110,7 @@ class Star final : public Bootstrap {
       fail(SW_ERROR_PEER, "rank ", rank, " exited or gave up while the job was starting");
     }
     if (outcome == Outcome::late) {
-      fail(SW_ERROR_TIMEOUT, "rank ", rank, " has not answered for ", job_.patience.timeout,
+      fail(SW_ERROR_TIMEOUT, "rank ", rank, " has not answered for ", job_.limits.timeout,
            " s while the job was starting");
     }
   }
@@ -118,44 +118,44 @@ class Star final : public Bootstrap {
   // A link that has closed is left for the next receive, which may find the reason in it.
   void send_to(std::size_t rank, const void* data, std::size_t bytes, const Deadline& deadline) {
     const Frame frame{SW_OK, bytes};
-    Outcome outcome = send_all(links_[rank], &frame, sizeof frame, deadline, job_.patience);
+    Outcome outcome = send_all(links_[rank], &frame, sizeof frame, deadline, job_.limits);
     if (outcome == Outcome::done) {
-      outcome = send_all(links_[rank], data, bytes, deadline, job_.patience);
+      outcome = send_all(links_[rank], data, bytes, deadline, job_.limits);
     }
     if (outcome == Outcome::late) expect(outcome, rank);
   }
 
   void receive_from(std::size_t rank, void* data, std::size_t bytes, const Deadline& deadline) {
     Frame frame;
-    expect(receive_all(links_[rank], &frame, sizeof frame, deadline, job_.patience), rank);
+    expect(receive_all(links_[rank], &frame, sizeof frame, deadline, job_.limits), rank);
     if (frame.status != SW_OK) {
       std::string message(std::min(frame.bytes, kMaxFrame), '\0');
-      expect(receive_all(links_[rank], message.data(), message.size(), deadline, job_.patience),
+      expect(receive_all(links_[rank], message.data(), message.size(), deadline, job_.limits),
              rank);
       throw Error(static_cast<sw_status>(frame.status), message);
     }
     if (frame.bytes != bytes) {
       fail(SW_ERROR_MISMATCH, "rank ", rank, " is at another step of starting the job");
     }
-    expect(receive_all(links_[rank], data, bytes, deadline, job_.patience), rank);
+    expect(receive_all(links_[rank], data, bytes, deadline, job_.limits), rank);
   }
 
   void join() {
-    const Deadline deadline(job_.patience.timeout);
+    const Deadline deadline(job_.limits.timeout);
     std::chrono::milliseconds nap{1};
     while (!(links_[0] = local::connect_to(socket_name(job_)))) {
-      job_.patience.check_cancel();
+      job_.limits.check_cancel();
       if (deadline.expired()) fail(SW_ERROR_TIMEOUT, "rank 0 has", not_arrived());
       std::this_thread::sleep_for(nap);
       nap = std::min(nap * 2, kPollInterval);
     }
-    const Deadline answer(job_.patience.timeout + kGraceSeconds);
-    send_all(links_[0], &hello_, sizeof hello_, answer, job_.patience);
+    const Deadline answer(job_.limits.timeout + kGraceSeconds);
+    send_all(links_[0], &hello_, sizeof hello_, answer, job_.limits);
     receive_from(0, nullptr, 0, answer);
   }
 
   void admit_all() {
-    const Deadline deadline(job_.patience.timeout);
+    const Deadline deadline(job_.limits.timeout);
     wait_for_all(deadline);
     for (std::size_t rank = 1; rank < links_.size(); ++rank) send_to(rank, nullptr, 0, deadline);
   }
@@ -165,14 +165,14 @@ class Star final : public Bootstrap {
     if (!listener) {
       // Unwarned, the other would take this job's ranks for its own.
       if (const Descriptor other = local::connect_to(socket_name(job_))) {
-        send_all(other, &hello_, sizeof hello_, deadline, job_.patience);
+        send_all(other, &hello_, sizeof hello_, deadline, job_.limits);
       }
       fail(SW_ERROR_PEER, "another rank 0 is starting the job \"", job_.name,
            "\" on this machine; give each job its own name or MASTER_PORT");
     }
     std::vector<Descriptor> callers;
     while (absent() > 0) {
-      job_.patience.check_cancel();
+      job_.limits.check_cancel();
       if (deadline.expired()) fail(SW_ERROR_TIMEOUT, absent_ranks(), not_arrived(), last_refusal_);
 
       std::vector<pollfd> watched;
@@ -186,20 +186,20 @@ class Star final : public Bootstrap {
         if (watched[rank].revents != 0) receive_from(rank, nullptr, 0, deadline);
       }
       for (std::size_t i = 0; i < callers.size(); ++i) {
-        if (watched[links_.size() + i].revents != 0) consider(std::move(callers[i]));
+        if (watched[links_.size() + i].revents != 0) admit_or_refuse(std::move(callers[i]));
       }
       std::erase_if(callers, [](const Descriptor& caller) { return !caller; });
       while (Descriptor caller = local::accept_from(listener)) callers.push_back(std::move(caller));
     }
   }
 
-  void consider(Descriptor caller) {
+  void admit_or_refuse(Descriptor caller) {
     Hello hello;
     if (recv(caller.get(), &hello, sizeof hello, 0) != sizeof hello || hello.magic != kMagic)
       return;
     const std::string objection = object_to(hello);
     if (!objection.empty()) {
-      turn_away(std::move(caller), hello, objection);
+      refuse(std::move(caller), hello, objection);
       return;
     }
     const auto rank = static_cast<std::size_t>(hello.rank);
@@ -213,7 +213,7 @@ class Star final : public Bootstrap {
     }
     if (taken) keep_only_siblings();
     if (contested_ && !is_sibling(hello)) {
-      turn_away(std::move(caller), hello, kNoSibling);
+      refuse(std::move(caller), hello, kNoSibling);
       return;
     }
     links_[rank] = std::move(caller);
@@ -227,12 +227,12 @@ class Star final : public Bootstrap {
     contested_ = true;
     for (std::size_t rank = 1; rank < links_.size(); ++rank) {
       if (links_[rank] && !is_sibling(joined_[rank])) {
-        turn_away(std::move(links_[rank]), joined_[rank], kNoSibling);
+        refuse(std::move(links_[rank]), joined_[rank], kNoSibling);
       }
     }
   }
 
-  void turn_away(Descriptor caller, const Hello& hello, const std::string& objection) {
+  void refuse(Descriptor caller, const Hello& hello, const std::string& objection) {
     const std::string refusal = cat("rank ", hello.rank, " (pid ", hello.pid,
                                     ") was refused by the job \"", job_.name, "\": ", objection);
     send_failure(caller, {SW_ERROR_MISMATCH, refusal});
@@ -263,7 +263,7 @@ class Star final : public Bootstrap {
   }
 
   [[nodiscard]] std::string not_arrived() const {
-    return cat(" not arrived at the job \"", job_.name, "\" after ", job_.patience.timeout,
+    return cat(" not arrived at the job \"", job_.name, "\" after ", job_.limits.timeout,
                " s; start every rank with the same job name and the same version of Shardwire, and "
                "set SHARDWIRE_ADDR if they are on several machines");
   }
@@ -279,7 +279,7 @@ class Star final : public Bootstrap {
 }  // namespace
 
 std::unique_ptr<Bootstrap> meet_on_this_machine(const JobOptions& job) {
-  return std::make_unique<Star>(job);
+  return std::make_unique<UnixBootstrap>(job);
 }
 
 }  // namespace sw
