@@ -132,7 +132,7 @@ TEST(OwnMemory, GoesThroughTheWindowIfOneRankMayNotReadTheOthers) {
   for (Process& rank : Job(2).start(gather, restrict_one)) rank.finish();
 }
 
-TEST(Board, ThatOneRankHasNoMemoryForIsAnErrorOnAll) {
+TEST(ControlBlock, ThatOneRankHasNoMemoryForIsAnErrorOnAll) {
   const Job job(2);
   const auto join = [&](int rank) {
     if (rank == 1) deny(SYS_fallocate, ENOSPC);

@@ -24,7 +24,7 @@ sw_status sum(const Rank& self, std::vector<float>& values) {
 
 class Hosts : public testing::Test {
  protected:
-  struct Board {
+  struct Progress {
     std::atomic<int> running;
     std::array<std::atomic<double>, kRanks> failed_at;
   };
@@ -59,14 +59,14 @@ class Hosts : public testing::Test {
           std::vector<float> values(count);
           ASSERT_OK(sum(self, values));
           if (first) first(self);
-          ++board_->running;
+          ++progress_->running;
           sw_status status = SW_OK;
           while (status == SW_OK) status = sum(self, values);
-          board_->failed_at.at(self.rank) = now();
+          progress_->failed_at.at(self.rank) = now();
           Process::reply(cat("status ", status, ": ", sw_last_error()));
         },
         timeout);
-    require(eventually([&] { return board_->running == kRanks; }), "the job did not start");
+    require(eventually([&] { return progress_->running == kRanks; }), "the job did not start");
   }
 
   std::string name(int rank) const {
@@ -79,7 +79,7 @@ class Hosts : public testing::Test {
       const std::string error = ranks_[rank].finish();
       EXPECT_CONTAINS(error, cat("status ", status, ": ", name(victim), " ", text));
       EXPECT_CONTAINS(error, cat("last calls of rank ", rank));
-      EXPECT_LT(board_->failed_at.at(rank), by) << error;
+      EXPECT_LT(progress_->failed_at.at(rank), by) << error;
     }
   }
 
@@ -98,7 +98,7 @@ class Hosts : public testing::Test {
 
   std::optional<TwoHosts> hosts_;
   const Job job_{kRanks};
-  const Shared<Board> board_;
+  const Shared<Progress> progress_;
   std::vector<Process> ranks_;
 };
 
@@ -171,7 +171,7 @@ TEST_F(Hosts, ACutCableIsNamedOnBothSides) {
   for (int rank = 0; rank < kRanks; ++rank) {
     const std::string error = ranks_[rank].finish();
     EXPECT_CONTAINS(error, cat("on node-", 1 - rank / 2, ") stopped answering"));
-    EXPECT_LT(board_->failed_at.at(rank), cut + 10);
+    EXPECT_LT(progress_->failed_at.at(rank), cut + 10);
   }
 }
 

@@ -83,14 +83,14 @@ ncclResult_t call(const char* function, const Body& body) {
 void run_proxy(const std::shared_ptr<Communicator>& comm) {
   Machine::Lock machine;
   while (!comm->stopped) {
-    const std::uint32_t bell = comm->wire->bell();
+    const std::uint32_t seen = comm->wire->futex();
     bool blocked = false;
     while (!blocked && !comm->queued.empty() && comm->wire->others_wait()) {
       const Mark next = comm->queued.front();
       blocked = !machine->advance(next);
       if (!blocked) comm->queued.pop_front();
     }
-    machine.without([&] { comm->wire->sleep(bell, blocked ? 2 : 500); });
+    machine.without([&] { comm->wire->sleep(seen, blocked ? 2 : 500); });
   }
 }
 
@@ -100,10 +100,10 @@ void put_on_streams(Machine& machine, const std::shared_ptr<Communicator>& comm)
     launch.transfer.shape.group_size = comm->launches.size();
     auto run = [&machine, comm, transfer = launch.transfer](Accesses&) mutable {
       if (comm->stopped) return true;
-      const std::uint32_t bell = comm->wire->bell();
+      const std::uint32_t seen = comm->wire->futex();
       const bool runs = !machine.faults.nccl_stalled && !machine.faults.nccl_broken;
       if (runs && comm->wire->advance(transfer)) return true;
-      machine.wait_for_ranks = [wire = comm->wire, bell] { wire->sleep(bell, 2); };
+      machine.wait_for_ranks = [wire = comm->wire, seen] { wire->sleep(seen, 2); };
       return false;
     };
     comm->queued.push_back(
@@ -114,7 +114,7 @@ void put_on_streams(Machine& machine, const std::shared_ptr<Communicator>& comm)
                                        .after_is_promised = false}));
   }
   comm->launches.clear();
-  if (comm->wire->others_wait()) comm->wire->ring();
+  if (comm->wire->others_wait()) comm->wire->wake_all();
 }
 
 int version(const Machine::Lock& machine) {
@@ -269,8 +269,8 @@ void stop(Machine::Lock& machine, Communicator& comm) {
   wire.reach(Wire::left);
   machine.without([&] {
     if (comm.proxy.joinable()) comm.proxy.join();
-    for (std::uint32_t bell = wire.bell(); wire.others_remain(); bell = wire.bell()) {
-      wire.sleep(bell, 10);
+    for (std::uint32_t seen = wire.futex(); wire.others_remain(); seen = wire.futex()) {
+      wire.sleep(seen, 10);
     }
   });
 }

@@ -83,7 +83,7 @@ struct Wire::Slot {
 };
 
 // Two slots suffice: a rank posts round n + 2 after all have posted n + 1, and so have read n.
-struct Wire::Seat {
+struct Wire::RankStatus {
   std::atomic<std::uint32_t> stage;
   std::atomic<std::uint32_t> algorithms;  // A bit for each that it has offered to connect.
   std::atomic<std::uint64_t> posted;
@@ -93,8 +93,8 @@ struct Wire::Seat {
 };
 
 struct Wire::Shared {
-  std::atomic<std::uint32_t> bell;
-  std::array<Seat, kMaxRanks> seats;
+  std::atomic<std::uint32_t> futex;
+  std::array<RankStatus, kMaxRanks> statuses;
 };
 
 ncclUniqueId Wire::make_id() {
@@ -123,8 +123,8 @@ std::shared_ptr<Wire> Wire::join(const ncclUniqueId& unique_id, int rank, int si
   const int kept = rank == 0 && id.process == getpid() ? id.file : -1;
   std::shared_ptr<Wire> wire(new Wire(static_cast<Shared*>(mapping), kept, rank, size));
   const char* host = std::getenv("NCCL_HOSTID");
-  wire->seat(rank).place = std::hash<std::string>()(host != nullptr ? host : "") + device;
-  wire->seat(rank).process = getpid();
+  wire->status(rank).place = std::hash<std::string>()(host != nullptr ? host : "") + device;
+  wire->status(rank).process = getpid();
   wire->reach(joined);
   return wire;
 }
@@ -134,26 +134,27 @@ Wire::~Wire() {
   if (file_ >= 0) close(file_);
 }
 
-Wire::Seat& Wire::seat(int rank) const { return shared_->seats.at(rank); }
-Wire::Slot& Wire::slot(int rank) const { return seat(rank).slots.at(round_ % 2); }
+Wire::RankStatus& Wire::status(int rank) const { return shared_->statuses.at(rank); }
+Wire::Slot& Wire::slot(int rank) const { return status(rank).slots.at(round_ % 2); }
 
 void Wire::reach(Stage stage) {
-  if (seat(rank_).stage.exchange(stage) != stage) ring();
+  if (status(rank_).stage.exchange(stage) != stage) wake_all();
 }
 
 bool Wire::all_reached(Stage stage) const {
-  return std::all_of(&seat(0), &seat(0) + size_, [&](const Seat& s) { return s.stage >= stage; });
+  return std::all_of(&status(0), &status(0) + size_,
+                     [&](const RankStatus& s) { return s.stage >= stage; });
 }
 
 bool Wire::connect(Algorithm algorithm) {
   const std::uint32_t bit = 1U << static_cast<unsigned>(algorithm);
-  if ((seat(rank_).algorithms.fetch_or(bit) & bit) == 0) ring();
-  return std::all_of(&seat(0), &seat(0) + size_,
-                     [&](const Seat& s) { return (s.algorithms & bit) != 0; });
+  if ((status(rank_).algorithms.fetch_or(bit) & bit) == 0) wake_all();
+  return std::all_of(&status(0), &status(0) + size_,
+                     [&](const RankStatus& s) { return (s.algorithms & bit) != 0; });
 }
 
 bool Wire::others_remain() const {
-  return std::any_of(&seat(0), &seat(0) + size_, [](const Seat& s) {
+  return std::any_of(&status(0), &status(0) + size_, [](const RankStatus& s) {
     std::size_t pages = 0;  // A zombie has none.
     if (s.stage == joined) {
       std::ifstream("/proc/" + std::to_string(s.process) + "/statm") >> pages;
@@ -164,14 +165,15 @@ bool Wire::others_remain() const {
 
 int Wire::twin() const {
   for (int rank = 0; rank < size_; ++rank) {
-    if (rank != rank_ && seat(rank).place == seat(rank_).place) return rank;
+    if (rank != rank_ && status(rank).place == status(rank_).place) return rank;
   }
   return -1;
 }
 
 bool Wire::others_wait() const {
-  const std::uint64_t mine = seat(rank_).posted;
-  return std::any_of(&seat(0), &seat(0) + size_, [&](const Seat& s) { return s.posted > mine; });
+  const std::uint64_t mine = status(rank_).posted;
+  return std::any_of(&status(0), &status(0) + size_,
+                     [&](const RankStatus& s) { return s.posted > mine; });
 }
 
 bool Wire::advance(Transfer& transfer) {
@@ -187,12 +189,12 @@ bool Wire::advance(Transfer& transfer) {
                     static_cast<const std::byte*>(transfer.send) + transfer.done * width,
                     count * width);
       }
-      seat(rank_).posted = round_ + 1;
+      status(rank_).posted = round_ + 1;
       transfer.posted = true;
-      if (size_ > 1) ring();
+      if (size_ > 1) wake_all();
     }
     for (int rank = 0; rank < size_; ++rank) {
-      if (seat(rank).posted <= round_ || slot(rank).shape != shape) return false;
+      if (status(rank).posted <= round_ || slot(rank).shape != shape) return false;
     }
     consume(transfer, count);
     ++round_;
@@ -238,16 +240,16 @@ void Wire::consume(const Transfer& transfer, std::size_t count) const {
   }
 }
 
-std::uint32_t Wire::bell() const { return shared_->bell; }
+std::uint32_t Wire::futex() const { return shared_->futex; }
 
-void Wire::ring() {
-  ++shared_->bell;
-  syscall(SYS_futex, &shared_->bell, FUTEX_WAKE, INT_MAX);
+void Wire::wake_all() {
+  ++shared_->futex;
+  syscall(SYS_futex, &shared_->futex, FUTEX_WAKE, INT_MAX);
 }
 
-void Wire::sleep(std::uint32_t bell, int milliseconds) const {
+void Wire::sleep(std::uint32_t seen, int milliseconds) const {
   const timespec timeout{0, milliseconds * 1'000'000L};
-  syscall(SYS_futex, &shared_->bell, FUTEX_WAIT, bell, &timeout);
+  syscall(SYS_futex, &shared_->futex, FUTEX_WAIT, seen, &timeout);
 }
 
 }  // namespace sw::sim

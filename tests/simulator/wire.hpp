@@ -64,19 +64,19 @@ class Wire {
   bool advance(Transfer& transfer);
   [[nodiscard]] bool others_wait() const;
 
-  // The bell rings whenever a rank has moved.
-  [[nodiscard]] std::uint32_t bell() const;
-  void ring();
-  void sleep(std::uint32_t bell, int milliseconds) const;
+  // wake_all() changes the futex whenever a rank has moved. sleep() lasts while it is `seen`.
+  [[nodiscard]] std::uint32_t futex() const;
+  void wake_all();
+  void sleep(std::uint32_t seen, int milliseconds) const;
 
  private:
   struct Slot;
-  struct Seat;
+  struct RankStatus;
   struct Shared;
 
   Wire(Shared* shared, int file, int rank, int size)
       : shared_(shared), file_(file), rank_(rank), size_(size) {}
-  [[nodiscard]] Seat& seat(int rank) const;
+  [[nodiscard]] RankStatus& status(int rank) const;
   [[nodiscard]] Slot& slot(int rank) const;
   void consume(const Transfer& transfer, std::size_t count) const;
 

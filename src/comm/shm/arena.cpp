@@ -44,18 +44,18 @@ Mapping::Mapping(const local::Descriptor& file, std::size_t offset, std::size_t 
            file.get(), static_cast<off_t>(offset)) == MAP_FAILED) {
     fail_errno(cat("can't map ", format_bytes(bytes), " of shared memory"));
   }
-  // A core dump would fill in every hole.
+  // A core dump would allocate every page of the sparse file.
   madvise(aligned, bytes, MADV_DONTDUMP);
 }
 
-local::Descriptor Arena::make_file(int ranks, std::size_t board_bytes) {
-  const std::size_t board = round_up(board_bytes, kHugePage);
-  std::size_t bytes = board + static_cast<std::size_t>(ranks) * kRangeBytes;
+local::Descriptor Arena::make_file(int ranks, std::size_t control_bytes) {
+  const std::size_t control = round_up(control_bytes, kHugePage);
+  std::size_t bytes = control + static_cast<std::size_t>(ranks) * kRangeBytes;
   // Passing the limit on a file's size would raise SIGXFSZ.
   rlimit limit{};
   if (getrlimit(RLIMIT_FSIZE, &limit) == 0) bytes = std::min<std::size_t>(bytes, limit.rlim_cur);
-  if (bytes < board) {
-    fail(SW_ERROR_MEMORY, "shared memory needs a file of ", format_bytes(board),
+  if (bytes < control) {
+    fail(SW_ERROR_MEMORY, "shared memory needs a file of ", format_bytes(control),
          " but the limit is ", format_bytes(bytes), "; raise `ulimit -f`");
   }
   local::Descriptor file(memfd_create("shardwire", MFD_CLOEXEC | MFD_ALLOW_SEALING));
@@ -66,8 +66,8 @@ local::Descriptor Arena::make_file(int ranks, std::size_t board_bytes) {
   return file;
 }
 
-Arena::Arena(local::Descriptor file, int ranks, std::size_t board_bytes)
-    : file_(std::move(file)), first_range_(round_up(board_bytes, kHugePage)) {
+Arena::Arena(local::Descriptor file, int ranks, std::size_t control_bytes)
+    : file_(std::move(file)), first_range_(round_up(control_bytes, kHugePage)) {
   struct stat status {};
   if (fstat(file_.get(), &status) != 0) fail_errno("can't read the size of shared memory");
   const std::size_t ranges = static_cast<std::size_t>(status.st_size) - first_range_;
@@ -142,7 +142,7 @@ void Heap::grow(std::size_t bytes) {
 // Takes the pages now, on the owner's NUMA node, so that a shortage is an error and not a SIGBUS.
 void Heap::commit(std::size_t offset, std::size_t bytes) {
   // Huge pages are many times quicker to map and free, and shared memory rarely gets them unasked.
-  // Each is made from a page that exists. Where that fails, small pages serve.
+  // MADV_COLLAPSE makes one only around a page that exists. Where that fails, small pages serve.
   for (std::size_t done = 0; done + kHugePage <= bytes; done += kHugePage) {
     std::byte* page = address_of(offset + done);
     if (madvise(page, 1, kPopulateWrite) != 0 || madvise(page, kHugePage, kCollapse) != 0) break;

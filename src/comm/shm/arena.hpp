@@ -1,6 +1,6 @@
-// The job's shared memory: one sparse, sealed file with no name. It starts with the board, and then
-// each rank has a range for its buffers. So a rank holds one descriptor, however many ranks and
-// buffers there are, and pages that their owner frees leave every mapping at once.
+// The job's shared memory: one sparse, sealed file with no name. It starts with the control block,
+// and then each rank has a range for its buffers. So a rank holds one descriptor, however many
+// ranks and buffers there are, and pages that their owner frees leave every mapping at once.
 #pragma once
 
 #include <array>
@@ -33,8 +33,8 @@ class Mapping {
 
 class Arena {
  public:
-  static local::Descriptor make_file(int ranks, std::size_t board_bytes);
-  Arena(local::Descriptor file, int ranks, std::size_t board_bytes);
+  static local::Descriptor make_file(int ranks, std::size_t control_bytes);
+  Arena(local::Descriptor file, int ranks, std::size_t control_bytes);
 
   [[nodiscard]] const local::Descriptor& file() const { return file_; }
   [[nodiscard]] std::size_t range_bytes() const { return range_bytes_; }
@@ -50,7 +50,7 @@ class Arena {
   std::size_t range_bytes_;
 };
 
-// This rank's range. Its buffers keep it alive. Any thread may use it.
+// This rank's range. Its buffers hold_life_mutex it alive. Any thread may use it.
 class Heap : public std::enable_shared_from_this<Heap> {
  public:
   Heap(std::shared_ptr<const Arena> arena, int rank);
@@ -60,7 +60,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
   [[nodiscard]] std::optional<std::uint64_t> locate(const void* data, std::size_t bytes) const;
 
  private:
-  // Each is at least as large as all before it, so there are few, and none is ever unmapped.
+  // A segment is at least as large as all before it, so there are few. None is ever unmapped.
   struct Segment {
     std::size_t offset = 0;
     Mapping mapping;
@@ -90,7 +90,7 @@ class PeerViews {
   PeerViews(std::shared_ptr<const Arena> arena, int ranks)
       : arena_(std::move(arena)), views_(static_cast<std::size_t>(ranks)) {}
 
-  // Valid until the next call for the same rank.
+  // The result is valid until the next call for the same rank.
   const std::byte* find(int rank, std::size_t offset, std::size_t bytes) {
     Mapping& view = views_[static_cast<std::size_t>(rank)];
     if (offset + bytes > view.size()) widen(rank, offset + bytes);

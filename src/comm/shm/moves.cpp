@@ -49,7 +49,7 @@ std::size_t Move::part(int rank) const {
   }
 }
 
-bool Plan::reduces_apart() const {
+bool Plan::out_of_place() const {
   return std::ranges::none_of(
       late, [](const Move& move) { return move.collective->send == move.collective->recv; });
 }

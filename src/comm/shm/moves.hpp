@@ -8,7 +8,7 @@
 
 namespace sw::shm {
 
-// Copying this much into the window is quicker than a second round.
+// Up to this size, a copy into the window is quicker than the extra round that zero-copy needs.
 inline constexpr std::size_t kOneRoundBytes = 1024;
 
 struct Move {
@@ -22,8 +22,8 @@ struct Move {
   const Collective* collective;
   const std::byte* offer;
   std::byte* result;
-  std::size_t element;  // In bytes. The rest are in elements.
-  std::size_t longest;  // Of the parts.
+  std::size_t element;  // An element's bytes. The fields below count elements.
+  std::size_t longest;  // The length of the longest part.
   std::size_t own_offset;
   std::size_t offered;
 
@@ -37,8 +37,9 @@ struct Plan {
 
   void make(std::span<const Collective> group, int rank, int size);
 
-  [[nodiscard]] bool reduces_apart() const;
-  // Makes each rank reduce all of every all-reduce, which needs reduces_apart() on all ranks. Two
+  // Whether no all-reduce in `late` has send == recv.
+  [[nodiscard]] bool out_of_place() const;
+  // Makes each rank reduce all of every all-reduce, which needs out_of_place() on all ranks. Two
   // ranks then read no more of each other than before, and nothing that the other has just written.
   void reduce_everywhere();
 };

@@ -5,15 +5,15 @@
 #include <thread>
 
 #include "comm/health.hpp"
-#include "comm/shm/board.hpp"
+#include "comm/shm/control_block.hpp"
 
 namespace sw::shm {
 
-// This rank's seat on the board, and what the other seats tell: who is alive, who refused a call,
+// Keeps this rank's RankStatus, and reads the others': who is alive, who refused a call,
 // and who failed. Any thread may use it. Destroying it leaves the job.
 class Presence {
  public:
-  Presence(const Board& board, Health& health);
+  Presence(const ControlBlock& control, Health& health);
   Presence(const Presence&) = delete;
   Presence& operator=(const Presence&) = delete;
   ~Presence();
@@ -25,21 +25,21 @@ class Presence {
 
   void spread(const Error& error) noexcept;
   [[nodiscard]] bool any_failed() const {
-    return board_.notices().first_failed.load(std::memory_order_acquire) != 0;
+    return control_.flags().first_failed.load(std::memory_order_acquire) != 0;
   }
   // Gives a peer's failure, if there is one, to this rank's health.
   void adopt_failure() const noexcept;
 
  private:
-  void keep(std::promise<void>& seated) noexcept;
+  void hold_life_mutex(std::promise<void>& locked) noexcept;
 
-  const Board& board_;
+  const ControlBlock& control_;
   Health& health_;
-  Seat& seat_;
+  RankStatus& status_;
   std::atomic<bool> leaving_{false};
-  // Holds the seat's mutex, which the kernel marks when the process dies: sooner than it closes the
-  // sockets of a large process, and whatever forked children live on.
-  std::thread keeper_;
+  // Holds RankStatus::life, which the kernel marks when the process dies. That happens sooner than
+  // the sockets of a large process close, and even if forked children live on.
+  std::thread liveness_thread_;
 };
 
 }  // namespace sw::shm

@@ -8,7 +8,7 @@
 namespace sw::shm {
 
 // Reads the peers' own memory with process_vm_readv, which saves a copy. Containers and Yama often
-// deny that, so it is tried first.
+// deny that, so the constructor tests it.
 class ProcessReader {
  public:
   // Collective. It is usable if every rank wants it and can read every other.

@@ -17,8 +17,8 @@
 namespace sw::shm {
 namespace {
 
-// Ranks that are threads map the board at different addresses, so ThreadSanitizer has to be told
-// that they meet.
+// Ranks that are threads map the control block at different addresses, so ThreadSanitizer has to be
+// told that they meet.
 #if defined(__SANITIZE_THREAD__) || defined(SHARDWIRE_TSAN)
 void* meeting_point() {
   static char point = 0;
@@ -32,19 +32,21 @@ void start_reading() {}
 #endif
 
 // Seconds into a wait at which a rank stops spinning, and at which it stops yielding and sleeps.
-struct Stamina {
+struct SpinPolicy {
   double spin;
   double yield;
 };
-// The caller has nothing else to do, and waking takes tens of microseconds.
-constexpr Stamina kOwnCore{20e-6, 500e-6};
-// Yielding to compute would cost a whole time slice, while a sleeper is let in when it wakes.
-constexpr Stamina kBesideCompute{10e-6, 0};
-// The rank that is awaited may need this very core.
-constexpr Stamina kCrowded{0, 50e-6};
+// On its own core the caller has nothing else to do, and waking takes tens of microseconds.
+constexpr SpinPolicy kOwnCore{20e-6, 500e-6};
+// A stream's thread never yields: a computing thread would hold_life_mutex the core for a whole
+// time slice, whereas the scheduler runs a sleeper as soon as it wakes.
+constexpr SpinPolicy kBesideCompute{10e-6, 0};
+// With more ranks than cores, spinning could hold_life_mutex the awaited rank off this very core.
+constexpr SpinPolicy kCrowded{0, 50e-6};
 
 constexpr int kSpinsPerClockReading = 16;
-// A longer gap means that this rank was suspended too, which is no fault of its peers.
+// One sleep counts for at most this many seconds of the timeout. A longer one means that this rank
+// was itself suspended, which is no fault of its peers.
 constexpr double kLongestNap = 1;
 
 void relax() {
@@ -55,22 +57,22 @@ void relax() {
 #endif
 }
 
-bool is_crowded(const Board& board, int ranks) {
+bool is_crowded(const ControlBlock& control, int ranks) {
   cpu_set_t all;
   CPU_ZERO(&all);
-  for (int rank = 0; rank < ranks; ++rank) CPU_OR(&all, &all, &board.seat(rank).cpus);
+  for (int rank = 0; rank < ranks; ++rank) CPU_OR(&all, &all, &control.status(rank).cpus);
   return CPU_COUNT(&all) < ranks;
 }
 
 }  // namespace
 
-Rounds::Rounds(const Board& board, const Presence& presence, Health& health)
-    : board_(board),
+Rounds::Rounds(const ControlBlock& control, const Presence& presence, Health& health)
+    : control_(control),
       presence_(presence),
       health_(health),
       rank_(health.roster().rank),
       size_(health.roster().size()),
-      crowded_(is_crowded(board, size_)) {}
+      crowded_(is_crowded(control, size_)) {}
 
 void Rounds::meet(const Call& call, bool first) {
   // A peer that has failed returns early, and may have reused the memory that was just read.
@@ -84,8 +86,8 @@ void Rounds::meet(const Call& call, bool first) {
   mine.round = round_;
   awaited_ = 0;
   if (all_arrived()) {
-    Notices& notices = board_.notices();
-    if (notices.someone_sleeps != 0 && notices.someone_sleeps.exchange(0) != 0) ring(notices.bell);
+    SharedFlags& flags = control_.flags();
+    if (flags.someone_sleeps != 0 && flags.someone_sleeps.exchange(0) != 0) wake_all(flags.futex);
   } else if (!spin(call.background)) {
     sleep(call, first);
   }
@@ -100,8 +102,9 @@ bool Rounds::all_arrived() {
 }
 
 bool Rounds::spin(bool background) {
-  const Stamina own = crowded_ ? kCrowded : kOwnCore;
-  const Stamina stamina = background ? Stamina{std::min(own.spin, kBesideCompute.spin), 0} : own;
+  const SpinPolicy own = crowded_ ? kCrowded : kOwnCore;
+  const SpinPolicy policy =
+      background ? SpinPolicy{std::min(own.spin, kBesideCompute.spin), 0} : own;
   const auto spin_once = [this] {
     for (int i = 0; i < kSpinsPerClockReading; ++i) {
       relax();
@@ -111,10 +114,10 @@ bool Rounds::spin(bool background) {
   };
   if (!crowded_ && spin_once()) return true;
   const Deadline clock(0);
-  while (clock.elapsed() < stamina.spin) {
+  while (clock.elapsed() < policy.spin) {
     if (spin_once()) return true;
   }
-  while (clock.elapsed() < stamina.yield) {
+  while (clock.elapsed() < policy.yield) {
     sched_yield();
     if (all_arrived()) return true;
   }
@@ -123,12 +126,12 @@ bool Rounds::spin(bool background) {
 
 void Rounds::sleep(const Call& call, bool first) {
   bump(sleeps_);
-  Notices& notices = board_.notices();
+  SharedFlags& flags = control_.flags();
   for (double waited = 0;;) {
     const Deadline nap(0);
-    const std::uint32_t seen = notices.bell;
+    const std::uint32_t seen = flags.futex;
     if (all_arrived()) return;
-    notices.someone_sleeps = 1;
+    flags.someone_sleeps = 1;
     const std::vector<int> absent = find_absent(call, first);
     if (absent.empty()) return;
     try {
@@ -138,7 +141,7 @@ void Rounds::sleep(const Call& call, bool first) {
       throw;
     }
     if (waited >= health_.limits().timeout) throw health_.timeout_error(absent, call.signature);
-    sleep_on(notices.bell, seen, kPollInterval);
+    sleep_on(flags.futex, seen, kPollInterval);
     waited += std::min(nap.elapsed(), kLongestNap);
   }
 }
@@ -164,7 +167,7 @@ std::vector<int> Rounds::find_absent(const Call& call, bool first) const {
       throw mismatch_error(rank_, call.signature, rank, *refusal, nullptr);
     }
     if (fate != Fate::present) {
-      check_failure();  // It may have said why.
+      check_failure();  // The rank may have reported an error before it went.
       throw health_.peer_error(rank, fate == Fate::died ? "exited" : "left the job",
                                &call.signature);
     }
@@ -184,7 +187,7 @@ void Rounds::check_failure() const {
 }
 
 void Rounds::explain_failed_read(const Call& call, int rank, int code) const {
-  // The threads of a dying process end one by one, so its seat may tell a little later.
+  // The threads of a dying process end one by one, so its status may show the death only later.
   constexpr double kLastThreadEnds = 1;
   for (const Deadline deadline(kLastThreadEnds); !deadline.expired();) {
     const Fate fate = presence_.fate_of(rank);

@@ -10,14 +10,15 @@ namespace sw::shm {
 // to which nobody comes before having read.
 class Rounds {
  public:
-  // All ranks must be seated.
-  Rounds(const Board& board, const Presence& presence, Health& health);
+  // Every rank must have made its Presence.
+  Rounds(const ControlBlock& control, const Presence& presence, Health& health);
 
   // Starts a round, and returns the slot to fill.
-  Slot& open() { return board_.slot(rank_, ++round_); }
-  // Shows the slot and waits for every rank's. The `first` round of a call compares signatures.
+  Slot& open() { return control_.slot(rank_, ++round_); }
+  // Publishes this rank's slot and waits for every rank's. The `first` round of a call compares
+  // signatures.
   void meet(const Call& call, bool first);
-  [[nodiscard]] Slot& slot_of(int rank) const { return board_.slot(rank, round_); }
+  [[nodiscard]] Slot& slot_of(int rank) const { return control_.slot(rank, round_); }
 
   // Throws the reason why reading a peer's memory gave the errno `code`.
   [[noreturn]] void explain_failed_read(const Call& call, int rank, int code) const;
@@ -30,11 +31,11 @@ class Rounds {
   bool spin(bool background);
   void sleep(const Call& call, bool first);
   void compare(const Call& call, int rank) const;
-  // Throws if a rank will never come. Returns those that may yet.
+  // Throws if a rank will never come. Returns the absent ranks that still may.
   [[nodiscard]] std::vector<int> find_absent(const Call& call, bool first) const;
   void check_failure() const;
 
-  const Board& board_;
+  const ControlBlock& control_;
   const Presence& presence_;
   Health& health_;
   int rank_;

@@ -11,21 +11,22 @@ class Transport final : public HostTransport {
   Transport(const TransportContext& context, Bootstrap& bootstrap) : health_(context.health) {
     const Roster& roster = health_.roster();
     const int size = roster.size();
-    const std::size_t board_bytes = Board::bytes_for(size);
-    local::Descriptor file = local::share_file(bootstrap, roster.rank, size, health_.limits(),
-                                               [&] { return Arena::make_file(size, board_bytes); });
+    const std::size_t control_bytes = ControlBlock::bytes_for(size);
+    local::Descriptor file = local::share_file(bootstrap, roster.rank, size, health_.limits(), [&] {
+      return Arena::make_file(size, control_bytes);
+    });
     std::shared_ptr<const Arena> arena;
     agree_on(bootstrap, size, [&] {
-      arena = std::make_shared<const Arena>(std::move(file), size, board_bytes);
+      arena = std::make_shared<const Arena>(std::move(file), size, control_bytes);
       heap_ = std::make_shared<Heap>(arena, roster.rank);
-      board_ = std::make_unique<Board>(*arena, roster.rank, size);
-      presence_ = std::make_unique<Presence>(*board_, health_);
+      control_ = std::make_unique<ControlBlock>(*arena, roster.rank, size);
+      presence_ = std::make_unique<Presence>(*control_, health_);
     });
     const ProcessReader reader(roster, bootstrap, size > 1 && context.settings.single_copy);
-    rounds_ = std::make_unique<Rounds>(*board_, *presence_, health_);
+    rounds_ = std::make_unique<Rounds>(*control_, *presence_, health_);
     exchange_ =
         std::make_unique<Exchange>(*rounds_, *heap_, PeerViews(arena, size), reader,
-                                   context.device.workers(), roster, board_->window_bytes());
+                                   context.device.workers(), roster, control_->window_bytes());
   }
 
   [[nodiscard]] const char* name() const override { return "shm"; }
@@ -41,7 +42,7 @@ class Transport final : public HostTransport {
     presence_->adopt_failure();
     for (int rank = 0; rank < health_.roster().size() && !health_.poisoned(); ++rank) {
       if (presence_->fate_of(rank) == Fate::died) {
-        presence_->adopt_failure();  // It may have said why.
+        presence_->adopt_failure();  // The rank may have reported an error before it died.
         health_.poison(health_.peer_error(rank, "exited", nullptr));
       }
     }
@@ -61,7 +62,7 @@ class Transport final : public HostTransport {
  private:
   Health& health_;
   std::shared_ptr<Heap> heap_;
-  std::unique_ptr<Board> board_;
+  std::unique_ptr<ControlBlock> control_;
   std::unique_ptr<Presence> presence_;
   std::unique_ptr<Rounds> rounds_;
   std::unique_ptr<Exchange> exchange_;
