@@ -25,7 +25,7 @@ class Channel {
   // Blocks until that many calls have run, or throws the poison.
   void wait_for_calls(std::uint64_t count);
   // Once poisoned: blocks until no call touches the caller's memory any more.
-  void settle() { const std::lock_guard lock(turn_mutex_); }
+  void wait_until_idle() { const std::lock_guard lock(turn_mutex_); }
 
   // Runs work(transport) unless closed, without waiting for the call that is running.
   template <class Work>

@@ -10,8 +10,8 @@ namespace {
 
 constexpr std::size_t kMaxBytes = std::size_t{1} << 56U;
 
-struct Extent {
-  Extent(const void* data, std::size_t bytes)
+struct AddressRange {
+  AddressRange(const void* data, std::size_t bytes)
       : begin(reinterpret_cast<std::uintptr_t>(data)), end(begin + bytes) {}
   [[nodiscard]] bool empty() const { return begin == end; }
 
@@ -19,13 +19,13 @@ struct Extent {
   std::uintptr_t end;
 };
 
-struct Footprint {
-  Extent send;
-  Extent recv;
+struct BufferRanges {
+  AddressRange send;
+  AddressRange recv;
   bool in_place;
 };
 
-Footprint footprint_of(const Collective& collective, int rank, int size) {
+BufferRanges ranges_of(const Collective& collective, int rank, int size) {
   const std::size_t element = size_of(collective.type);
   const std::size_t own = count_of(collective, rank) * element;
   if (collective.kind == CollectiveKind::all_reduce ||
@@ -38,8 +38,8 @@ Footprint footprint_of(const Collective& collective, int rank, int size) {
   const std::size_t all = offset_of(collective, size) * element;
   const std::size_t before = offset_of(collective, rank) * element;
   const bool gathers = collective.kind == CollectiveKind::all_gather;
-  const Extent send(collective.send, gathers ? own : all);
-  const Extent recv(collective.recv, gathers ? all : own);
+  const AddressRange send(collective.send, gathers ? own : all);
+  const AddressRange recv(collective.recv, gathers ? all : own);
   return {send, recv,
           gathers ? send.begin == recv.begin + before : recv.begin == send.begin + before};
 }
@@ -53,12 +53,12 @@ void check_size(const Collective& collective, int size) {
           name_of(collective.kind), " overflows the limit of 2^56 bytes");
 }
 
-void check_buffer(const void* data, const Extent& extent, std::size_t alignment, Device& device,
-                  const char* name) {
-  if (extent.empty()) return;
-  require(extent.begin != 0, name, " is null");
-  require(extent.begin < extent.end, name, " runs past the end of the address space");
-  require((extent.begin & (alignment - 1)) == 0, name, " is not aligned to its elements of ",
+void check_buffer(const void* data, const AddressRange& range, std::size_t alignment,
+                  Device& device, const char* name) {
+  if (range.empty()) return;
+  require(range.begin != 0, name, " is null");
+  require(range.begin < range.end, name, " runs past the end of the address space");
+  require((range.begin & (alignment - 1)) == 0, name, " is not aligned to its elements of ",
           alignment, " bytes");
   device.require_reachable(data, name);
 }
@@ -88,7 +88,7 @@ void check_collective(const Collective& collective, int rank, int size, Device& 
   }
   check_size(collective, size);
 
-  const auto [send, recv, in_place] = footprint_of(collective, rank, size);
+  const auto [send, recv, in_place] = ranges_of(collective, rank, size);
   const std::size_t alignment = reduces ? size_of(collective.type) : 1;
   check_buffer(collective.send, send, alignment, device, "send");
   check_buffer(collective.recv, recv, alignment, device, "recv");
@@ -100,20 +100,20 @@ void check_collective(const Collective& collective, int rank, int size, Device& 
 
 void check_independent(std::span<const Collective> group, int rank, int size) {
   struct Use {
-    Extent extent;
+    AddressRange range;
     std::size_t member;
     bool writes;
   };
   std::vector<Use> uses;
   for (std::size_t member = 0; member < group.size(); ++member) {
-    const auto [send, recv, in_place] = footprint_of(group[member], rank, size);
-    const auto add = [&](Extent extent, bool writes) {
-      if (extent.begin < extent.end) uses.push_back({extent, member, writes});
+    const auto [send, recv, in_place] = ranges_of(group[member], rank, size);
+    const auto add = [&](AddressRange range, bool writes) {
+      if (range.begin < range.end) uses.push_back({range, member, writes});
     };
     add(recv, true);
     // In place, only the rest of `send` is added, so that no member's uses overlap each other.
-    Extent before = send;
-    Extent after = send;
+    AddressRange before = send;
+    AddressRange after = send;
     before.end = in_place ? recv.begin : send.end;
     after.begin = in_place ? recv.end : send.end;
     if (send.empty()) continue;
@@ -121,18 +121,18 @@ void check_independent(std::span<const Collective> group, int rank, int size) {
     add(after, false);
   }
   std::sort(uses.begin(), uses.end(),
-            [](const Use& a, const Use& b) { return a.extent.begin < b.extent.begin; });
+            [](const Use& a, const Use& b) { return a.range.begin < b.range.begin; });
 
   const Use* farthest = nullptr;
   const Use* farthest_write = nullptr;
   for (const Use& use : uses) {
     const Use* rival = use.writes ? farthest : farthest_write;
-    if (rival != nullptr && use.extent.begin < rival->extent.end) {
+    if (rival != nullptr && use.range.begin < rival->range.end) {
       fail(SW_ERROR_ARGUMENT, "the buffers of collectives ", std::min(use.member, rival->member),
            " and ", std::max(use.member, rival->member),
            " of the group overlap; none may write what another reads or writes");
     }
-    if (farthest == nullptr || use.extent.end > farthest->extent.end) farthest = &use;
+    if (farthest == nullptr || use.range.end > farthest->range.end) farthest = &use;
     if (use.writes) farthest_write = &use;
   }
 }

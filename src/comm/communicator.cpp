@@ -212,7 +212,7 @@ void Communicator::wait(Event& event) {
     }
   } catch (...) {
     if (state.channel->health().poisoned()) {
-      state.channel->settle();
+      state.channel->wait_until_idle();
       state.check_failure();
     }
     throw;

@@ -56,7 +56,7 @@ struct Communicator::State {
   std::atomic<std::uint64_t> calls{0};  // Refused ones too.
   std::atomic<std::uint64_t> tickets{0};
   std::atomic<bool> closed{false};
-  Traffic traffic;
+  TrafficCounters traffic;
 };
 
 }  // namespace sw

@@ -22,7 +22,7 @@ std::size_t bytes_sent(const Collective& collective, int rank, int size) {
 
 }  // namespace
 
-void Traffic::count(std::span<const Collective> group, int rank, int size, bool control) {
+void TrafficCounters::count(std::span<const Collective> group, int rank, int size, bool control) {
   if (!control) bump(collectives_, group.size());
   for (const Collective& collective : group) {
     if (collective.kind == CollectiveKind::barrier) continue;
@@ -31,7 +31,7 @@ void Traffic::count(std::span<const Collective> group, int rank, int size, bool 
   }
 }
 
-Counters Traffic::counters() const {
+Counters TrafficCounters::counters() const {
   const std::array<std::uint64_t, 4> sent{sent_[0], sent_[1], sent_[2], sent_[3]};
   return {counter("collectives", collectives_.load()),
           counter("bytes_sent", sent[0] + sent[1] + sent[2] + sent[3]),

@@ -17,7 +17,7 @@ inline std::uint64_t bump(std::atomic<std::uint64_t>& total, std::uint64_t amoun
 }
 
 // Bytes as if each went straight to the ranks that need it, so that transports count alike.
-class Traffic {
+class TrafficCounters {
  public:
   // One thread at a time.
   void count(std::span<const Collective> group, int rank, int size, bool control);

@@ -74,7 +74,7 @@ const Library& Library::open() {
 
 std::string unavailable_reason() {
   try {
-    // It is closed again, lest it take the place of a copy that the process loads later.
+    // NCCL is closed again, or it would take the place of a copy that the process loads later.
     const std::unique_ptr<void, int (*)(void*)> handle(open_file(), dlclose);
     load(handle.get());
     return {};
@@ -84,7 +84,7 @@ std::string unavailable_reason() {
 }
 
 std::string Library::version_text() const {
-  const int per_major = version < 10000 ? 1000 : 10000;  // The code grew a digit with 2.9.
+  const int per_major = version < 10000 ? 1000 : 10000;  // The number has one more digit from 2.9.
   return cat(version / per_major, ".", version % per_major / 100, ".", version % 100);
 }
 

@@ -35,7 +35,7 @@ class NcclTransport final : public DeviceTransport {
         gpu_(cuda::gpu_of(device_)),
         rank_(health_.roster().rank),
         size_(health_.roster().size()),
-        flights_(std::make_shared<Flights>(gpu_)) {
+        in_flight_(std::make_shared<InFlightCalls>(gpu_)) {
     // No rank may enter NCCL's start unless all will: it would wait there for the timeout.
     agree_on(bootstrap, size_, [&] {
       nccl_ = &Library::open();
@@ -51,18 +51,19 @@ class NcclTransport final : public DeviceTransport {
       id = gather_values(bootstrap, size_, id).front();
     }
 
-    cuda::reclaimer::watch(flights_);
-    watchdog_.emplace(health_, host, *gpu_, *session_, *flights_);
+    cuda::reclaimer::watch(in_flight_);
+    watchdog_.emplace(health_, host, *gpu_, *session_, *in_flight_);
     try {
       if (borrowed == nullptr) {
-        in_flight(Signature{}, nullptr, [&] { session_->join(id, rank_, size_, check_); });
+        track(Signature{}, nullptr, [&] { session_->join(id, rank_, size_, check_); });
       }
-      // A broken network becomes an error of creation, and these small calls never wait later.
-      rehearse({in_place(CollectiveKind::all_gather, DType::uint8, 1, tokens_),
-                in_place(CollectiveKind::reduce_scatter, DType::uint8, 1, tokens_),
-                in_place(CollectiveKind::broadcast, DType::uint8, 1, tokens_), Collective{}},
-               tokens_);
-      // So that what a quick rank does next can't fail a slow rank's creation.
+      // Trial calls make a broken network an error of creation. They also connect the ranks, so
+      // later small calls don't wait for that.
+      run_trial_calls({in_place(CollectiveKind::all_gather, DType::uint8, 1, tokens_),
+                       in_place(CollectiveKind::reduce_scatter, DType::uint8, 1, tokens_),
+                       in_place(CollectiveKind::broadcast, DType::uint8, 1, tokens_), Collective{}},
+                      tokens_);
+      // A barrier, so that what a quick rank does next can't fail a slow rank's creation.
       gather_values(bootstrap, size_, 0);
     } catch (...) {
       host.probe();
@@ -88,9 +89,9 @@ class NcclTransport final : public DeviceTransport {
   void enqueue(const Call& call, Stream& stream) override {
     if (call.group.empty()) return;
     cuda::reclaimer::collect();
-    if (Event* previous = flights_->latest()) stream.wait(*previous);
+    if (Event* previous = in_flight_->latest()) stream.wait(*previous);
     cudaStream_t native = cuda::CudaStream::native(stream);
-    in_flight(call.signature, &stream, [&] {
+    track(call.signature, &stream, [&] {
       session_->launch([&](ncclComm_t comm) { return add_all(call.group, comm, native); }, check_);
       for (const Collective& collective : call.group) finish(collective, stream);
     });
@@ -104,7 +105,7 @@ class NcclTransport final : public DeviceTransport {
       calls.push_back(in_place(workload.kind, workload.type, count, scratch));
     }
     calls.push_back(in_place(workload.kind, workload.type, workload.most, scratch));
-    rehearse(calls, scratch);
+    run_trial_calls(calls, scratch);
   }
 
   Buffer allocate_scratch(std::size_t bytes) override {
@@ -154,28 +155,28 @@ class NcclTransport final : public DeviceTransport {
   }
 
   // Runs calls on `memory` one by one, and waits for them. The host channel doesn't see them.
-  void rehearse(const std::vector<Collective>& calls, const Buffer& memory) {
+  void run_trial_calls(const std::vector<Collective>& calls, const Buffer& memory) {
     std::unique_ptr<Stream> stream;
     try {
       stream = device_.create_stream("start");
       device_.zero(memory.data(), memory.size(), *stream);
       for (const Collective& call : calls) enqueue({Signature{}, {&call, 1}}, *stream);
-      while (!flights_->latest()->wait_for(0.01)) health_.check();
+      while (!in_flight_->latest()->wait_for(0.01)) health_.check();
     } catch (...) {
       host_.probe();                    // A peer's death is only a network error to NCCL.
-      health_.poison(current_error());  // Or the stream would never drain.
+      health_.poison(current_error());  // Poison aborts NCCL, so the stream drains.
     }
     health_.check();
   }
 
   template <class Launch>
-  void in_flight(const Signature& call, Stream* stream, const Launch& launch) {
-    flights_->begin(call);
+  void track(const Signature& call, Stream* stream, const Launch& launch) {
+    in_flight_->begin(call);
     try {
       launch();
-      flights_->launched(stream);
+      in_flight_->launched(stream);
     } catch (...) {
-      flights_->launched(nullptr);
+      in_flight_->launched(nullptr);
       throw;
     }
   }
@@ -264,7 +265,8 @@ class NcclTransport final : public DeviceTransport {
   int size_;
   const Session::Check check_ = [this] { health_.check(); };
 
-  // Declared before all that can hold memory back, so that it runs after they have gone.
+  // Frees what the members below have left with the reclaimer. It is declared before them, so that
+  // it is destroyed after them.
   struct CollectAtEnd {
     ~CollectAtEnd() { cuda::reclaimer::collect(); }
   } collect_at_end_;
@@ -274,7 +276,7 @@ class NcclTransport final : public DeviceTransport {
   std::atomic<std::size_t> registered_buffers_{0};
   Buffer tokens_;  // A byte for each rank, for calls that move no data.
   std::shared_ptr<Session> session_;
-  std::shared_ptr<Flights> flights_;
+  std::shared_ptr<InFlightCalls> in_flight_;
   std::optional<Watchdog> watchdog_;
 };
 

@@ -13,20 +13,21 @@ namespace {
 
 // A call that has held the handle for this long after a failure is waiting for a peer.
 constexpr std::chrono::milliseconds kStuckCall{250};
-// Ample for ranks that leave together, so that a process seldom exits with a thread in NCCL.
+// How long to wait for NCCL to end a communicator. It is ample for ranks that leave together, so
+// a process seldom exits with a thread in NCCL.
 constexpr double kEndSeconds = 10;
 
 // Work that nothing can interrupt. If it has not ended with this object, its thread goes on alone.
-class Errand {
+class DetachableTask {
  public:
-  Errand(const char* name, std::function<ncclResult_t()> work) {
+  DetachableTask(const char* name, std::function<ncclResult_t()> work) {
     const auto task = std::make_shared<std::packaged_task<ncclResult_t()>>(std::move(work));
     result_ = task->get_future();
     thread_ = start_thread(name, [task] { (*task)(); });
   }
-  Errand(const Errand&) = delete;
-  Errand& operator=(const Errand&) = delete;
-  ~Errand() { ends_within({}) ? thread_.join() : thread_.detach(); }
+  DetachableTask(const DetachableTask&) = delete;
+  DetachableTask& operator=(const DetachableTask&) = delete;
+  ~DetachableTask() { ends_within({}) ? thread_.join() : thread_.detach(); }
 
   [[nodiscard]] bool ends_within(std::chrono::duration<double> time) const {
     return result_.wait_for(time) == std::future_status::ready;
@@ -77,7 +78,7 @@ ncclResult_t Session::start(const ncclUniqueId& id, int rank, int size) {
 
 void Session::join(const ncclUniqueId& id, int rank, int size, const Check& check) {
   const std::lock_guard lock(mutex_);
-  const Errand starting("sw-nccl-start", [self = shared_from_this(), id, rank, size] {
+  const DetachableTask starting("sw-nccl-start", [self = shared_from_this(), id, rank, size] {
     return self->start(id, rank, size);
   });
   while (!starting.ends_within(kPollInterval)) check();
@@ -161,15 +162,16 @@ bool Session::end_on_thread(std::function<ncclResult_t()> end) const noexcept {
   };
   try {
     const std::chrono::duration<double> limit(std::min(kEndSeconds, timeout_ / 2));
-    const Errand ending("sw-nccl-end", work);
+    const DetachableTask ending("sw-nccl-end", work);
     return ending.ends_within(limit) && !failed(ending.result());
   } catch (const std::exception&) {
     return !failed(work());  // No thread could be made.
   }
 }
 
-// Both calls make a waiting launch return, but an abort also frees the handle under it. NCCL
-// doesn't promise that to be safe, so it is left for the versions that can't revoke.
+// A revoke and an abort both make a waiting launch return, but an abort also frees the handle under
+// it. NCCL doesn't promise that to be safe, so an abort alone is only for the versions that can't
+// revoke.
 ncclResult_t Session::stop(ncclComm_t comm, bool in_call) {
   if (in_call && nccl_.revoke != nullptr && !failed(nccl_.revoke(comm, 0))) {
     const std::lock_guard call_has_returned(mutex_);

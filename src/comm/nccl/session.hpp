@@ -12,9 +12,9 @@
 
 namespace sw::nccl {
 
-// An ncclComm_t. One that we make is blocking: NCCL's other mode starts a thread for each launch,
-// and hangs in some versions. So starting and ending, which wait for peers, run on threads that can
-// be left behind, and abort() interrupts a launch that waits.
+// Holds an ncclComm_t. One that it makes itself is blocking: NCCL's other mode starts a thread for
+// each launch, and hangs in some versions. So starting and ending, which wait for peers, run on
+// threads that can be left behind, and abort() interrupts a launch that waits.
 class Session : public std::enable_shared_from_this<Session> {
  public:
   using Check = std::function<void()>;
@@ -24,7 +24,7 @@ class Session : public std::enable_shared_from_this<Session> {
       : nccl_(nccl), gpu_(std::move(gpu)), timeout_(timeout) {}
 
   void join(const ncclUniqueId& id, int rank, int size, const Check& check);
-  // Refuses a handle that is not this rank's. It is never aborted or destroyed.
+  // Refuses a handle that is not this rank's. A borrowed handle is never aborted or destroyed.
   void borrow(ncclComm_t comm, int rank, int size);
 
   // Runs `calls` as one NCCL group. When it returns, their work is on their stream.
@@ -38,14 +38,15 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // Ends the work in flight, and returns false if it may go on. Later calls throw. Always returns.
   bool abort() noexcept;
-  // For when all work has ended. Always returns.
+  // Gives up the handle once all work has ended. Always returns.
   void close() noexcept;
   // Whether a thread that abort() has left behind still uses the borrowed handle.
   [[nodiscard]] bool revoking() const { return revoking_; }
 
  private:
   ncclResult_t start(const ncclUniqueId& id, int rank, int size);
-  // A borrowed communicator may be nonblocking, and NCCL_COMM_BLOCKING=0 makes ours so.
+  // Waits while `result` is ncclInProgress. A borrowed communicator may be nonblocking, and so is
+  // ours under NCCL_COMM_BLOCKING=0.
   void await_result(ncclResult_t result, const char* what, const Check& check);
   [[noreturn]] void raise(ncclResult_t result, const char* what) const;
   [[nodiscard]] ncclComm_t handle() const;

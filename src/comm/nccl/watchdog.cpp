@@ -5,9 +5,11 @@
 namespace sw::nccl {
 namespace {
 
-// Long enough for the observer to have seen a call end: a peer may exit after its last one.
+// A peer may exit after its last call. So its death fails a call only after this long, by when the
+// observer would have seen the call end.
 constexpr double kOverdueSeconds = 0.5;
-// The host channel has the same timeout, and goes first because it can name who is absent.
+// The host channel has the same timeout. It gets this many seconds to fail first, because it can
+// name the ranks that are absent.
 constexpr double kHostChannelLead = 1;
 
 // CUDA would otherwise end a graph capture on any other thread when this one makes a call.
@@ -19,8 +21,8 @@ void leave_captures_alone() {
 }  // namespace
 
 Watchdog::Watchdog(Health& health, HostTransport& host, cuda::Gpu& gpu, Session& session,
-                   Flights& flights)
-    : health_(health), host_(host), gpu_(gpu), session_(session), flights_(flights) {
+                   InFlightCalls& in_flight)
+    : health_(health), host_(host), gpu_(gpu), session_(session), in_flight_(in_flight) {
   observer_ = start_thread("sw-nccl-observe", [this] { observe(); });
   try {
     decider_ = start_thread("sw-nccl-decide", [this] { decide(); });
@@ -31,7 +33,7 @@ Watchdog::Watchdog(Health& health, HostTransport& host, cuda::Gpu& gpu, Session&
 }
 
 Watchdog::~Watchdog() {
-  for (const cuda::Backoff backoff; !health_.poisoned() && !flights_.idle();) backoff.pause();
+  for (const cuda::Backoff backoff; !health_.poisoned() && !in_flight_.idle();) backoff.pause();
   stop();
   if (health_.poisoned()) session_.abort();
 }
@@ -46,7 +48,7 @@ void Watchdog::stop() {
   observer_.join();
 }
 
-bool Watchdog::rest() {
+bool Watchdog::sleep_unless_stopping() {
   std::unique_lock lock(mutex_);
   return !wake_.wait_for(lock, kPollInterval, [this] { return stopping_; });
 }
@@ -54,12 +56,12 @@ bool Watchdog::rest() {
 void Watchdog::observe() {
   const cuda::Gpu::Scope scope(gpu_);
   leave_captures_alone();
-  while (rest()) flights_.idle();
+  while (sleep_unless_stopping()) in_flight_.idle();
 }
 
 void Watchdog::decide() {
   for (bool last = false; !last && !health_.poisoned();) {
-    last = !rest();
+    last = !sleep_unless_stopping();
     try {
       inspect();
     } catch (...) {
@@ -68,13 +70,13 @@ void Watchdog::decide() {
       health_.poison(current_error());
     }
   }
-  if (health_.poisoned() && !session_.abort() && !flights_.idle()) gpu_.abandon();
+  if (health_.poisoned() && !session_.abort() && !in_flight_.idle()) gpu_.abandon();
 }
 
 void Watchdog::inspect() {
   health_.check();
   if (const std::optional<Error> failure = gpu_.failure()) throw Error(*failure);
-  const std::optional<Flights::Oldest> oldest = flights_.oldest();
+  const std::optional<InFlightCalls::Oldest> oldest = in_flight_.oldest();
   if (!oldest) return;
   session_.poll();
   if (oldest->seconds > kOverdueSeconds) host_.probe();

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <thread>
 
-#include "comm/nccl/flights.hpp"
+#include "comm/nccl/in_flight_calls.hpp"
 #include "comm/nccl/session.hpp"
 #include "comm/transport.hpp"
 
@@ -17,14 +17,15 @@ namespace sw::nccl {
 // one that decides and aborts never does.
 class Watchdog {
  public:
-  Watchdog(Health& health, HostTransport& host, cuda::Gpu& gpu, Session& session, Flights& flights);
+  Watchdog(Health& health, HostTransport& host, cuda::Gpu& gpu, Session& session,
+           InFlightCalls& in_flight);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   // Lets work end, or aborts it if the communicator is poisoned.
   ~Watchdog();
 
  private:
-  bool rest();
+  bool sleep_unless_stopping();
   void observe();
   void decide();
   void inspect();
@@ -34,7 +35,7 @@ class Watchdog {
   HostTransport& host_;
   cuda::Gpu& gpu_;
   Session& session_;
-  Flights& flights_;
+  InFlightCalls& in_flight_;
 
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -28,11 +28,11 @@ class Scratch {
   std::byte* data_;
 };
 
-// Begins every call: in log2(W) rounds each rank learns that all have made the same one. A small
-// call's data rides along, and then nothing is left to do.
-class Agreement {
+// Begins every call by gathering signatures: in log2(W) rounds each rank learns that all have made
+// the same call. A small call's data travels in the same messages, and then nothing is left to do.
+class BruckAllGather {
  public:
-  explicit Agreement(int size);
+  explicit BruckAllGather(int size);
   // Returns whether the call is done.
   bool run(Exchange& exchange, Workers& workers);
   [[nodiscard]] std::size_t scratch_bytes() const { return blocks_.size() + inbox_.size(); }
@@ -41,15 +41,15 @@ class Agreement {
   void circulate(Exchange& exchange, std::size_t block_bytes);
 
   std::size_t max_block_bytes_;
-  Scratch blocks_;  // This rank's signature, then a block of each rank, counted from this one.
+  Scratch blocks_;  // This rank's signature, then each rank's block, starting with its own.
   Scratch inbox_;
 };
 
 // Larger collectives: each rank sends each peer its part directly, a chunk at a time, and works on
 // one chunk while the next is on its way.
-class Pipeline {
+class ChunkedCollectives {
  public:
-  explicit Pipeline(int size);
+  explicit ChunkedCollectives(int size);
   void run(Exchange& exchange, Workers& workers, const Collective& collective);
   [[nodiscard]] std::size_t scratch_bytes() const { return slots_.size(); }
 

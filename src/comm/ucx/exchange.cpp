@@ -8,10 +8,10 @@
 namespace sw::ucx {
 namespace {
 
-// About what going to sleep and waking up again would cost, several times over.
+// A wait spins for several times what going to sleep and waking up again would cost.
 constexpr double kSpinSeconds = 100e-6;
 // A rank may exit as soon as its own part of the last call is done. Its exit fails a call only once
-// that has stood still for this long.
+// the call has stood still for this long.
 constexpr double kGraceSeconds = 1;
 // How long rank 0 gets to say what went wrong.
 constexpr double kVerdictSeconds = net::kRollCallSeconds + 1;
@@ -32,13 +32,13 @@ Exchange::Exchange(Worker& worker, net::Liveness& liveness, Health& health, cons
       spin_seconds_(spin_seconds),
       arrival_(health.limits().timeout) {
   health_.check();
-  // No rank ends a call before all have begun it, so a death by now leaves no doubt.
+  // No rank ends a call before all have begun it, so a rank that is dead by now fails this one.
   check_deaths();
   liveness_.enter_call(call_.signature.number);
 }
 
-// Only a finished transfer ends a stall: connections that break are events too. The spin does not
-// yield, which on a busy machine would give away a whole time slice.
+// Only a finished transfer ends a stall, because progress() also reports connections that break.
+// The spin does not yield, which on a busy machine would give away a whole time slice.
 void Exchange::wait(Ticket ticket) {
   Deadline spin(spin_seconds_);
   Deadline stall(0);
@@ -115,7 +115,8 @@ void Exchange::check_refusal(std::uint64_t number, int caller, const Signature& 
 void Exchange::compare(int peer, const Signature& theirs) {
   const Signature& mine = call_.signature;
   if (mine.matches(theirs)) return;
-  // The rank that is ahead has refused a call, and the news of that says more than the numbers do.
+  // If the call numbers differ, the rank that is ahead has refused a call. Its announcement has the
+  // reason, so wait a little for it.
   for (const Deadline deadline(kGraceSeconds); mine.number != theirs.number;) {
     if (mine.number < theirs.number) {
       check_refusal(mine.number, rank(), mine);

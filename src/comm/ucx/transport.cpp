@@ -53,8 +53,8 @@ class UcxTransport final : public HostTransport {
   UcxTransport(const TransportContext& context, Bootstrap& bootstrap)
       : health_(context.health),
         device_(context.device),
-        agreement_(health_.roster().size()),
-        pipeline_(health_.roster().size()) {
+        bruck_(health_.roster().size()),
+        chunked_(health_.roster().size()) {
     const Roster& roster = health_.roster();
     const net::Introduction self = net::introduce(roster.rank, roster.size(), {});
     const net::KeyPair keys;
@@ -118,9 +118,9 @@ class UcxTransport final : public HostTransport {
     const auto lock = worker_->lock();
     try {
       Exchange exchange(*worker_, *liveness_, health_, call, spin_seconds_);
-      if (!agreement_.run(exchange, device_.workers())) {
+      if (!bruck_.run(exchange, device_.workers())) {
         for (const Collective& collective : call.group) {
-          pipeline_.run(exchange, device_.workers(), collective);
+          chunked_.run(exchange, device_.workers(), collective);
         }
       }
       liveness_->end_call();
@@ -146,15 +146,15 @@ class UcxTransport final : public HostTransport {
 
   [[nodiscard]] Counters counters() const override {
     return {counter("connections", worker_->connections()),
-            counter("scratch_bytes", agreement_.scratch_bytes() + pipeline_.scratch_bytes())};
+            counter("scratch_bytes", bruck_.scratch_bytes() + chunked_.scratch_bytes())};
   }
 
  private:
   Health& health_;
   Device& device_;
   const double spin_seconds_ = spin_seconds_for(health_.roster());
-  Agreement agreement_;
-  Pipeline pipeline_;
+  BruckAllGather bruck_;
+  ChunkedCollectives chunked_;
   std::optional<Worker> worker_;
   std::optional<net::Liveness> liveness_;  // Last, so that its goodbye precedes the worker's end.
 };

@@ -17,11 +17,11 @@ namespace {
 constexpr ucp_tag_t kWholeTag = ~ucp_tag_t{0};
 constexpr std::size_t kSocketBufferBytes = std::size_t{4} << 20;
 constexpr double kCloseSeconds = 0.25;
-constexpr std::chrono::milliseconds kTenderRest{10};
-constexpr std::chrono::milliseconds kTenderSleep{1000};
+constexpr std::chrono::milliseconds kProgressPause{10};
+constexpr std::chrono::milliseconds kProgressSleep{1000};
 
-ucp_tag_t tag_of(int sender, Lane lane) {
-  return static_cast<ucp_tag_t>(lane) << 32U | static_cast<ucp_tag_t>(sender);
+ucp_tag_t tag_of(int sender, Phase phase) {
+  return static_cast<ucp_tag_t>(phase) << 32U | static_cast<ucp_tag_t>(sender);
 }
 
 // "eth0,mlx5_0:1". Left to itself, UCX spreads TCP over every interface, reachable or not.
@@ -59,7 +59,7 @@ ucp_context_h make_context(const std::string& interface) {
   };
   const std::string devices = devices_beside(interface);
   prefer("NET_DEVICES", devices);
-  // Its shared memory can't report a peer's failure, and only host memory comes here.
+  // UCX's shared memory can't report a peer's failure, and only host memory comes here.
   prefer("TLS", "^sm,self,cuda,rocm");
   prefer("KEEPALIVE_INTERVAL", "inf");
   // A rendezvous saves RDMA a copy. Over TCP it saves none, and costs a round trip.
@@ -71,7 +71,8 @@ ucp_context_h make_context(const std::string& interface) {
     api.ucp_config_modify(config.get(), name, value);
     api.ucp_config_modify(config.get(), cat("TCP_", name).c_str(), value);
   };
-  // Half of a large chunk and its header in each system call. The default of 8 KiB is for latency.
+  // Each system call moves half of a large chunk and its header. The default of 8 KiB is for
+  // latency.
   prefer_for_tcp("TX_SEG_SIZE", "260k");
   prefer_for_tcp("RX_SEG_SIZE", "260k");
   // The kernel's own tuning starts too small for a chunk. Where it would cap a fixed size below
@@ -129,7 +130,7 @@ std::string Worker::address() const {
 
 void Worker::start(std::vector<std::string> addresses) {
   for (std::string& address : addresses) peers_.push_back({std::move(address)});
-  tender_ = start_thread("sw-ucx", [this] { tend(); });
+  progress_thread_ = start_thread("sw-ucx", [this] { progress_between_calls(); });
 }
 
 ucp_ep_h Worker::endpoint_of(Peer& peer) {
@@ -152,7 +153,7 @@ ucp_ep_h Worker::endpoint_of(Peer& peer) {
   return peer.endpoint;
 }
 
-void Worker::send(int peer, Lane lane, const void* data, std::size_t bytes) {
+void Worker::send(int peer, Phase phase, const void* data, std::size_t bytes) {
   if (bytes == 0) return;
   ucp_ep_h endpoint = endpoint_of(peers_[peer]);
   const ucp_request_param_t params{};
@@ -160,15 +161,15 @@ void Worker::send(int peer, Lane lane, const void* data, std::size_t bytes) {
   Transfer& transfer = pending_.emplace_back(Transfer{nullptr, peer, false});
   transfer.request = peers_[peer].status != UCS_OK
                          ? UCS_STATUS_PTR(peers_[peer].status)  // NOLINT(performance-no-int-to-ptr)
-                         : start(endpoint, data, bytes, tag_of(rank_, lane), &params);
+                         : start(endpoint, data, bytes, tag_of(rank_, phase), &params);
 }
 
-void Worker::receive(int peer, Lane lane, void* data, std::size_t bytes) {
+void Worker::receive(int peer, Phase phase, void* data, std::size_t bytes) {
   if (bytes == 0) return;
   const ucp_request_param_t params{};
   Transfer& transfer = pending_.emplace_back(Transfer{nullptr, peer, true});
   transfer.request =
-      api_.ucp_tag_recv_nbx(worker_.get(), data, bytes, tag_of(peer, lane), kWholeTag, &params);
+      api_.ucp_tag_recv_nbx(worker_.get(), data, bytes, tag_of(peer, phase), kWholeTag, &params);
 }
 
 ucs_status_t Worker::status_of(const Transfer& transfer) const {
@@ -202,7 +203,7 @@ std::optional<Worker::Break> Worker::find_break() const {
 }
 
 // Makes progress until no transfer is under way, whether or not they succeed.
-void Worker::settle(double seconds) {
+void Worker::wait_for_transfers(double seconds) {
   const Deadline deadline(seconds);
   const auto under_way = [&](const Transfer& entry) { return status_of(entry) == UCS_INPROGRESS; };
   while (!deadline.expired()) {
@@ -217,13 +218,13 @@ void Worker::flush(double seconds) {
   if (!worker_) return;
   const ucp_request_param_t params{};
   pending_.push_back({api_.ucp_worker_flush_nbx(worker_.get(), &params), rank_, false});
-  settle(seconds);
+  wait_for_transfers(seconds);
 }
 
 void Worker::close() noexcept {
   if (!worker_) return;
   closing_.signal();
-  if (tender_.joinable()) tender_.join();
+  if (progress_thread_.joinable()) progress_thread_.join();
 
   for (const Transfer& transfer : pending_) {
     if (transfer.receiving && status_of(transfer) == UCS_INPROGRESS) {
@@ -238,7 +239,7 @@ void Worker::close() noexcept {
     pending_.push_back({api_.ucp_ep_close_nbx(peer.endpoint, &params), rank_, false});
   }
   // A receive that has been matched can't be cancelled. Destroying the worker ends those too.
-  settle(kCloseSeconds);
+  wait_for_transfers(kCloseSeconds);
   for (const Transfer& transfer : pending_) {
     if (UCS_PTR_IS_PTR(transfer.request)) api_.ucp_request_free(transfer.request);
   }
@@ -248,9 +249,9 @@ void Worker::close() noexcept {
 }
 
 // A send that is done for this rank may still have bytes queued in UCX, and peers need answers in
-// order to connect and to flush. This thread sees to both between calls. Its rests keep it from
+// order to connect and to flush. This thread sees to both between calls. Its pauses keep it from
 // competing for the events of a call that is running.
-void Worker::tend() {
+void Worker::progress_between_calls() {
   std::array<pollfd, 2> interests{closing_.interest(), pollfd{events_, POLLIN, 0}};
   while (interests[0].revents == 0) {
     bool armed = false;
@@ -259,8 +260,8 @@ void Worker::tend() {
       }
       armed = api_.ucp_worker_arm(worker_.get()) == UCS_OK;
     }
-    if (armed) poll(interests.data(), 2, static_cast<int>(kTenderSleep.count()));
-    poll(interests.data(), 1, static_cast<int>(kTenderRest.count()));
+    if (armed) poll(interests.data(), 2, static_cast<int>(kProgressSleep.count()));
+    poll(interests.data(), 1, static_cast<int>(kProgressPause.count()));
   }
 }
 

@@ -15,14 +15,14 @@
 
 namespace sw::ucx {
 
-// Messages from one rank on one lane arrive in the order in which they were sent.
-enum class Lane : std::uint8_t { agreement, scatter, gather };
+// Messages from one rank in one phase arrive in the order in which they were sent.
+enum class Phase : std::uint8_t { bruck, scatter, gather };
 
 // A send of this size or more ends only once its receiver has asked for it, so that a fast sender
 // can't fill a slow one's memory.
 inline constexpr std::size_t kPacedBytes = std::size_t{32} << 10;
 
-// Stands for every transfer that was started before it was taken.
+// A ticket stands for every transfer that was started before it was taken.
 using Ticket = std::uint64_t;
 
 // Tagged messages to and from the other ranks. A peer is connected when it is first sent to.
@@ -37,19 +37,19 @@ class Worker {
   [[nodiscard]] std::string address() const;
   void start(std::vector<std::string> addresses);
 
-  // Must be held around all of the following.
+  // The lock must be held around all of the following.
   [[nodiscard]] std::unique_lock<std::mutex> lock() { return std::unique_lock(mutex_); }
 
   // These start a transfer, unless it is empty.
-  void send(int peer, Lane lane, const void* data, std::size_t bytes);
-  void receive(int peer, Lane lane, void* data, std::size_t bytes);
+  void send(int peer, Phase phase, const void* data, std::size_t bytes);
+  void receive(int peer, Phase phase, void* data, std::size_t bytes);
   [[nodiscard]] Ticket ticket() const { return retired_ + pending_.size(); }
   // The latest ticket whose transfers have all succeeded.
   Ticket finished();
 
-  // Whether anything happened.
+  // Returns whether anything happened.
   bool progress() { return api_.ucp_worker_progress(worker_.get()) != 0; }
-  // Until there may be progress to make, or for kPollInterval.
+  // Sleeps until there may be progress to make, or for kPollInterval.
   void sleep();
 
   struct Break {
@@ -80,8 +80,8 @@ class Worker {
 
   ucp_ep_h endpoint_of(Peer& peer);
   [[nodiscard]] ucs_status_t status_of(const Transfer& transfer) const;
-  void settle(double seconds);
-  void tend();
+  void wait_for_transfers(double seconds);
+  void progress_between_calls();
 
   const Library& api_ = library();
   int rank_;
@@ -95,7 +95,7 @@ class Worker {
 
   std::mutex mutex_;
   net::Wakeup closing_;
-  std::thread tender_;
+  std::thread progress_thread_;
 };
 
 }  // namespace sw::ucx

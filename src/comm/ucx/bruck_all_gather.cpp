@@ -31,7 +31,7 @@ std::size_t input_bytes(const Collective& collective, int rank, int size) {
   return 0;
 }
 
-// Its room in a block, which is the same for all ranks.
+// The bytes that a collective takes in a block, which are the same for all ranks.
 std::size_t room_for(const Collective& collective, int size) {
   const auto& counts = collective.counts;
   const int largest = counts.empty()
@@ -77,12 +77,12 @@ void finish(const Collective& collective, std::vector<const void*>& inputs, int 
 
 }  // namespace
 
-Agreement::Agreement(int size)
+BruckAllGather::BruckAllGather(int size)
     : max_block_bytes_(std::min(kMaxBlockBytes, kMaxTotalBytes / size)),
       blocks_(kHeaderBytes + max_block_bytes_ * size),
       inbox_(kHeaderBytes + max_block_bytes_ * (size / 2)) {}
 
-bool Agreement::run(Exchange& exchange, Workers& workers) {
+bool BruckAllGather::run(Exchange& exchange, Workers& workers) {
   const int rank = exchange.rank();
   const int size = exchange.size();
   const Call& call = exchange.call();
@@ -116,19 +116,19 @@ bool Agreement::run(Exchange& exchange, Workers& workers) {
   return true;
 }
 
-// Bruck's all-gather. A rank starts a round only if all that it has heard so far matches its own
+// A rank starts a round only if all that it has heard so far matches its own
 // call, so one that gets through the last round knows that every rank matches. The inbox holds the
 // largest message that any call could bring.
-void Agreement::circulate(Exchange& exchange, std::size_t block_bytes) {
+void BruckAllGather::circulate(Exchange& exchange, std::size_t block_bytes) {
   const int rank = exchange.rank();
   const int size = exchange.size();
   Worker& worker = exchange.worker();
   for (int held = 1; held < size; held *= 2) {
     const std::size_t bytes = std::min(held, size - held) * block_bytes;
     const int source = (rank + held) % size;
-    worker.receive(source, Lane::agreement, inbox_.data(), inbox_.size());
+    worker.receive(source, Phase::bruck, inbox_.data(), inbox_.size());
     const Ticket arrival = worker.ticket();
-    worker.send((rank - held + size) % size, Lane::agreement, blocks_.data(), kHeaderBytes + bytes);
+    worker.send((rank - held + size) % size, Phase::bruck, blocks_.data(), kHeaderBytes + bytes);
     exchange.wait(arrival);
 
     Signature theirs{};

@@ -1,14 +1,14 @@
-#include "comm/nccl/flights.hpp"
+#include "comm/nccl/in_flight_calls.hpp"
 
 namespace sw::nccl {
 
-void Flights::begin(const Signature& call) {
+void InFlightCalls::begin(const Signature& call) {
   const std::lock_guard lock(mutex_);
-  if (flights_.empty()) oldest_since_ = Clock::now();
-  flights_.emplace_back().call.assign(call);
+  if (entries_.empty()) oldest_since_ = Clock::now();
+  entries_.emplace_back().call.assign(call);
 }
 
-void Flights::launched(Stream* stream) {
+void InFlightCalls::launched(Stream* stream) {
   std::unique_ptr<cuda::CudaEvent> end;
   if (stream != nullptr) {
     {
@@ -19,31 +19,31 @@ void Flights::launched(Stream* stream) {
       }
     }
     if (!end) end = std::make_unique<cuda::CudaEvent>(gpu_);
-    latest_ = nullptr;  // It may be this very event, which a failure below destroys.
+    latest_ = nullptr;  // It may point to `end`, which is destroyed if record() throws.
     stream->record(*end);
     latest_ = end.get();
   }
   const std::lock_guard lock(mutex_);
-  flights_.back().end = std::move(end);
-  flights_.back().launched = true;
+  entries_.back().end = std::move(end);
+  entries_.back().launched = true;
 }
 
-bool Flights::retire_oldest() {
+bool InFlightCalls::retire_oldest() {
   Event* end = nullptr;
   {
     const std::lock_guard lock(mutex_);
-    if (flights_.empty() || !flights_.front().launched) return false;
-    end = flights_.front().end.get();
+    if (entries_.empty() || !entries_.front().launched) return false;
+    end = entries_.front().end.get();
   }
   if (end != nullptr && !end->done()) return false;
   const std::lock_guard lock(mutex_);
-  if (end != nullptr) spare_events_.push_back(std::move(flights_.front().end));
-  flights_.pop_front();
+  if (end != nullptr) spare_events_.push_back(std::move(entries_.front().end));
+  entries_.pop_front();
   oldest_since_ = Clock::now();
   return true;
 }
 
-bool Flights::idle() noexcept {
+bool InFlightCalls::idle() noexcept {
   const std::lock_guard retiring(retiring_);
   try {
     while (retire_oldest()) {
@@ -52,13 +52,13 @@ bool Flights::idle() noexcept {
     return !gpu_->abandoned();  // Otherwise the context has failed, and runs nothing any more.
   }
   const std::lock_guard lock(mutex_);
-  return flights_.empty();
+  return entries_.empty();
 }
 
-std::optional<Flights::Oldest> Flights::oldest() const {
+std::optional<InFlightCalls::Oldest> InFlightCalls::oldest() const {
   const std::lock_guard lock(mutex_);
-  if (flights_.empty()) return std::nullopt;
-  return Oldest{flights_.front().call,
+  if (entries_.empty()) return std::nullopt;
+  return Oldest{entries_.front().call,
                 std::chrono::duration<double>(Clock::now() - oldest_since_).count()};
 }
 

@@ -7,10 +7,10 @@
 namespace sw::ucx {
 namespace {
 
-// Chunks that are on their way from each peer at once.
+// How many chunks are on their way from each peer at once.
 constexpr std::size_t kDepth = 2;
-// A chunk is still in the cache when it is summed. With many ranks it shrinks to fit the budget,
-// but never below the size at which sends are paced.
+// A chunk is small enough to be still in the cache when it is summed. With many ranks it shrinks to
+// fit the budget, but never below the size at which sends are paced.
 constexpr std::size_t kMaxChunkBytes = std::size_t{512} << 10;
 constexpr std::size_t kScratchBudget = std::size_t{16} << 20;
 constexpr std::size_t kPageBytes = 4096;
@@ -20,20 +20,19 @@ std::size_t chunk_bytes_for(int size) {
   return std::clamp(share / kPageBytes * kPageBytes, kPacedBytes, kMaxChunkBytes);
 }
 
-// Bytes of a buffer.
-struct Piece {
+struct ByteRange {
   std::size_t offset = 0;
   std::size_t bytes = 0;
 };
 
 // The part of the whole buffer that each rank owns: its input to a gather, or what it reduces or
 // passes on.
-std::vector<Piece> parts_of(const Collective& collective, int size) {
+std::vector<ByteRange> parts_of(const Collective& collective, int size) {
   const bool per_rank = collective.kind == CollectiveKind::all_gather ||
                         collective.kind == CollectiveKind::reduce_scatter;
   const std::size_t element = size_of(collective.type);
   const std::size_t share = round_up(ceil_div(collective.count, size), 64);
-  std::vector<Piece> parts;
+  std::vector<ByteRange> parts;
   std::size_t offset = 0;
   for (int rank = 0; rank < size; ++rank) {
     const std::size_t count =
@@ -67,7 +66,7 @@ class Steps {
     overlap(
         [&](std::size_t step) {
           share(step, input(step));
-          keep(input(step), chunk(rank_, step));
+          copy_locally(input(step), chunk(rank_, step));
         },
         [](std::size_t) {});
   }
@@ -92,26 +91,26 @@ class Steps {
   void broadcast() {
     const int root = collective_.root;
     if (rank_ == root) {
-      overlap([&](std::size_t step) { deal(step); }, [](std::size_t) {});
+      overlap([&](std::size_t step) { send_from_root(step); }, [](std::size_t) {});
       return;
     }
     overlap(
         [&](std::size_t step) {
-          const Piece mine = chunk(rank_, step);
-          worker_.receive(root, Lane::scatter, recv_ + mine.offset, mine.bytes);
-          const Piece roots = chunk(root, step);
-          worker_.receive(root, Lane::scatter, recv_ + roots.offset, roots.bytes);
+          const ByteRange mine = chunk(rank_, step);
+          worker_.receive(root, Phase::scatter, recv_ + mine.offset, mine.bytes);
+          const ByteRange roots = chunk(root, step);
+          worker_.receive(root, Phase::scatter, recv_ + roots.offset, roots.bytes);
         },
         [&](std::size_t step) { share(step, recv_ + chunk(rank_, step).offset, root); });
   }
 
  private:
   // Runs finish(s) once the transfers of start(s) are done, with kDepth steps started ahead. Every
-  // rank starts step s having waited only for earlier steps, so none can wait for another in vain.
+  // rank starts step s having waited only for earlier steps, so the ranks can't deadlock.
   template <class Start, class Finish>
   void overlap(const Start& start, const Finish& finish) {
     const std::size_t steps =
-        ceil_div(std::ranges::max(parts_, {}, &Piece::bytes).bytes, chunk_bytes_);
+        ceil_div(std::ranges::max(parts_, {}, &ByteRange::bytes).bytes, chunk_bytes_);
     std::array<Ticket, kDepth> tickets{};
     for (std::size_t step = 0; step < steps + kDepth; ++step) {
       Ticket& ticket = tickets.at(step % kDepth);
@@ -127,8 +126,8 @@ class Steps {
     exchange_.wait(worker_.ticket());
   }
 
-  [[nodiscard]] Piece chunk(int rank, std::size_t step) const {
-    const Piece& part = parts_[rank];
+  [[nodiscard]] ByteRange chunk(int rank, std::size_t step) const {
+    const ByteRange& part = parts_[rank];
     const std::size_t begin = std::min(step * chunk_bytes_, part.bytes);
     return {part.offset + begin, std::min(chunk_bytes_, part.bytes - begin)};
   }
@@ -140,9 +139,9 @@ class Steps {
     return slots_ + (step % kDepth * (size_ - 1) + distance - 1) * chunk_bytes_;
   }
 
-  void keep(const std::byte* source, Piece piece) {
-    if (piece.bytes > 0 && source != recv_ + piece.offset) {
-      workers_.copy(source, recv_ + piece.offset, piece.bytes);
+  void copy_locally(const std::byte* source, ByteRange range) {
+    if (range.bytes > 0 && source != recv_ + range.offset) {
+      workers_.copy(source, recv_ + range.offset, range.bytes);
     }
   }
 
@@ -151,9 +150,9 @@ class Steps {
     for (int distance = 1; distance < size_; ++distance) {
       const int peer = peer_at(distance);
       if (peer == excepted) continue;
-      const Piece theirs = chunk(peer, step);
-      worker_.receive(peer, Lane::gather, recv_ + theirs.offset, theirs.bytes);
-      worker_.send(peer, Lane::gather, mine, chunk(rank_, step).bytes);
+      const ByteRange theirs = chunk(peer, step);
+      worker_.receive(peer, Phase::gather, recv_ + theirs.offset, theirs.bytes);
+      worker_.send(peer, Phase::gather, mine, chunk(rank_, step).bytes);
     }
   }
 
@@ -161,14 +160,14 @@ class Steps {
   void scatter(std::size_t step) {
     for (int distance = 1; distance < size_; ++distance) {
       const int peer = peer_at(distance);
-      const Piece theirs = chunk(peer, step);
-      worker_.receive(peer, Lane::scatter, slot(distance, step), chunk(rank_, step).bytes);
-      worker_.send(peer, Lane::scatter, send_ + theirs.offset, theirs.bytes);
+      const ByteRange theirs = chunk(peer, step);
+      worker_.receive(peer, Phase::scatter, slot(distance, step), chunk(rank_, step).bytes);
+      worker_.send(peer, Phase::scatter, send_ + theirs.offset, theirs.bytes);
     }
   }
 
   void reduce(std::size_t step, std::byte* destination) {
-    const Piece mine = chunk(rank_, step);
+    const ByteRange mine = chunk(rank_, step);
     if (mine.bytes == 0) return;
     sources_[rank_] = send_ + mine.offset;
     for (int distance = 1; distance < size_; ++distance) {
@@ -178,16 +177,16 @@ class Steps {
         reduction_of(collective_, sources_, destination, mine.bytes / size_of(collective_.type)));
   }
 
-  void deal(std::size_t step) {
-    const Piece mine = chunk(rank_, step);
+  void send_from_root(std::size_t step) {
+    const ByteRange mine = chunk(rank_, step);
     for (int distance = 1; distance < size_; ++distance) {
       const int peer = peer_at(distance);
-      const Piece theirs = chunk(peer, step);
-      worker_.send(peer, Lane::scatter, send_ + theirs.offset, theirs.bytes);
-      worker_.send(peer, Lane::scatter, send_ + mine.offset, mine.bytes);
-      keep(send_ + theirs.offset, theirs);
+      const ByteRange theirs = chunk(peer, step);
+      worker_.send(peer, Phase::scatter, send_ + theirs.offset, theirs.bytes);
+      worker_.send(peer, Phase::scatter, send_ + mine.offset, mine.bytes);
+      copy_locally(send_ + theirs.offset, theirs);
     }
-    keep(send_ + mine.offset, mine);
+    copy_locally(send_ + mine.offset, mine);
   }
 
   Exchange& exchange_;
@@ -200,16 +199,16 @@ class Steps {
   std::byte* const recv_;
   const std::size_t chunk_bytes_;
   std::byte* const slots_;
-  const std::vector<Piece> parts_;
+  const std::vector<ByteRange> parts_;
   std::vector<const void*> sources_;
 };
 
 }  // namespace
 
-Pipeline::Pipeline(int size)
+ChunkedCollectives::ChunkedCollectives(int size)
     : chunk_bytes_(chunk_bytes_for(size)), slots_(kDepth * (size - 1) * chunk_bytes_) {}
 
-void Pipeline::run(Exchange& exchange, Workers& workers, const Collective& collective) {
+void ChunkedCollectives::run(Exchange& exchange, Workers& workers, const Collective& collective) {
   Steps steps(exchange, workers, collective, chunk_bytes_, slots_.data());
   switch (collective.kind) {
     case CollectiveKind::all_gather:
