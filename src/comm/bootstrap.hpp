@@ -12,7 +12,7 @@
 
 namespace sw {
 
-// How long a wait may last, and the caller's word that ends it.
+// How many seconds a wait may last, and the caller's cancel word, which ends it early.
 struct WaitLimits {
   double timeout = 0;
   const volatile std::int32_t* cancel = nullptr;
@@ -55,7 +55,7 @@ class Bootstrap {
   virtual void all_gather(const void* mine, void* all, std::size_t bytes) = 0;
 };
 
-// Each rank's bytes, of any length.
+// Returns each rank's `mine`, in rank order. Their lengths may differ.
 std::vector<std::string> gather_texts(Bootstrap& bootstrap, int size, const std::string& mine);
 
 // Runs `work`. If it throws on any rank, every rank throws the lowest such rank's error.

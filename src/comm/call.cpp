@@ -78,7 +78,7 @@ std::string describe_first(const Signature& signature) {
   return text + ")";
 }
 
-// What the signature's fields leave out of a call that has no subject.
+// Describes what a signature's fields leave out: uneven counts, and a group's later members.
 std::string describe_rest(std::span<const Collective> group, std::size_t room) {
   std::string text;
   const std::vector<std::size_t>& counts = group.front().counts;

@@ -18,7 +18,7 @@ struct Signature {
   static constexpr std::uint8_t kRefused = 255;
 
   std::uint64_t number = 0;  // From 1.
-  std::uint64_t digest = 0;  // Of every collective's shape, and of the label's subject.
+  std::uint64_t digest = 0;  // A hash of the label's subject and of every collective's shape.
   std::uint64_t count = 0;   // This field and the next four are of the first collective.
   std::int32_t root = 0;
   std::uint8_t kind = 0;  // A CollectiveKind, or kRefused.
@@ -39,20 +39,21 @@ struct Signature {
 Signature sign(std::span<const Collective> group, const Label& label);
 Signature sign_refusal(std::string_view reason);
 
-// `all_gather(1024 x float32) of "blocks.7"`. Safe on any bytes.
+// `all_gather(1024 x float32) of "blocks.7"`. A damaged signature is safe to describe.
 std::string describe(const Signature& signature);
 
 // "call 412 differs between ranks: rank 0 all_gather(1024 x float32), rank 2 ..."
 Error mismatch_error(int rank_a, const Signature& a, int rank_b, const Signature& b,
                      const char* advice);
 
-// Valid only while the transport's function runs.
+// One call as a transport gets it. What it refers to is valid only until the transport returns.
 struct Call {
   const Signature& signature;
-  // Checked already. It holds no collective, or only barriers, when there is nothing to move.
+  // The group has been checked. It holds no collective, or only barriers, when there is nothing to
+  // move.
   std::span<const Collective> group;
   const char* advice = nullptr;
-  bool background = false;  // On a stream's thread, which may share its core with compute.
+  bool background = false;  // It runs on a stream's thread, which may share a busy core.
 };
 
 const char* name_of(CollectiveKind kind);

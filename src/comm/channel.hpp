@@ -20,11 +20,12 @@ class Channel {
   // Waits for the call that is running, and leaves the job.
   void close() noexcept;
 
-  // Tickets count from zero. A failure poisons.
+  // Waits for the ticket's turn and runs the call. Tickets count from zero. A failure poisons.
   void run(std::uint64_t ticket, const Call& call);
   // Blocks until that many calls have run, or throws the poison.
   void wait_for_calls(std::uint64_t count);
-  // Once poisoned: blocks until no call touches the caller's memory any more.
+  // Blocks until the running call has ended. A poisoned channel starts no other, so nothing touches
+  // the caller's memory afterwards.
   void wait_until_idle() { const std::lock_guard lock(turn_mutex_); }
 
   // Runs work(transport) unless closed, without waiting for the call that is running.

@@ -11,9 +11,9 @@ namespace sw {
 namespace {
 
 constexpr double kPollSeconds = std::chrono::duration<double>(kPollInterval).count();
-// Below this, asking the system for its free memory would cost more than the allocation.
+// Below this size, asking the system for its free memory would cost more than the allocation.
 constexpr std::size_t kCheckedAllocation = std::size_t{16} << 20U;
-// NCCL runs still larger calls as it runs this one.
+// NCCL uses the same algorithms for larger calls, so they need no warm-up of their own.
 constexpr std::size_t kLargestWarmUp = std::size_t{1} << 30U;
 
 class HostChannel final : public Bootstrap {
@@ -35,7 +35,7 @@ void enqueue_call(HostStream& stream, const std::shared_ptr<Channel>& channel, s
        group = std::vector(call.group.begin(), call.group.end())] {
         channel->run(ticket, {signature, group, advice, true});
       },
-      // Peers and later calls would wait for this one for ever.
+      // If the stream drops the call, poison: peers and later calls would wait for it for ever.
       [channel](const Error& error) { channel->health().poison(error); });
 }
 
@@ -122,7 +122,7 @@ void Communicator::submit(std::span<const Collective> group, Stream& stream, con
     }
     const Call call{signature, group, label.advice};
     if (state.device_transport) {
-      // The check goes first, because a mismatch may make the device's call block.
+      // The signatures' check is queued first, because a mismatch may make enqueue() block.
       enqueue_call(*state.checker, state.channel, ticket, {signature, {}, label.advice});
       state.device_transport->enqueue(call, stream);
     } else {
@@ -205,7 +205,8 @@ void Communicator::wait(Event& event) {
       const trace::ThreadRange range(state.membership.device.timeline.get(), "wait", "stream");
       while (!event.wait_for(kPollSeconds)) state.check_failure();
     }
-    // A device's work also ends when it is aborted, or paired with the wrong call.
+    // On CUDA the event also completes if the work was aborted or paired with the wrong call, so
+    // success needs the signatures' checks too.
     if (device().kind() == DeviceKind::cuda) {
       state.channel->wait_for_calls(state.tickets);
       state.check_failure();

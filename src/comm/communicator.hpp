@@ -49,7 +49,7 @@ class Communicator {
   void host_all_gather(const void* mine, void* all, std::size_t bytes, const Label& label);
   void host_all_reduce(void* values, std::size_t count, DType type, ReduceOp op,
                        const Label& label);
-  // Each rank's text, of any length.
+  // Returns each rank's text. Their lengths may differ.
   std::vector<std::string> host_all_gather(const std::string& mine, const Label& label);
 
   // Runs `work`. If it throws on any rank, every rank throws the lowest such rank's error, naming

@@ -39,7 +39,7 @@ struct Communicator::State {
   void run_now(std::span<const Collective> group, const Label& label, bool control);
 
   void check_failure();
-  // Also throws once closed.
+  // As check_failure(), and also throws once the communicator is closed.
   void check();
 
   Membership membership;
@@ -52,8 +52,8 @@ struct Communicator::State {
   std::unique_ptr<DeviceTransport> device_transport;
   std::unique_ptr<HostStream> checker;  // Compares the signatures of the device's calls.
 
-  std::mutex submit_mutex;              // Held to change what follows, and device_transport.
-  std::atomic<std::uint64_t> calls{0};  // Refused ones too.
+  std::mutex submit_mutex;              // Guards changes to what follows, and device_transport.
+  std::atomic<std::uint64_t> calls{0};  // Refused calls count too.
   std::atomic<std::uint64_t> tickets{0};
   std::atomic<bool> closed{false};
   TrafficCounters traffic;

@@ -92,7 +92,8 @@ DeviceOptions device_options(const sw_comm_config& config) {
   return options;
 }
 
-// What each rank tells the others first. The version leads, and the size never changes.
+// What each rank tells the others first. The version comes first and the struct's size never
+// changes, so that any two releases can compare versions.
 struct Introduction {
   std::array<std::int32_t, 3> version{SW_VERSION_MAJOR, SW_VERSION_MINOR, SW_VERSION_PATCH};
   std::int32_t rank = 0;
@@ -201,7 +202,8 @@ void Communicator::State::connect(Bootstrap& bootstrap) {
 
 void Communicator::State::disconnect() noexcept {
   if (device_transport) device_transport->drain();
-  // Peers must hear first that this rank has left, since the device transport waits for them.
+  // Peers must hear first that this rank has left, since ending the device transport waits for
+  // them.
   if (channel) channel->close();
   if (device_transport) keeps_borrowed = device_transport->keeps_borrowed();
   device_transport.reset();

@@ -11,8 +11,9 @@ std::string describe_call(const Signature& call) {
   return cat("call ", call.number, ", ", describe(call));
 }
 
-// A failure of the job reads the same everywhere. One of this rank needs the rank's name.
-Error word_for_peers(const Error& error, const Roster& roster) {
+// The error as peers should see it. A failure of the whole job reads the same everywhere, while
+// this rank's own failure gets the rank's name.
+Error error_for_peers(const Error& error, const Roster& roster) {
   switch (error.status()) {
     case SW_ERROR_MISMATCH:
     case SW_ERROR_PEER:
@@ -58,7 +59,7 @@ void Health::poison(const Error& error) noexcept {
   // Peers are told first: once a call of this rank has thrown, its buffers may change under them.
   const std::lock_guard lock(messenger_mutex_);
   try {
-    if (!poisoned() && messenger_) messenger_(word_for_peers(error, roster_));
+    if (!poisoned() && messenger_) messenger_(error_for_peers(error, roster_));
     keep_first(error);
   } catch (const std::bad_alloc&) {
     poisoned_.store(true, std::memory_order_release);

@@ -29,9 +29,9 @@ class Health {
     if (poisoned() || limits_.cancel != nullptr) check_slowly();
   }
 
-  // A failure that this rank found. If it is the first, the messenger gets it, worded for peers.
+  // Records a failure that this rank found. If it is the first, the messenger sends it to peers.
   void poison(const Error& error) noexcept;
-  // A failure that a peer's messenger sent.
+  // Records a failure that a peer's messenger sent.
   void adopt(const Error& error) noexcept;
   // Poisons, and throws the first failure.
   [[noreturn]] void raise(const Error& error);
@@ -40,7 +40,7 @@ class Health {
   // is not running.
   void set_messenger(std::function<void(const Error&)> messenger);
 
-  // The words for what transports find. `during` is the call that this rank waits in, or null.
+  // The error for a peer that is gone. `during` is the call that this rank waits in, or null.
   // "rank 3 (pid 4117 on node-b) exited during call 88, reduce_scatter(...) of "blocks.7"", where
   // `fate` is such as "exited", "left the job" or "stopped answering".
   [[nodiscard]] Error peer_error(int rank, const char* fate, const Signature* during) const;

@@ -37,8 +37,8 @@ std::string join_values(std::initializer_list<const char*> variables) {
   return text;
 }
 
-// MPICH names no job, but one proxy on each machine made the sockets of its ranks. Unlike the
-// parent process, it is the same through wrapper scripts.
+// MPICH names no job, so the pid of its proxy, which made the sockets of a machine's ranks, stands
+// for one. Unlike the parent's pid, it stays the same through wrapper scripts.
 std::string mpich_proxy() {
   if (!is_set("PMI_FD")) return join_values({"PMI_PORT"});
   ucred proxy{};
@@ -51,7 +51,7 @@ struct Launcher {
   const char* name;
   const char* rank;
   const char* size;
-  const char* local_size;  // Null if it gives the number of machines instead.
+  const char* local_size;  // Null if the launcher gives the number of machines instead.
   std::string (*job)(bool one_machine);
 
   [[nodiscard]] bool present() const { return is_set(rank) && is_set(size); }

@@ -35,7 +35,7 @@ Descriptor open_socket() {
   return opened;
 }
 
-// An abstract socket has no permissions, so both ends check.
+// An abstract socket has no permissions, so both ends check the other's user.
 bool is_this_user(const Descriptor& socket) {
   ucred peer{};
   socklen_t size = sizeof peer;

@@ -27,8 +27,8 @@ class Descriptor {
   int number_ = -1;
 };
 
-// These return no descriptor if the name is taken, if nobody listens on it, and if nobody of this
-// user is calling. They don't block.
+// These don't block. They return no descriptor if, in turn, the name is taken, nobody listens on
+// it, or no process of this user is connecting.
 Descriptor listen_on(const std::string& name);
 Descriptor connect_to(const std::string& name);
 Descriptor accept_from(const Descriptor& listener);

@@ -16,10 +16,10 @@ inline std::uint64_t bump(std::atomic<std::uint64_t>& total, std::uint64_t amoun
   return sum;
 }
 
-// Bytes as if each went straight to the ranks that need it, so that transports count alike.
+// Counts bytes as if each went straight to the ranks that need it, so that transports count alike.
 class TrafficCounters {
  public:
-  // One thread at a time.
+  // Only one thread at a time may count.
   void count(std::span<const Collective> group, int rank, int size, bool control);
   [[nodiscard]] Counters counters() const;
 

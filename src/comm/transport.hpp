@@ -47,7 +47,8 @@ class HostTransport {
   // Poisons if a rank is known to have died without leaving, though no run() waits for it.
   virtual void probe() noexcept = 0;
 
-  // Uncounted memory that needs no extra copy, or an empty buffer if any memory is as good.
+  // Memory that the transport moves with no extra copy, or an empty buffer if any memory is as
+  // good. The caller counts it in the ledger.
   virtual Buffer allocate(std::size_t /*bytes*/) { return {}; }
   [[nodiscard]] virtual Counters counters() const { return {}; }
 };

@@ -42,7 +42,7 @@ struct Hello {
   std::int32_t padding = 0;
 };
 
-// Heads data, or the message of a failure.
+// The header before data, or before the message of a failure.
 struct Frame {
   std::int64_t status = SW_OK;
   std::uint64_t bytes = 0;
@@ -115,7 +115,7 @@ class UnixBootstrap final : public Bootstrap {
     }
   }
 
-  // A link that has closed is left for the next receive, which may find the reason in it.
+  // A closed link is no error yet: the next receive may find the peer's reason in it.
   void send_to(std::size_t rank, const void* data, std::size_t bytes, const Deadline& deadline) {
     const Frame frame{SW_OK, bytes};
     Outcome outcome = send_all(links_[rank], &frame, sizeof frame, deadline, job_.limits);
@@ -163,7 +163,7 @@ class UnixBootstrap final : public Bootstrap {
   void wait_for_all(const Deadline& deadline) {
     const Descriptor listener = local::listen_on(socket_name(job_));
     if (!listener) {
-      // Unwarned, the other would take this job's ranks for its own.
+      // Tell the rank 0 that has the name, or it would take this job's ranks for its own.
       if (const Descriptor other = local::connect_to(socket_name(job_))) {
         send_all(other, &hello_, sizeof hello_, deadline, job_.limits);
       }

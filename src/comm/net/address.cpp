@@ -84,7 +84,7 @@ std::vector<Address> resolve(const HostAndPort& address) {
   for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
     addresses.emplace_back(*entry->ai_addr);
   }
-  // One order on all machines, whatever their own preferences.
+  // IPv4 comes first on all machines, whatever their resolvers prefer.
   std::ranges::stable_sort(addresses, {}, &Address::is_v6);
   return addresses;
 }

@@ -41,7 +41,7 @@ struct HostAndPort {
 
 // Splits "host:port" or "[v6]:port".
 HostAndPort parse_address(const std::string& text);
-// Never empty.
+// The result is never empty.
 std::vector<Address> resolve(const HostAndPort& address);
 // Whether `host` is "localhost" or a number, and so means the same on every machine's resolver.
 bool is_literal(const std::string& host);

@@ -1,5 +1,5 @@
-// What travels on the rendezvous port: frames of numbers and text. No I/O here, so it can be
-// fuzzed.
+// What travels on the rendezvous port: frames of numbers and text. This file does no I/O, so it can
+// be fuzzed.
 #pragma once
 
 #include <cstdint>
@@ -29,7 +29,7 @@ enum class FrameType : std::uint8_t {
 };
 inline constexpr FrameType kLastFrameType = FrameType::present;
 
-// A frame's payload, before and after its sender has proved that it holds the token.
+// The limits on a frame's payload, before and after its sender has proved that it holds the token.
 inline constexpr std::size_t kMaxStrangerBytes = 8192;
 inline constexpr std::size_t kMaxMemberBytes = std::size_t{64} << 20;
 

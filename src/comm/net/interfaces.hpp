@@ -24,13 +24,13 @@ struct InterfaceClues {
   std::string source{};  // The local address from which rank 0's machine is reached, if known.
 };
 
-// In this order: the override; loopback, for one machine; the interface that reaches rank 0; the
-// default route's; one that is no bridge. IPv4 comes before IPv6.
+// Prefers, in this order: the override; loopback, for one machine; the interface that reaches rank
+// 0; the default route's; one that is no bridge. IPv4 comes before IPv6.
 Interface choose_interface(std::span<const Interface> table, const InterfaceClues& clues);
 
 std::vector<Interface> list_interfaces();
 
-// The choice for this process.
+// Chooses among this machine's interfaces, with the clues that this process has.
 Interface choose_interface(const std::string& override_name, bool one_machine);
 
 // Notes the local address at which this process met its job. Communicators made later, by a split

@@ -24,18 +24,18 @@ class Link {
   // Starts connecting. A failure shows as a link that ends.
   static Link to(const Address& address);
 
-  // Before the proof of the token, frames must be small.
+  // Allows large frames, once the peer has proved that it holds the token.
   void trust() { parser_.set_limit(kMaxMemberBytes); }
 
   // What the socket won't take now waits for a later flush() or receive().
   void send(FrameType type, std::string_view payload);
-  // Whether nothing is left to send.
+  // Sends what it can, and returns whether nothing is left.
   bool flush();
   // Frames that arrived before the link ended are still delivered.
   std::optional<Frame> receive();
   void close();
 
-  // Changes only when receive() finds no frame.
+  // The state changes only when receive() finds no frame.
   [[nodiscard]] State state() const { return state_; }
   [[nodiscard]] bool open() const { return state_ == State::open; }
   // The errno that ended it, or 0.
@@ -58,7 +58,7 @@ const char* fate_of(Link::State state);
 
 inline constexpr std::chrono::milliseconds kNoLimit{-1};
 
-// Sleeps until one of them is ready.
+// Sleeps until one of `interests` is ready, or for `limit`.
 void wait_for_any(std::span<pollfd> interests, std::chrono::milliseconds limit);
 
 }  // namespace sw::net

@@ -220,7 +220,7 @@ void Liveness::handle(int from, const Frame& frame) {
 
 void Liveness::handle_failure(int from, const Frame& frame) {
   if (std::exchange(failed_, true)) return;
-  // Passed on first: once this rank knows, its process may end.
+  // The failure is passed on before it is adopted, because this process may then exit.
   pass_on(frame, from);
   FieldReader fields(frame.payload);
   const std::uint64_t calls_ended = fields.number();
@@ -232,7 +232,8 @@ void Liveness::handle_failure(int from, const Frame& frame) {
   }
 }
 
-// Only news is passed on, or a job's end would cost rank 0 a frame for every pair of ranks.
+// Rank 0 passes on only the first death, and a goodbye with an earlier last call than any before.
+// Otherwise a job's end would cost it a frame for every pair of ranks.
 void Liveness::handle_departure(int from, const Frame& frame) {
   FieldReader fields(frame.payload);
   const int rank = fields.index(health_.roster().size());
@@ -242,7 +243,7 @@ void Liveness::handle_departure(int from, const Frame& frame) {
     links_[from].close();
     if (state == Link::State::open) goodbyes_[rank] = last_call;
   } else if (rank_ == 0) {
-    // A neighbour's report. The rank's own last words, such as a goodbye, come before it.
+    // A neighbour reports this death. The rank's own frames, such as a goodbye, take precedence.
     read_link(rank);
     if (!links_[rank].open()) return;
   }

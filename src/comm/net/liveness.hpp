@@ -37,13 +37,13 @@ class Liveness {
   // Tells the others that this rank has left.
   ~Liveness();
 
-  // A failure that came after its rank had ended this rank's current call is held back until
-  // end_call(), because the call can still succeed.
+  // If a peer fails after finishing the call that this rank is still in, the call can succeed here
+  // too. Such a failure is held back until end_call().
   void enter_call(std::uint64_t number);
   void end_call();
   [[nodiscard]] std::optional<Error> held_failure() const;
 
-  // The first rank that went without leaving.
+  // The first rank that died, as opposed to leaving the job.
   [[nodiscard]] std::optional<Death> death() const;
   // A rank that left without making call `number`.
   [[nodiscard]] std::optional<int> left_before(std::uint64_t number) const;
@@ -55,7 +55,7 @@ class Liveness {
   // These two poison every rank, this one included, once rank 0 has dealt with them. They return
   // false if it is gone.
   bool complain(const Error& error);
-  // Rank 0 calls the roll, to name the ranks that are not in `call`.
+  // Makes rank 0 ask where each rank is, to name those that are not in `call`.
   bool report_overdue(const Signature& call);
 
  private:
@@ -88,7 +88,7 @@ class Liveness {
   std::uint64_t ended_ = 0;
   std::optional<Error> held_failure_;
   std::optional<Death> death_;
-  std::optional<Leaver> leaver_;  // The one that made the fewest calls.
+  std::optional<Leaver> leaver_;  // Of the ranks that left, the one with the fewest calls.
   std::map<std::uint64_t, Refusal> refusals_;
   std::map<int, std::uint64_t> goodbyes_;  // The last call of each linked rank that left.
   std::optional<RollCall> roll_call_;

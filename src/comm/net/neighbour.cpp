@@ -23,7 +23,7 @@ ProcEntry ProcEntry::self() {
   return entry;
 }
 
-// The main thread alone would not do: it may end while the others run on.
+// Every thread is checked, because the main thread may end while the others run on.
 bool Neighbour::exiting() const {
   const std::string folder = cat("/proc/", pid, "/task/");
   const std::unique_ptr<DIR, int (*)(DIR*)> threads(opendir(folder.c_str()), closedir);

@@ -26,8 +26,8 @@ struct Neighbour {
   [[nodiscard]] bool exiting() const;
 };
 
-// The next rank on this machine, in a ring, so that any survivor there follows a rank that died.
-// Never rank 0, whose death nobody could pass on. `entries` are by rank.
+// Picks the rank to watch: the next one on this machine, in a ring, so that some survivor there
+// sees any death. It is never rank 0, whose death nobody could pass on. `entries` are by rank.
 std::optional<Neighbour> choose_neighbour(const Roster& roster, std::span<const ProcEntry> entries);
 
 }  // namespace sw::net

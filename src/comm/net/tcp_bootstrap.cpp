@@ -77,7 +77,7 @@ std::string TcpBootstrap::lead(std::string_view mine) {
   std::string all;
   for (const std::optional<std::string>& part : parts) all += part.value_or("");
 
-  // One at a time, or rank 0 would hold a copy for each rank.
+  // Each link is flushed before the next is filled, or rank 0 would hold a copy for each rank.
   for (int rank = 1; rank < size_; ++rank) {
     Link& link = links_[rank];
     link.send(FrameType::gather, all);
