@@ -1,7 +1,7 @@
 // What one unsharded process computes, in fp64, from the gradients that a Trainer gives.
 #pragma once
 
-#include "conformance/net.hpp"
+#include "conformance/models.hpp"
 
 namespace sw::test {
 

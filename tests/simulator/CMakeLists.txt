@@ -20,7 +20,8 @@ add_library(simulator STATIC kernels.cpp)
 target_compile_options(simulator PRIVATE -O2 -fno-strict-aliasing)
 target_link_libraries(simulator PUBLIC simulated_gpus)
 
-# teeth.py finds a wait by its return address, which takes a line table and a frame for each call.
+# mutate_waits.py finds a wait by its return address, which takes a line table and a frame for
+# each call.
 get_target_property(waiting shardwire_core SOURCES)
 list(FILTER waiting INCLUDE REGEX "/src/(api/memory|comm/nccl|device/cuda|optimizer|partition|reduce|staging)")
 set_property(SOURCE ${waiting} TARGET_DIRECTORY shardwire_core APPEND PROPERTY COMPILE_OPTIONS
@@ -35,8 +36,9 @@ sw_add_test(cuda_sim_test LIBRARIES ${suites} HARDWARE simulator NAME cuda-sim L
 sw_run_tests(cuda_sim_test NAME cuda-sim-large FILTER Large* LABELS cuda-sim)
 
 add_test(NAME cuda-sim/seeds COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/seeds.sh $<TARGET_FILE:cuda_sim_test>)
-add_test(NAME cuda-sim/teeth COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/teeth.py $<TARGET_FILE:cuda_sim_test>)
-set_tests_properties(cuda-sim/seeds cuda-sim/teeth PROPERTIES LABELS cuda-sim TIMEOUT 3600)
+add_test(NAME cuda-sim/mutate-waits
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/mutate_waits.py $<TARGET_FILE:cuda_sim_test>)
+set_tests_properties(cuda-sim/seeds cuda-sim/mutate-waits PROPERTIES LABELS cuda-sim TIMEOUT 3600)
 
 # The back end's line coverage. Its counted objects go before the archive's.
 file(GLOB back_end ${PROJECT_SOURCE_DIR}/src/device/cuda/*.cpp ${PROJECT_SOURCE_DIR}/src/comm/nccl/*.cpp)

@@ -117,20 +117,20 @@ TEST(Simulator, ANonblockingGroupReachesItsStreamOnlyOncePolled) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     ncclComm_t comm = nullptr;
-    const auto settle = [&] {
+    const auto wait_for_nccl = [&] {
       for (ncclResult_t state = ncclInProgress; state == ncclInProgress;) {
         ncclCommGetAsyncError(comm, &state);
       }
     };
     ncclGetUniqueId(&id);
     EXPECT_EQ(ncclCommInitRankConfig(&comm, 1, id, 0, &config), ncclInProgress);
-    settle();
+    wait_for_nccl();
     sim::start_journal();
     ncclGroupStart();
     ncclAllReduce(rig.data, rig.data, 4, ncclFloat32, ncclSum, comm, rig.a);
     EXPECT_EQ(ncclGroupEnd(), ncclInProgress);
     EXPECT_EQ(sim::journal().size(), 0);
-    settle();
+    wait_for_nccl();
     EXPECT_EQ(sim::journal().size(), 1);
     ncclCommDestroy(comm);
   }).finish();

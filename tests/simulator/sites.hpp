@@ -1,4 +1,5 @@
-// Who called. With these, teeth.py takes out one wait at a time without a rebuild.
+// The call sites of waits. With these, mutate_waits.py takes out one wait at a time without a
+// rebuild.
 #pragma once
 
 #include <string>

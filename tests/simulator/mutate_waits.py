@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Takes out each wait in src/ in turn, and fails unless some test on the simulator then fails.
 
-Usage: teeth.py CUDA_SIM_TEST
+Usage: mutate_waits.py CUDA_SIM_TEST
 
 Nothing is rebuilt: the simulator reports the return addresses of the waits that a test makes, and
 ignores those that it is told to. A wait that no test reaches is a failure too.

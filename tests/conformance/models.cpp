@@ -1,4 +1,4 @@
-#include "conformance/net.hpp"
+#include "conformance/models.hpp"
 
 #include <algorithm>
 #include <bit>
