@@ -18,6 +18,21 @@ struct Conversion {
   std::size_t count = 0;
   bool add = false;
   float divisor = 1;
+  bool refine = false;  // See `refinement`.
+};
+
+// Sets the fp32 master weights that don't round to their 16-bit weights to those weights.
+inline Conversion refinement(const void* weights, DType type, float* master, std::size_t count) {
+  return {.source = weights,
+          .source_type = type,
+          .destination = master,
+          .count = count,
+          .refine = true};
+}
+
+struct ByteSpan {
+  const std::byte* data = nullptr;
+  std::size_t count = 0;
 };
 
 struct FloatSpan {

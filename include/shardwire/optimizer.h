@@ -1,7 +1,9 @@
 /** ZeRO stages 1 to 3: a partition, a reducer and a sharded update, with offload and a memory plan.
  *
  *  Stage 1 shards optimizer state, stage 2 also gradients, and stage 3 also parameters. 16-bit
- *  parameters get fp32 master weights. The updates follow PyTorch's formulas. */
+ *  parameters get fp32 master weights. A master weight counts for as long as it rounds to its
+ *  parameter, so an edit that is undone before the next step loses no precision. The updates follow
+ *  PyTorch's formulas. */
 #ifndef SHARDWIRE_OPTIMIZER_H
 #define SHARDWIRE_OPTIMIZER_H
 
@@ -58,6 +60,11 @@ typedef struct sw_optimizer_config {
   int32_t consecutive_hysteresis;
   /** Having to halve at this scale (default 1) is SW_ERROR_NUMERIC; the step is skipped. */
   double min_loss_scale;
+
+  /** Nonzero: the caller may edit resident and gathered tensors in place, alike on every rank, with
+   *  no further call. Each step and save then reads them once more, to find the edits. Ranks whose
+   *  tensors differ get SW_ERROR_MISMATCH. */
+  int64_t follow_edits;
 } sw_optimizer_config;
 
 SW_API sw_status sw_optimizer_config_init(sw_optimizer_config* config, size_t size);
@@ -129,6 +136,34 @@ SW_API sw_status sw_optimizer_leave(sw_optimizer* optimizer, int32_t unit, sw_st
 SW_API sw_status sw_optimizer_add_gradient(sw_optimizer* optimizer, int32_t tensor,
                                            const void* gradient, sw_dtype dtype, sw_stream* stream);
 SW_API sw_status sw_optimizer_end_pass(sw_optimizer* optimizer, sw_stream* stream);
+
+/** Keeps a unit's tensors whole between the two calls, so that activation checkpointing can run its
+ *  forward again. Unlike sw_optimizer_enter, it does not count as a use that leads to gradients.
+ *  Within a pass; collective, as sw_prefetch_enter is. */
+SW_API sw_status sw_optimizer_begin_recompute(sw_optimizer* optimizer, int32_t unit,
+                                              sw_stream* stream);
+SW_API sw_status sw_optimizer_end_recompute(sw_optimizer* optimizer, int32_t unit,
+                                            sw_stream* stream);
+
+/** Where the gradients are. */
+typedef int32_t sw_gradients;
+enum {
+  SW_GRADIENTS_NONE = 0,     /**< Cleared. */
+  SW_GRADIENTS_LOCAL = 1,    /**< Some are whole on this rank, since a pass deferred them. */
+  SW_GRADIENTS_REDUCING = 2, /**< A backward pass that reduces is under way. */
+  SW_GRADIENTS_REDUCED = 3,  /**< All are on their way to the shards. */
+  SW_GRADIENTS_FINISHED = 4  /**< The shards may be read. */
+};
+
+typedef struct sw_phase {
+  size_t size;
+  sw_pass pass; /**< The one that is under way, or SW_PASS_NONE. */
+  sw_gradients gradients;
+  int64_t backward_passes; /**< Those that have begun since the gradients were cleared. */
+} sw_phase;
+
+/** Where this rank is between two steps. The caller has `size` bytes at `phase`. */
+SW_API sw_status sw_optimizer_get_phase(sw_optimizer* optimizer, sw_phase* phase, size_t size);
 
 /** What to multiply the loss by before backward. The step divides it out again. */
 SW_API sw_status sw_optimizer_loss_scale(sw_optimizer* optimizer, double* scale);

@@ -81,7 +81,7 @@ SW_API sw_status sw_partition_read(sw_partition* partition, int32_t tensor, void
 SW_API sw_status sw_partition_shard(sw_partition* partition, int32_t tensor, sw_shard* shard);
 
 /** Brings every whole copy up to date with the ranks' shards. Collective. An optimizer's master
- *  weights follow wherever a shard was edited; if it has any, the call blocks. */
+ *  weights follow wherever a shard was edited. */
 SW_API sw_status sw_partition_publish(sw_partition* partition, sw_stream* stream);
 
 /** Starts gathering `count` units in one call. Collective; returns before the data has arrived.
@@ -99,6 +99,12 @@ SW_API sw_status sw_partition_data(sw_partition* partition, int32_t tensor, void
 SW_API sw_status sw_partition_commit(sw_partition* partition, const int32_t* units, int32_t count,
                                      int32_t root, sw_stream* stream);
 
+/** Takes this rank's shard from its own whole copy of gathered or entered units, after every rank
+ *  has made the same edit. Local; blocks. If the copies differed, an optimizer's next step or save
+ *  fails with SW_ERROR_MISMATCH (for a resident unit, only with `follow_edits`). */
+SW_API sw_status sw_partition_keep(sw_partition* partition, const int32_t* units, int32_t count,
+                                   sw_stream* stream);
+
 /** Ends a gather. The memory is reused after the work that is on `stream` now. */
 SW_API sw_status sw_partition_release(sw_partition* partition, const int32_t* units, int32_t count,
                                       sw_stream* stream);
@@ -112,6 +118,7 @@ SW_API sw_status sw_partition_counter_key(sw_partition* partition, int32_t index
 /** Each kind of pass has its own record of the order in which units are used. */
 typedef int32_t sw_pass;
 enum {
+  SW_PASS_NONE = -1, /**< Between passes; only the library gives this value. */
   SW_PASS_FORWARD = 0,
   SW_PASS_BACKWARD = 1,
   SW_PASS_EVALUATE = 2 /**< A forward pass with no backward pass. */

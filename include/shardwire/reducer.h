@@ -74,7 +74,8 @@ SW_API sw_status sw_reducer_finish(sw_reducer* reducer, sw_stream* stream);
 SW_API sw_status sw_reducer_shard(sw_reducer* reducer, int32_t tensor, sw_tier tier,
                                   sw_shard* shard, int32_t* used);
 
-/** Discards all gradients, between passes. Every rank must do so at the same point. */
+/** Discards all gradients, between passes. Every rank must do so at the same point, or the next
+ *  sw_reducer_finish discards them everywhere and fails with SW_ERROR_MISMATCH. */
 SW_API sw_status sw_reducer_clear(sw_reducer* reducer, sw_stream* stream);
 
 /** Reads a counter, such as "gradient_bytes_sent". An unknown key is an error. */

@@ -166,6 +166,32 @@ void combine(const Reduction& work, float divisor, bool streaming) {
   }
 }
 
+template <DType kType>
+struct RefineLoop {
+  const std::uint16_t* weights;
+  float* master;
+
+  template <class Lanes>
+  SW_ELEMENT void at(std::size_t i) const {
+    std::uint16_t rounded[Lanes::kLanes];  // std::array is not compiled for this target.
+    Lanes::template store<kType>(Lanes::template load<DType::float32>(master + i), rounded);
+    if (std::memcmp(rounded, weights + i, sizeof rounded) == 0) return;
+    for (const std::uint16_t shown : rounded) {
+      if (shown != weights[i]) master[i] = Narrow::load<kType>(weights + i);
+      ++i;
+    }
+  }
+};
+
+void refine(const Conversion& work) {
+  const auto* weights = static_cast<const std::uint16_t*>(work.source);
+  auto* master = static_cast<float*>(work.destination);
+  if (work.source_type == DType::float16) {
+    return sweep(RefineLoop<DType::float16>{weights, master}, work.count, 0);
+  }
+  sweep(RefineLoop<DType::bfloat16>{weights, master}, work.count, 0);
+}
+
 void stream_copy(const std::uint8_t* source, std::uint8_t* destination, std::size_t bytes) {
   const hn::ScalableTag<std::uint8_t> tag;
   std::size_t i = std::min(until_line(destination), bytes);
@@ -269,6 +295,7 @@ namespace sw::cpu {
 namespace {
 
 HWY_EXPORT(combine);
+HWY_EXPORT(refine);
 HWY_EXPORT(stream_copy);
 HWY_EXPORT(sum_blocks);
 HWY_EXPORT(update_segment);
@@ -300,6 +327,7 @@ void reduce(const Reduction& work, Stores stores) {
 }
 
 void convert(const Conversion& work, Stores stores) {
+  if (work.refine) return HWY_DYNAMIC_DISPATCH(refine)(work);
   run_combine({{&work.source, 1},
                work.source_type,
                work.destination,

@@ -1,3 +1,5 @@
+#include <vector>
+
 #include "kernels/cuda/kernels.hpp"
 #include "kernels/cuda/tiles.cuh"
 #include "kernels/element.hpp"
@@ -5,8 +7,14 @@
 namespace sw::cuda {
 namespace {
 
+// A span, and the number of bytes in the spans before it.
+struct PlacedSpan : ByteSpan {
+  std::size_t position = 0;
+};
+
 using Math = element::ScalarMath;
-using SpanTable = Table<FloatSpan, 1024>;
+using FloatTable = Table<FloatSpan, 1024>;
+using ByteTable = Table<PlacedSpan, 512>;
 using SegmentTable = Table<UpdateSegment, kSegmentsPerLaunch>;
 
 constexpr std::size_t kFoldFanIn = 64;
@@ -23,8 +31,9 @@ __global__ void __launch_bounds__(kThreads) convert_kernel(const Conversion work
     constexpr int kWidth = decltype(width)::value;
     const auto in = load<kWidth>(source + i);
     Pack<typename To::Stored, kWidth> out{};
-    if (add) out = load<kWidth>(destination + i);
+    if (add || work.refine) out = load<kWidth>(destination + i);
     for (int k = 0; k < kWidth; ++k) {
+      if (work.refine && From::round(To::widen(out.lane[k])) == in.lane[k]) continue;
       float value = From::widen(in.lane[k]);
       if (work.divisor != 1) value = Math::div(value, work.divisor);
       out.lane[k] = To::round(add ? Math::add(To::widen(out.lane[k]), value) : value);
@@ -49,7 +58,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // Each thread has a partial sum of its own: atomics would make the bits depend on timing.
 __global__ void __launch_bounds__(kThreads)
-    squares_kernel(const SpanTable __grid_constant__ table, double* partial_sums, bool first) {
+    squares_kernel(const FloatTable __grid_constant__ table, double* partial_sums, bool first) {
   double* mine = partial_sums + std::size_t{blockIdx.x} * kThreads + threadIdx.x;
   Pack<double, 1> sum{};
   if (!first) sum = load<1>(mine);
@@ -63,12 +72,39 @@ __global__ void __launch_bounds__(kThreads)
   store(mine, sum);
 }
 
-// Folds `count` sums into the first `kept`, in place: a thread touches only its own column.
+// SplitMix64's output function, of a word that is offset by its position. xxHash is sequential, but
+// a sum of these can be taken in any order.
+__device__ __forceinline__ std::uint64_t scramble(std::uint64_t word, std::size_t position) {
+  word += (position + 1) * 0x9E3779B97F4A7C15;
+  word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9;
+  word = (word ^ (word >> 27)) * 0x94D049BB133111EB;
+  return word ^ (word >> 31);
+}
+
 __global__ void __launch_bounds__(kThreads)
-    fold_kernel(double* sums, std::size_t count, std::size_t kept) {
+    fingerprint_kernel(const ByteTable __grid_constant__ table, std::uint64_t* partial_sums,
+                       bool first) {
+  std::uint64_t* mine = partial_sums + std::size_t{blockIdx.x} * kThreads + threadIdx.x;
+  Pack<std::uint64_t, 1> sum{};
+  if (!first) sum = load<1>(mine);
+  table.walk([&](const PlacedSpan& span, std::size_t tile) {
+    walk_tile<16>(tile, span.count, packable<16>(span.data), [&](auto width, std::size_t i) {
+      const auto pack = load<decltype(width)::value>(span.data + i);
+      std::uint64_t words[(sizeof pack + 7) / 8] = {};
+      memcpy(words, &pack, sizeof pack);
+      for (const std::uint64_t word : words) sum.lane[0] += scramble(word, span.position + i++);
+    });
+  });
+  store(mine, sum);
+}
+
+// Folds `count` sums into the first `kept`, in place: a thread touches only its own column.
+template <class Sum>
+__global__ void __launch_bounds__(kThreads)
+    fold_kernel(Sum* sums, std::size_t count, std::size_t kept) {
   const std::size_t column = std::size_t{blockIdx.x} * kThreads + threadIdx.x;
   if (column >= kept) return;
-  Pack<double, 1> sum{};
+  Pack<Sum, 1> sum{};
   for (std::size_t i = column; i < count; i += kept) sum.lane[0] += load<1>(sums + i).lane[0];
   store(sums + column, sum);
 }
@@ -132,6 +168,26 @@ ConvertKernel converter(DType from, DType to) {
   return converter_from<DType::float32>(to);
 }
 
+// Runs a kernel that leaves a partial sum for each thread, and folds those into the first.
+template <class SpanTable, class Kernel, class Span, class Sum>
+cudaError_t sum_over(Kernel kernel, std::span<const Span> spans, Sum* partial_sums,
+                     cudaStream_t stream) {
+  std::size_t tiles = 0;
+  for (const Span& span : spans) tiles += ceil_div(span.count, kTile);
+  const std::size_t blocks = std::clamp<std::size_t>(tiles, 1, kMaxPartialSums / kThreads);
+
+  cudaError_t status = cudaSuccess;
+  for (bool first = true; status == cudaSuccess && (first || !spans.empty()); first = false) {
+    status = launch(kernel, blocks, stream, SpanTable(spans), partial_sums, first);
+  }
+  for (std::size_t count = blocks * kThreads; status == cudaSuccess && count > 1;) {
+    const std::size_t kept = ceil_div(count, kFoldFanIn);
+    status = launch(fold_kernel<Sum>, ceil_div(kept, kThreads), stream, partial_sums, count, kept);
+    count = kept;
+  }
+  return status;
+}
+
 }  // namespace
 
 cudaError_t load_kernels() {
@@ -148,7 +204,9 @@ cudaError_t load_kernels() {
   }
   load_one(divide_kernel);
   load_one(squares_kernel);
-  load_one(fold_kernel);
+  load_one(fingerprint_kernel);
+  load_one(fold_kernel<double>);
+  load_one(fold_kernel<std::uint64_t>);
   load_one(update_kernel);
   return status;
 }
@@ -164,20 +222,19 @@ cudaError_t divide(double* values, std::size_t count, double divisor, cudaStream
 
 cudaError_t sum_squares(std::span<const FloatSpan> values, double* partial_sums,
                         cudaStream_t stream) {
-  std::size_t tiles = 0;
-  for (const FloatSpan& span : values) tiles += ceil_div(span.count, kTile);
-  const std::size_t blocks = std::clamp<std::size_t>(tiles, 1, kMaxPartialSums / kThreads);
+  return sum_over<FloatTable>(squares_kernel, values, partial_sums, stream);
+}
 
-  cudaError_t status = cudaSuccess;
-  for (bool first = true; status == cudaSuccess && (first || !values.empty()); first = false) {
-    status = launch(squares_kernel, blocks, stream, SpanTable(values), partial_sums, first);
+cudaError_t fingerprint(std::span<const ByteSpan> spans, std::uint64_t* partial_sums,
+                        cudaStream_t stream) {
+  std::vector<PlacedSpan> placed;
+  std::size_t position = 0;
+  for (const ByteSpan& span : spans) {
+    placed.push_back({span, position});
+    position += span.count;
   }
-  for (std::size_t count = blocks * kThreads; status == cudaSuccess && count > 1;) {
-    const std::size_t kept = ceil_div(count, kFoldFanIn);
-    status = launch(fold_kernel, ceil_div(kept, kThreads), stream, partial_sums, count, kept);
-    count = kept;
-  }
-  return status;
+  return sum_over<ByteTable>(fingerprint_kernel, std::span<const PlacedSpan>(placed), partial_sums,
+                             stream);
 }
 
 cudaError_t update(std::span<const UpdateSegment> segments, cudaStream_t stream) {

@@ -24,6 +24,10 @@ inline constexpr std::size_t kMaxPartialSums = std::size_t{1} << 18;
 cudaError_t sum_squares(std::span<const FloatSpan> values, double* partial_sums,
                         cudaStream_t stream);
 
+// As sum_squares, for Device::fingerprint.
+cudaError_t fingerprint(std::span<const ByteSpan> spans, std::uint64_t* partial_sums,
+                        cudaStream_t stream);
+
 inline constexpr std::size_t kSegmentsPerLaunch = 256;
 
 cudaError_t update(std::span<const UpdateSegment> segments, cudaStream_t stream);

@@ -25,8 +25,10 @@ struct Pack {
   static constexpr std::size_t kBytes = sizeof(T) * kWidth;
   using Word = std::conditional_t<
       kBytes == 16, uint4,
-      std::conditional_t<kBytes == 8, uint2,
-                         std::conditional_t<kBytes == 4, unsigned, unsigned short>>>;
+      std::conditional_t<
+          kBytes == 8, uint2,
+          std::conditional_t<kBytes == 4, unsigned,
+                             std::conditional_t<kBytes == 2, unsigned short, unsigned char>>>>;
   T lane[kWidth];
 };
 

@@ -71,6 +71,7 @@ constexpr std::size_t first_size(const sw_optimizer_config*) { return 152; }
 constexpr std::size_t first_size(const sw_memory_plan*) { return 72; }
 constexpr std::size_t first_size(const sw_group_settings*) { return 72; }
 constexpr std::size_t first_size(const sw_step_result*) { return 24; }
+constexpr std::size_t first_size(const sw_phase*) { return 24; }
 
 void check_struct_size(std::size_t size, std::size_t least, const char* name);
 // The init function zeroes the fields that this library lacks. Setting one must not go unnoticed.

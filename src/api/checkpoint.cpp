@@ -77,7 +77,7 @@ Request to_request(Optimizer& optimizer, const char* path, int32_t flags, sw_ext
       request.extras = &checked(extras, "extras").extras;
       check_no_name_twice(optimizer.model(), *extras);
     }
-    optimizer.reducer().pass().require_between_passes(call);
+    optimizer.pass().require_between_passes(Track::gradients, call);
     request.stream = &resolve(comm, stream);
     comm.synchronize(*request.stream);
   });

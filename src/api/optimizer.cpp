@@ -25,9 +25,18 @@ sw_status take_step(sw_optimizer* handle, sw_step_result* result, size_t size, s
   });
 }
 
-StateKind to_state(sw_state state) {
+const char* to_slot_name(sw_state state) {
   require(state >= SW_STATE_MASTER && state <= SW_STATE_MOMENT2, state, " is not an sw_state");
-  return static_cast<StateKind>(state);
+  return state == SW_STATE_MASTER ? kMaster : kMoments.at(static_cast<std::size_t>(state - 1));
+}
+
+const Slot& slot_of(Optimizer& optimizer, Id tensor, const char* name) {
+  const TensorSpec& spec = optimizer.model().tensor(tensor);
+  const Slot* slot = optimizer.store().find(name);
+  require(slot != nullptr && slot->covers(tensor), "tensor \"", spec.name,
+          "\" has no such state: it is ",
+          spec.trained() ? cat("trained with ", name_of(optimizer.options().algorithm)) : "frozen");
+  return *slot;
 }
 
 sw_group_settings to_settings(const GroupSettings& g) {
@@ -50,9 +59,9 @@ sw_status sw_optimizer_create(sw_comm* comm, const sw_model* model,
       options = to_options(config, *copy);
     });
     handle->optimizer = Optimizer::create(ranks, copy, options);
-    handle->partition.partition = &handle->optimizer->partition();
-    handle->partition.prefetcher = &handle->optimizer->prefetcher();
-    handle->reducer.reducer = &handle->optimizer->reducer();
+    Optimizer& made = *handle->optimizer;
+    handle->partition.attach(made.pass(), made.partition(), made.prefetcher());
+    handle->reducer.attach(made.pass(), made.reducer());
     *optimizer = handle.release();
   });
 }
@@ -99,18 +108,18 @@ sw_status sw_optimizer_get_group(sw_optimizer* optimizer, int32_t group,
 sw_status sw_optimizer_begin_pass(sw_optimizer* optimizer, sw_pass pass, sw_sync sync,
                                   sw_stream* stream) {
   return call(optimizer, Refusal::local, stream, [&](Stream& on) {
-    optimizer->optimizer->begin_pass(to_pass(pass), to_sync(sync), on);
+    optimizer->optimizer->driver().begin(to_pass(pass), to_sync(sync), on);
   });
 }
 
 sw_status sw_optimizer_enter(sw_optimizer* optimizer, int32_t unit, sw_stream* stream) {
   return call(optimizer, Refusal::local, stream,
-              [&](Stream& on) { optimizer->optimizer->enter(to_id(unit, "unit"), on); });
+              [&](Stream& on) { optimizer->optimizer->driver().enter(to_id(unit, "unit"), on); });
 }
 
 sw_status sw_optimizer_leave(sw_optimizer* optimizer, int32_t unit, sw_stream* stream) {
   return call(optimizer, Refusal::local, stream,
-              [&](Stream& on) { optimizer->optimizer->leave(to_id(unit, "unit"), on); });
+              [&](Stream& on) { optimizer->optimizer->driver().leave(to_id(unit, "unit"), on); });
 }
 
 sw_status sw_optimizer_add_gradient(sw_optimizer* optimizer, int32_t tensor, const void* gradient,
@@ -123,7 +132,27 @@ sw_status sw_optimizer_add_gradient(sw_optimizer* optimizer, int32_t tensor, con
 
 sw_status sw_optimizer_end_pass(sw_optimizer* optimizer, sw_stream* stream) {
   return call(optimizer, Refusal::local, stream,
-              [&](Stream& on) { optimizer->optimizer->end_pass(on); });
+              [&](Stream& on) { optimizer->optimizer->driver().end(on); });
+}
+
+sw_status sw_optimizer_begin_recompute(sw_optimizer* optimizer, int32_t unit, sw_stream* stream) {
+  return call(optimizer, Refusal::local, stream,
+              [&](Stream& on) { optimizer->partition.driver->enter(to_id(unit, "unit"), on); });
+}
+
+sw_status sw_optimizer_end_recompute(sw_optimizer* optimizer, int32_t unit, sw_stream* stream) {
+  return call(optimizer, Refusal::local, stream,
+              [&](Stream& on) { optimizer->partition.driver->leave(to_id(unit, "unit"), on); });
+}
+
+sw_status sw_optimizer_get_phase(sw_optimizer* optimizer, sw_phase* phase, size_t size) {
+  return guard([&] {
+    Optimizer& source = optimizer_of(optimizer);
+    write_struct(sw_phase{0, static_cast<sw_pass>(source.pass().current(Track::gradients)),
+                          static_cast<sw_gradients>(source.reducer().state()),
+                          static_cast<int64_t>(source.reducer().passes())},
+                 phase, size, "phase");
+  });
 }
 
 sw_status sw_optimizer_loss_scale(sw_optimizer* optimizer, double* scale) {
@@ -159,9 +188,9 @@ sw_status sw_optimizer_read_state(sw_optimizer* optimizer, int32_t tensor, sw_st
   return call(optimizer, Refusal::local, stream, [&](Stream& on) {
     Optimizer& source = *optimizer->optimizer;
     const Id id = to_id(tensor, "tensor");
-    const Range owned = source.partition().shard(id).elements;
-    const StateKind kind = to_state(state);
-    if (values != nullptr) source.state().read(id, kind, owned, values, on);
+    const Range owned = source.store().map().owned(id);
+    const char* name = to_slot_name(state);
+    if (values != nullptr) source.store().read(slot_of(source, id, name), id, owned, values, on);
     if (steps != nullptr) *steps = source.tensor_steps()[id];
   });
 }
@@ -171,14 +200,13 @@ sw_status sw_optimizer_write_state(sw_optimizer* optimizer, int32_t tensor, sw_s
   return call(optimizer, Refusal::local, stream, [&](Stream& on) {
     Optimizer& target = *optimizer->optimizer;
     const Id id = to_id(tensor, "tensor");
-    const StateKind kind = to_state(state);
-    target.state().require_has(id, kind);
+    const Slot& slot = slot_of(target, id, to_slot_name(state));
     if (steps != nullptr) to_size(*steps, "steps");
-    const Range owned = target.partition().shard(id).elements;
-    if (values != nullptr && kind == StateKind::master) {
+    const Range owned = target.store().map().owned(id);
+    if (values != nullptr && slot.kind() == SlotKind::master) {
       target.partition().write(id, owned, values, DType::float32, on);
     } else if (values != nullptr) {
-      target.state().write(id, kind, owned, values, on);
+      target.store().write(slot, id, owned, values, DType::float32, on);
     }
     if (steps != nullptr) target.tensor_steps()[id] = *steps;
   });

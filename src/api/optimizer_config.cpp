@@ -1,9 +1,6 @@
 // The calls of optimizer.h that need no optimizer: its config and the memory plan.
 #include "api/optimizer_config.hpp"
 
-#include <cmath>
-#include <limits>
-
 namespace sw::api {
 namespace {
 
@@ -64,31 +61,26 @@ double to_loss_scale(double value, const char* name) {
 
 OptimizerOptions to_options(const sw_optimizer_config* given, const Model& model) {
   const sw_optimizer_config config = read_struct(given, default_config(), "config");
-  require(config.stage >= 1 && config.stage <= 3, "stage is ", config.stage,
-          ", but must be 1, 2 or 3");
   require(config.algorithm >= SW_ADAMW && config.algorithm <= SW_NO_UPDATE, config.algorithm,
           " is not an sw_algorithm");
   require(config.clip_norm >= 0, "clip_norm is ", config.clip_norm, ", but must be 0 or more");
   require(
       config.offload_ratio == SW_AUTO || (config.offload_ratio >= 0 && config.offload_ratio <= 1),
       "offload_ratio is ", config.offload_ratio, ", but must be from 0 to 1, or automatic");
-  require(config.offload_params == 0 || config.stage == 3,
-          "offload_params needs stage 3, but the stage is ", config.stage);
 
   OptimizerOptions options;
-  options.stage = config.stage;
   options.algorithm = static_cast<Algorithm>(config.algorithm);
   options.groups = count_groups(config, model);
   options.clip_norm = config.clip_norm;
   options.partition =
       to_options(sw_partition_config{0, config.keep_bytes, config.prefetch_bytes,
                                      config.offload_params, config.overlap, config.memory});
-  if (config.stage < 3) options.partition.keep_bytes = std::numeric_limits<std::size_t>::max();
-  options.reducer =
-      to_options(sw_reducer_config{0, config.bucket_bytes, config.reduce_dtype, SW_AVG,
-                                   config.stage == 1 ? 1 : 0, config.overlap});
-  options.automatic_ratio = config.offload_ratio == SW_AUTO;
-  options.reducer.offload_ratio = options.automatic_ratio ? 0 : config.offload_ratio;
+  options.reducer = to_options(
+      sw_reducer_config{0, config.bucket_bytes, config.reduce_dtype, SW_AVG, 0, config.overlap});
+  options.set_stage(config.stage);
+  options.offload_ratio =
+      config.offload_ratio == SW_AUTO ? std::nullopt : std::optional(config.offload_ratio);
+  options.follow_edits = config.follow_edits != 0;
   options.limits = {to_setting(config.device_limit_bytes, "device_limit_bytes"),
                     to_setting(config.host_limit_bytes, "host_limit_bytes")};
   read_loss_scale(config, model, options);

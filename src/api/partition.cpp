@@ -52,19 +52,16 @@ sw_status sw_partition_create(sw_comm* comm, const sw_model* model,
     warm_up_gathers(*ranks, *copy, label);
     auto handle = std::make_unique<sw_partition>();
     ranks->agree(label, [&] {
-      handle->own_partition = std::make_unique<Partition>(ranks, copy, options);
-      handle->own_prefetcher = std::make_unique<Prefetcher>(*handle->own_partition);
+      handle->owned = std::make_unique<sw_partition::Owned>(ranks, copy, options);
     });
-    handle->partition = handle->own_partition.get();
-    handle->prefetcher = handle->own_prefetcher.get();
+    handle->attach(handle->owned->pass, handle->owned->partition, handle->owned->prefetcher);
     *partition = handle.release();
   });
 }
 
 sw_status sw_partition_destroy(sw_partition* partition) {
   const sw_status status = guard([&] {
-    require(partition == nullptr || partition->own_partition,
-            "this partition belongs to an optimizer");
+    require(partition == nullptr || partition->owned, "this partition belongs to an optimizer");
   });
   return status == SW_OK ? destroy(partition) : status;
 }
@@ -107,7 +104,8 @@ sw_status sw_partition_shard(sw_partition* partition, int32_t tensor, sw_shard* 
 
 sw_status sw_partition_publish(sw_partition* partition, sw_stream* stream) {
   return call(partition, Refusal::numbered, stream, [&](Stream& on) {
-    partition->partition->adopt_edits(on);
+    ShardStore& store = partition->partition->store();
+    for (Id part = 0; part < store.model().parts().size(); ++part) store.mark_edited(part);
     partition->partition->publish(on);
   });
 }
@@ -129,6 +127,12 @@ sw_status sw_partition_commit(sw_partition* partition, const int32_t* units, int
               [&](Stream& on) { partition->partition->commit(to_units(units, count), root, on); });
 }
 
+sw_status sw_partition_keep(sw_partition* partition, const int32_t* units, int32_t count,
+                            sw_stream* stream) {
+  return call(partition, Refusal::local, stream,
+              [&](Stream& on) { partition->partition->keep(to_units(units, count), on); });
+}
+
 sw_status sw_partition_release(sw_partition* partition, const int32_t* units, int32_t count,
                                sw_stream* stream) {
   return call(partition, Refusal::local, stream,
@@ -145,20 +149,19 @@ sw_status sw_partition_counter_key(sw_partition* partition, int32_t index, const
 
 sw_status sw_prefetch_begin_pass(sw_partition* partition, sw_pass pass, sw_stream* stream) {
   return call(partition, Refusal::local, stream,
-              [&](Stream& on) { partition->prefetcher->begin_pass(to_pass(pass), on); });
+              [&](Stream& on) { partition->driver->begin(to_pass(pass), Sync::by_default, on); });
 }
 
 sw_status sw_prefetch_enter(sw_partition* partition, int32_t unit, sw_stream* stream) {
   return call(partition, Refusal::local, stream,
-              [&](Stream& on) { partition->prefetcher->enter(to_id(unit, "unit"), on); });
+              [&](Stream& on) { partition->driver->enter(to_id(unit, "unit"), on); });
 }
 
 sw_status sw_prefetch_leave(sw_partition* partition, int32_t unit, sw_stream* stream) {
   return call(partition, Refusal::local, stream,
-              [&](Stream& on) { partition->prefetcher->leave(to_id(unit, "unit"), on); });
+              [&](Stream& on) { partition->driver->leave(to_id(unit, "unit"), on); });
 }
 
 sw_status sw_prefetch_end_pass(sw_partition* partition, sw_stream* stream) {
-  return call(partition, Refusal::local, stream,
-              [&](Stream& on) { partition->prefetcher->end_pass(on); });
+  return call(partition, Refusal::local, stream, [&](Stream& on) { partition->driver->end(on); });
 }

@@ -44,16 +44,16 @@ sw_status sw_reducer_create(sw_comm* comm, const sw_model* model, const sw_reduc
     require_same_everywhere(*ranks, options.describe() + copy->describe(), label);
     warm_up_reductions(*ranks, *copy, options.wire, label);
     auto handle = std::make_unique<sw_reducer>();
-    ranks->agree(label,
-                 [&] { handle->own_reducer = std::make_unique<Reducer>(ranks, copy, options); });
-    handle->reducer = handle->own_reducer.get();
+    ranks->agree(
+        label, [&] { handle->owned = std::make_unique<sw_reducer::Owned>(ranks, copy, options); });
+    handle->attach(handle->owned->pass, handle->owned->reducer);
     *reducer = handle.release();
   });
 }
 
 sw_status sw_reducer_destroy(sw_reducer* reducer) {
   const sw_status status = guard([&] {
-    require(reducer == nullptr || reducer->own_reducer, "this reducer belongs to an optimizer");
+    require(reducer == nullptr || reducer->owned, "this reducer belongs to an optimizer");
   });
   return status == SW_OK ? destroy(reducer) : status;
 }
@@ -61,16 +61,19 @@ sw_status sw_reducer_destroy(sw_reducer* reducer) {
 sw_status sw_reducer_begin_pass(sw_reducer* reducer, sw_pass pass, sw_sync sync,
                                 sw_stream* stream) {
   return call(reducer, Refusal::local, stream,
-              [&](Stream&) { reducer->reducer->begin_pass(to_pass(pass), to_sync(sync)); });
+              [&](Stream& on) { reducer->driver->begin(to_pass(pass), to_sync(sync), on); });
 }
 
 sw_status sw_reducer_enter(sw_reducer* reducer, int32_t unit) {
-  return guard([&] { reducer_of(reducer).enter(to_id(unit, "unit")); });
+  return guard([&] {
+    Stream& unused = reducer_of(reducer).comm().device().default_stream();
+    reducer->driver->enter(to_id(unit, "unit"), unused);
+  });
 }
 
 sw_status sw_reducer_leave(sw_reducer* reducer, int32_t unit, sw_stream* stream) {
   return call(reducer, Refusal::local, stream,
-              [&](Stream& on) { reducer->reducer->leave(to_id(unit, "unit"), on); });
+              [&](Stream& on) { reducer->driver->leave(to_id(unit, "unit"), on); });
 }
 
 sw_status sw_reducer_add_gradient(sw_reducer* reducer, int32_t tensor, const void* gradient,
@@ -81,7 +84,7 @@ sw_status sw_reducer_add_gradient(sw_reducer* reducer, int32_t tensor, const voi
 }
 
 sw_status sw_reducer_end_pass(sw_reducer* reducer, sw_stream* stream) {
-  return call(reducer, Refusal::local, stream, [&](Stream& on) { reducer->reducer->end_pass(on); });
+  return call(reducer, Refusal::local, stream, [&](Stream& on) { reducer->driver->end(on); });
 }
 
 sw_status sw_reducer_finish(sw_reducer* reducer, sw_stream* stream) {

@@ -35,17 +35,17 @@ constexpr std::int32_t kDefaultDepth = 3;
 constexpr std::int32_t kMaxDepth = 64;
 constexpr std::size_t kMaxChunks = std::size_t{1} << 24;
 
-std::vector<sw::Pipeline::Piece> cut(const void* source, void* destination, std::size_t bytes,
-                                     std::size_t chunk) {
+std::vector<sw::Pipeline::Trip> cut(const void* source, void* destination, std::size_t bytes,
+                                    std::size_t chunk) {
   require(sw::ceil_div(bytes, chunk) <= kMaxChunks, "a run of ", bytes, " bytes in chunks of ",
           chunk, " is above the limit of 2^24 chunks; use larger chunks");
-  std::vector<sw::Pipeline::Piece> pieces;
+  std::vector<sw::Pipeline::Trip> trips;
   for (std::size_t at = 0; at < bytes; at += chunk) {
-    pieces.push_back({source == nullptr ? nullptr : static_cast<const std::byte*>(source) + at,
-                      destination == nullptr ? nullptr : static_cast<std::byte*>(destination) + at,
-                      std::min(chunk, bytes - at)});
+    trips.push_back({source == nullptr ? nullptr : static_cast<const std::byte*>(source) + at,
+                     destination == nullptr ? nullptr : static_cast<std::byte*>(destination) + at,
+                     std::min(chunk, bytes - at)});
   }
-  return pieces;
+  return trips;
 }
 
 }  // namespace
@@ -115,19 +115,19 @@ sw_status sw_pipeline_run(sw_pipeline* pipeline, const void* source, void* desti
                 sw::api::distance(source, destination) >= size,
             "source and destination overlap without being the same");
     const std::size_t chunk = pipeline->pipeline.chunk_bytes();
-    const auto pieces = cut(source, destination, size, chunk);
-    const auto call = [&](std::size_t piece, std::byte* data) {
+    const auto trips = cut(source, destination, size, chunk);
+    const auto call = [&](std::size_t trip, std::byte* data) {
       if (work == nullptr) return;
       pipeline->running = true;
-      const int32_t code = work(user, data, static_cast<int64_t>(piece * chunk),
-                                static_cast<int64_t>(pieces[piece].bytes));
+      const int32_t code = work(user, data, static_cast<int64_t>(trip * chunk),
+                                static_cast<int64_t>(trips[trip].bytes));
       pipeline->running = false;
       if (code != 0) {
-        sw::fail(SW_ERROR_CALLBACK, "work returned ", code, " for the chunk at ", piece * chunk);
+        sw::fail(SW_ERROR_CALLBACK, "work returned ", code, " for the chunk at ", trip * chunk);
       }
     };
     sw::api::on_stream(*pipeline->comm, stream, [&](sw::Stream& resolved) {
-      pipeline->pipeline.run(pieces, call, resolved);
+      pipeline->pipeline.run(trips, call, resolved);
     });
   });
 }

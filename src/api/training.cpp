@@ -19,10 +19,10 @@ Sync to_sync(sw_sync value) {
   return static_cast<Sync>(value);
 }
 
-sw_shard to_shard(const ShardView& view) {
-  return {static_cast<std::int64_t>(view.elements.begin),
-          static_cast<std::int64_t>(view.elements.size()),
-          view.elements.empty() ? nullptr : view.data, static_cast<sw_tier>(view.tier)};
+sw_shard to_shard(const Window& window) {
+  return {static_cast<std::int64_t>(window.elements.begin),
+          static_cast<std::int64_t>(window.elements.size()),
+          window.elements.empty() ? nullptr : window.data, static_cast<sw_tier>(window.tier)};
 }
 
 std::shared_ptr<const Model> copy_model(const sw_model* model) {

@@ -9,17 +9,48 @@ struct sw_model : sw::api::Handle {
   sw::Model model;
 };
 
-// An optimizer's partition and reducer are borrowed: they own nothing.
+// An optimizer's partition and reducer have no `owned`.
 struct sw_partition : sw::api::Handle {
+  struct Owned {
+    Owned(std::shared_ptr<sw::Communicator> comm, std::shared_ptr<const sw::Model> model,
+          const sw::PartitionOptions& options)
+        : store(std::move(comm), std::move(model)), partition(store, options) {}
+    sw::ShardStore store;
+    sw::PassState pass{store.model()};
+    sw::Partition partition;
+    sw::Prefetcher prefetcher{partition, pass};
+  };
+
+  void attach(sw::PassState& pass, sw::Partition& to, sw::Prefetcher& its_prefetcher) {
+    partition = &to;
+    prefetcher = &its_prefetcher;
+    driver = std::make_unique<sw::PassDriver>(pass, prefetcher, nullptr);
+  }
+
+  std::unique_ptr<Owned> owned;
   sw::Partition* partition = nullptr;
   sw::Prefetcher* prefetcher = nullptr;
-  std::unique_ptr<sw::Partition> own_partition;
-  std::unique_ptr<sw::Prefetcher> own_prefetcher;
+  std::unique_ptr<sw::PassDriver> driver;
 };
 
 struct sw_reducer : sw::api::Handle {
+  struct Owned {
+    Owned(std::shared_ptr<sw::Communicator> comm, std::shared_ptr<const sw::Model> model,
+          const sw::ReducerOptions& options)
+        : store(std::move(comm), std::move(model)), reducer(store, pass, options) {}
+    sw::ShardStore store;
+    sw::PassState pass{store.model()};
+    sw::Reducer reducer;
+  };
+
+  void attach(sw::PassState& pass, sw::Reducer& to) {
+    reducer = &to;
+    driver = std::make_unique<sw::PassDriver>(pass, nullptr, reducer);
+  }
+
+  std::unique_ptr<Owned> owned;
   sw::Reducer* reducer = nullptr;
-  std::unique_ptr<sw::Reducer> own_reducer;
+  std::unique_ptr<sw::PassDriver> driver;
 };
 
 struct sw_optimizer : sw::api::Handle {
@@ -35,7 +66,7 @@ Id to_id(std::int32_t value, const char* name);
 std::optional<std::size_t> to_setting(std::int64_t value, const char* name);
 Pass to_pass(sw_pass value);
 Sync to_sync(sw_sync value);
-sw_shard to_shard(const ShardView& view);
+sw_shard to_shard(const Window& window);
 std::shared_ptr<const Model> copy_model(const sw_model* model);
 PartitionOptions to_options(const sw_partition_config& config);
 ReducerOptions to_options(const sw_reducer_config& config);

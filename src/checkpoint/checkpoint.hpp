@@ -32,12 +32,6 @@ struct Request {
 void save(Optimizer& optimizer, const Request& request);
 void load(Optimizer& optimizer, const Request& request);
 
-// For a field other than the weights.
-inline StateKind state_kind(Field field) {
-  if (field == Field::master) return StateKind::master;
-  return field == Field::moment1 ? StateKind::moment1 : StateKind::moment2;
-}
-
 inline ArrayType array_type(const TensorSpec& tensor) {
   return {element_type(tensor.type), {tensor.shape.begin(), tensor.shape.end()}};
 }

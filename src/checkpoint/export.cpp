@@ -21,7 +21,7 @@ void check_target(const Reader& reader, const std::string& path) {
 // The file's entries, and where the values of each come from.
 struct Plan {
   Header header{{}, {{"format", "pt"}}};  // Transformers wants this metadata.
-  std::vector<std::vector<Piece>> pieces;
+  std::vector<std::vector<Excerpt>> excerpts;
 };
 
 Plan plan_export(Reader& reader, std::optional<DType> dtype) {
@@ -30,19 +30,20 @@ Plan plan_export(Reader& reader, std::optional<DType> dtype) {
     return type;
   };
   Plan plan;
-  const auto add = [&](const std::string& name, const ArrayType& type, std::vector<Piece> pieces) {
+  const auto add = [&](const std::string& name, const ArrayType& type,
+                       std::vector<Excerpt> excerpts) {
     plan.header.entries.push_back({name, type});
-    plan.pieces.push_back(std::move(pieces));
+    plan.excerpts.push_back(std::move(excerpts));
   };
   for (const TensorRecord& tensor : reader.manifest().tensors) {
     const ArrayType type = exported(tensor.type);
-    const auto pieces = reader.pieces(tensor, best_field(tensor, type.element), 0, type.count());
-    add(tensor.name, type, pieces);
+    const auto excerpts = reader.excerpts(tensor, best_slot(tensor, type.element), 0, type.count());
+    add(tensor.name, type, excerpts);
     // safetensors can't give one run of bytes two names.
-    for (const std::string& alias : tensor.aliases) add(alias, type, pieces);
+    for (const std::string& alias : tensor.aliases) add(alias, type, excerpts);
   }
   for (const BufferRecord& buffer : reader.manifest().buffers) {
-    add(buffer.name, exported(buffer.type), {reader.piece(buffer, 0)});
+    add(buffer.name, exported(buffer.type), {reader.excerpt(buffer, 0)});
   }
   return plan;
 }
@@ -74,9 +75,9 @@ void export_weights(const std::string& folder, const std::string& path, std::opt
   Converter converter;
   for (const std::size_t index : order) {
     const ElementType& type = plan.header.entries[index].type.element;
-    for (const Piece& piece : plan.pieces[index]) {
-      piece.read([&](std::size_t, std::size_t count, const void* values) {
-        append(converter.convert(values, piece.entry->type.element, type, count),
+    for (const Excerpt& excerpt : plan.excerpts[index]) {
+      excerpt.read([&](std::size_t, std::size_t count, const void* values) {
+        append(converter.convert(values, excerpt.entry->type.element, type, count),
                count * type.bytes);
       });
     }

@@ -38,13 +38,15 @@ class Loader {
     if (request_.extras != nullptr) plan_extras();
     // The kernel reads ahead only for a reader that goes through a file in order.
     std::sort(moves_.begin(), moves_.end(), [](const Move& a, const Move& b) {
-      if (a.piece.file != b.piece.file) return std::less<>()(a.piece.file, b.piece.file);
-      return a.piece.entry->offset < b.piece.entry->offset;
+      if (a.excerpt.file != b.excerpt.file) return std::less<>()(a.excerpt.file, b.excerpt.file);
+      return a.excerpt.entry->offset < b.excerpt.entry->offset;
     });
     for_moves(true, [&](std::span<const Move> moves) { verify(moves); });
   }
 
   void apply() {
+    optimizer_.store().count_overwrite();
+    if (!request_.partial) optimizer_.partition().forget_kept_edits();
     try {
       for_moves(cpu_copies_, [&](std::span<const Move> moves) {
         for (const Move& move : moves) carry_out(move);
@@ -64,7 +66,7 @@ class Loader {
     ElementType type;
   };
   struct Move {
-    Piece piece;
+    Excerpt excerpt;
     Target target;
   };
 
@@ -85,23 +87,23 @@ class Loader {
 
   void verify(std::span<const Move> moves) {
     std::vector<std::byte> block;
-    for (const auto& [piece, target] : moves) {
-      if (block.empty() && piece.count * piece.entry->type.element.bytes > kChunkBytes &&
-          !piece.file->is_cached(*piece.entry, piece.begin + piece.count - 1)) {
+    for (const auto& [excerpt, target] : moves) {
+      if (block.empty() && excerpt.count * excerpt.entry->type.element.bytes > kChunkBytes &&
+          !excerpt.file->is_cached(*excerpt.entry, excerpt.begin + excerpt.count - 1)) {
         block.resize(kDiskReadBytes);
       }
       const Sink discard = [&](auto&&...) { poller_.poll(); };
-      piece.file->read(*piece.entry, piece.begin, piece.count, discard, block);
+      excerpt.file->read(*excerpt.entry, excerpt.begin, excerpt.count, discard, block);
     }
   }
 
   void carry_out(const Move& move) {
     const Target& target = move.target;
     Converter converter;
-    move.piece.read([&](std::size_t begin, std::size_t count, const void* stored) {
+    move.excerpt.read([&](std::size_t begin, std::size_t count, const void* stored) {
       poller_.poll();
       const void* values =
-          converter.convert(stored, move.piece.entry->type.element, target.type, count);
+          converter.convert(stored, move.excerpt.entry->type.element, target.type, count);
       void* place = element(target.data, DType::uint8, (begin - target.first) * target.type.bytes);
       const std::size_t bytes = count * target.type.bytes;
       if (cpu_copies_) {
@@ -151,27 +153,18 @@ class Loader {
   }
 
   void plan_tensor(Id id, const TensorRecord& saved) {
-    const auto plan = [&](Field field, const Target& target, std::size_t count) {
-      for (const Piece& piece : reader_.pieces(saved, field, target.first, count)) {
-        moves_.push_back({piece, target});
+    const ShardStore& store = optimizer_.store();
+    for (const Slot& slot : store.slots()) {
+      const bool state = slot.kind() == SlotKind::state;
+      if (slot.kind() == SlotKind::gradient || (state && request_.weights_only)) continue;
+      const ElementType type = element_type(slot.type(store.model().tensor(id).part));
+      const std::string_view source = state ? slot.name() : best_slot(saved, type);
+      for (const auto& [elements, data, tier] : slot.windows(id, store.map().owned(id))) {
+        for (const Excerpt& excerpt :
+             reader_.excerpts(saved, source, elements.begin, elements.size())) {
+          moves_.push_back({excerpt, {data, elements.begin, type}});
+        }
       }
-    };
-    const ShardView shard = optimizer_.partition().shard(id);
-    const ElementType type = element_type(optimizer_.model().tensor(id).type);
-    plan(best_field(saved, type), {shard.data, shard.elements.begin, type}, shard.elements.size());
-
-    const State& state = optimizer_.state();
-    const ElementType fp32 = element_type(DType::float32);
-    for (const Field field : {Field::master, Field::moment1, Field::moment2}) {
-      const bool master = field == Field::master;
-      if (!state.has(id, state_kind(field)) || (request_.weights_only && !master)) continue;
-      const auto plan_run = [&](float* run, std::size_t first, std::size_t count) {
-        // fp32 weights may be their own master weights.
-        if (static_cast<void*>(run) == shard.data + first * type.bytes) return;
-        plan(master ? best_field(saved, fp32) : field, {run, shard.elements.begin + first, fp32},
-             count);
-      };
-      state.for_runs(id, state_kind(field), shard.elements, plan_run);
     }
   }
 
@@ -181,7 +174,7 @@ class Loader {
       const BufferRecord* saved = match_.buffers[i];
       if (saved == nullptr) continue;
       const CallerBuffer& buffer = request_.extras->buffers[i];
-      moves_.push_back({reader_.piece(*saved, rank), {buffer.data, 0, buffer.type.element}});
+      moves_.push_back({reader_.excerpt(*saved, rank), {buffer.data, 0, buffer.type.element}});
     }
     extra_ = reader_.read_extra(rank);
   }

@@ -22,8 +22,7 @@ constexpr std::size_t kMaxChunkBytes = std::size_t{16} << 20;
 // Leaves a counter room to go on.
 constexpr std::size_t kMaxCount = std::size_t{1} << 62;
 
-// In the order of Field, and of Algorithm.
-constexpr std::array kFieldNames{"weights", "master", "moment1", "moment2"};
+// In the order of Algorithm.
 constexpr std::array<std::string_view, 4> kAlgorithmNames{"adamw", "adam", "sgd", "sgd_momentum"};
 
 constexpr std::array kGroupNumbers{
@@ -213,8 +212,8 @@ Manifest decode_body(const Json& root) {
 
 }  // namespace
 
-std::string key_of(Field field, const std::string& tensor) {
-  return cat(kFieldNames.at(static_cast<std::size_t>(field)), "/", tensor);
+std::string key_of(std::string_view slot, const std::string& tensor) {
+  return cat(slot, "/", tensor);
 }
 
 std::string buffer_key(const std::string& buffer) { return "buffer/" + buffer; }
@@ -223,17 +222,8 @@ std::string_view algorithm_name(Algorithm algorithm) {
   return kAlgorithmNames.at(static_cast<std::size_t>(algorithm));
 }
 
-ElementType TensorRecord::element_of(Field field) const {
-  return field == Field::weights ? type.element : element_type(DType::float32);
-}
-
-std::vector<Field> Manifest::fields_of(const TensorRecord& tensor) const {
-  std::vector<Field> fields{Field::weights};
-  if (!tensor.group || !optimizer) return fields;
-  if (tensor.has_master()) fields.push_back(Field::master);
-  if (moments_of(optimizer->algorithm) >= 1) fields.push_back(Field::moment1);
-  if (moments_of(optimizer->algorithm) >= 2) fields.push_back(Field::moment2);
-  return fields;
+ElementType TensorRecord::element_of(std::string_view slot) const {
+  return slot == kWeights ? type.element : element_type(DType::float32);
 }
 
 std::string Manifest::encode() const {

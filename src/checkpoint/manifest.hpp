@@ -9,6 +9,7 @@
 #include "checkpoint/element.hpp"
 #include "optimizer/loss_scale.hpp"
 #include "optimizer/rule.hpp"
+#include "shard/slot.hpp"
 
 namespace sw::checkpoint {
 
@@ -16,11 +17,8 @@ inline constexpr std::string_view kManifestName = "manifest.json";
 inline constexpr std::string_view kFormatName = "shardwire-checkpoint";
 inline constexpr std::size_t kFormatVersion = 1;
 
-// What a checkpoint can hold for each element of a tensor.
-enum class Field { weights, master, moment1, moment2 };
-
 // The keys of a rank file's entries.
-std::string key_of(Field field, const std::string& tensor);
+std::string key_of(std::string_view slot, const std::string& tensor);
 std::string buffer_key(const std::string& buffer);
 inline constexpr const char* kExtraKey = "extra";
 
@@ -45,7 +43,7 @@ struct TensorRecord {
   std::size_t steps = 0;
   std::vector<RangeRecord> ranges;  // They tile the tensor, in order.
 
-  [[nodiscard]] ElementType element_of(Field field) const;
+  [[nodiscard]] ElementType element_of(std::string_view slot) const;
   [[nodiscard]] bool has_master() const { return group && type.element.dtype != DType::float32; }
 };
 
@@ -69,8 +67,6 @@ struct Manifest {
   std::optional<OptimizerRecord> optimizer;
   std::vector<TensorRecord> tensors;
   std::vector<BufferRecord> buffers;
-
-  [[nodiscard]] std::vector<Field> fields_of(const TensorRecord& tensor) const;
 
   [[nodiscard]] std::string encode() const;
   // Refuses whatever breaks the specification. `path` names the text in errors.

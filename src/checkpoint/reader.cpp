@@ -6,7 +6,7 @@
 
 namespace sw::checkpoint {
 
-void Piece::read(const Sink& sink) const {
+void Excerpt::read(const Sink& sink) const {
   file->read(*entry, begin, count, [&](std::size_t at, std::size_t length, const void* values) {
     sink(origin + at, length, values);
   });
@@ -34,22 +34,22 @@ const RankFile& Reader::holder(const std::string& key, std::size_t rank) {
   return file(rank < files_.size() && file(rank).find(key) != nullptr ? rank : 0);
 }
 
-std::vector<Piece> Reader::pieces(const TensorRecord& tensor, Field field, std::size_t begin,
-                                  std::size_t count) {
-  const std::string key = key_of(field, tensor.name);
-  std::vector<Piece> pieces;
+std::vector<Excerpt> Reader::excerpts(const TensorRecord& tensor, std::string_view slot,
+                                      std::size_t begin, std::size_t count) {
+  const std::string key = key_of(slot, tensor.name);
+  std::vector<Excerpt> excerpts;
   for (const RangeRecord& range : tensor.ranges) {
     const std::size_t first = std::max(begin, range.begin);
     const std::size_t last = std::min(begin + count, range.begin + range.count);
     if (first >= last) continue;
     const RankFile& source = file(range.rank);
-    const Entry& entry = source.expect(key, {tensor.element_of(field), {range.count}});
-    pieces.push_back({&source, &entry, first - range.begin, last - first, range.begin});
+    const Entry& entry = source.expect(key, {tensor.element_of(slot), {range.count}});
+    excerpts.push_back({&source, &entry, first - range.begin, last - first, range.begin});
   }
-  return pieces;
+  return excerpts;
 }
 
-Piece Reader::piece(const BufferRecord& buffer, std::size_t rank) {
+Excerpt Reader::excerpt(const BufferRecord& buffer, std::size_t rank) {
   const std::string key = buffer_key(buffer.name);
   const RankFile& source = holder(key, rank);
   return {&source, &source.expect(key, buffer.type), 0, buffer.type.count()};
@@ -67,8 +67,8 @@ std::string Reader::read_extra(std::size_t rank) {
   return data;
 }
 
-Field best_field(const TensorRecord& tensor, const ElementType& type) {
-  return tensor.has_master() && type != tensor.type.element ? Field::master : Field::weights;
+std::string_view best_slot(const TensorRecord& tensor, const ElementType& type) {
+  return tensor.has_master() && type != tensor.type.element ? kMaster : kWeights;
 }
 
 }  // namespace sw::checkpoint

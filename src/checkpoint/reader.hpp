@@ -11,7 +11,7 @@
 namespace sw::checkpoint {
 
 // Consecutive elements of one entry of one file.
-struct Piece {
+struct Excerpt {
   const RankFile* file = nullptr;
   const Entry* entry = nullptr;
   std::size_t begin = 0;
@@ -22,7 +22,8 @@ struct Piece {
   void read(const Sink& sink) const;
 };
 
-// Opens a rank's file when a piece of it is first asked for. Pieces last as long as the reader.
+// Opens a rank's file when an excerpt of it is first asked for. Excerpts last as long as the
+// reader.
 class Reader {
  public:
   explicit Reader(const std::string& folder);
@@ -32,10 +33,10 @@ class Reader {
   // Tells this checkpoint from any other.
   [[nodiscard]] const std::string& identity() const { return identity_; }
 
-  std::vector<Piece> pieces(const TensorRecord& tensor, Field field, std::size_t begin,
-                            std::size_t count);
+  std::vector<Excerpt> excerpts(const TensorRecord& tensor, std::string_view slot,
+                                std::size_t begin, std::size_t count);
   // The copy that belongs to `rank`.
-  Piece piece(const BufferRecord& buffer, std::size_t rank);
+  Excerpt excerpt(const BufferRecord& buffer, std::size_t rank);
   std::string read_extra(std::size_t rank);
 
  private:
@@ -49,7 +50,7 @@ class Reader {
   std::size_t files_opened_ = 0;
 };
 
-// The most exact stored values of a tensor that is wanted as `type`.
-Field best_field(const TensorRecord& tensor, const ElementType& type);
+// The slot with the most exact values of a tensor that is wanted as `type`.
+std::string_view best_slot(const TensorRecord& tensor, const ElementType& type);
 
 }  // namespace sw::checkpoint

@@ -10,15 +10,9 @@
 namespace sw::checkpoint {
 namespace {
 
-std::vector<RangeRecord> ranges_of(const Model& model, const TensorSpec& tensor, int world_size) {
-  const Layout layout = model.layout(tensor.part, world_size);
-  std::vector<RangeRecord> ranges;
-  for (std::size_t begin = 0; begin < tensor.count(); begin += ranges.back().count) {
-    const std::size_t rank = (tensor.place.begin + begin) / layout.shard();
-    const Range owned = slice_of(tensor.place, layout.owned_by(static_cast<int>(rank))).elements;
-    ranges.push_back({rank, owned.begin, owned.size()});
-  }
-  return ranges;
+bool is_saved(const Slot& slot, const TensorRecord& tensor) {
+  if (slot.kind() == SlotKind::master) return tensor.has_master();
+  return slot.kind() == SlotKind::weights || (slot.kind() == SlotKind::state && tensor.group);
 }
 
 // One save, as one rank takes part in it.
@@ -29,6 +23,7 @@ class Saver {
 
   void run() {
     const Label label{"saving a checkpoint"};
+    optimizer_.require_same_weights("no checkpoint was saved", *request_.stream);
     std::string fingerprints;
     comm_.agree(label, [&] {
       add_settings();
@@ -73,7 +68,7 @@ class Saver {
     manifest_.chunk_bytes = kChunkBytes;
     if (request_.weights_only) return;
     require_state(
-        !optimizer_.reducer().accumulating(),
+        optimizer_.reducer().passes() == 0,
         "a checkpoint can't be saved in the middle of an accumulation window, as it would "
         "lose the gradients; step or clear them first, or save weights only");
     const OptimizerOptions& options = optimizer_.options();
@@ -97,26 +92,25 @@ class Saver {
         record.group = static_cast<std::size_t>(tensor.group);
         record.steps = static_cast<std::size_t>(optimizer_.tensor_steps()[id]);
       }
-      record.ranges = ranges_of(model, tensor, comm_.size());
-      for (const Field field : manifest_.fields_of(record)) add_shard(id, record, field);
+      for (const auto& [rank, elements] : store_.map().owners(id)) {
+        record.ranges.push_back({static_cast<std::size_t>(rank), elements.begin, elements.size()});
+      }
+      for (const Slot& slot : store_.slots()) {
+        if (is_saved(slot, record)) add_shard(id, record, slot);
+      }
     }
   }
 
-  void add_shard(Id id, const TensorRecord& record, Field field) {
-    const Range owned = optimizer_.partition().shard(id).elements;
+  void add_shard(Id id, const TensorRecord& record, const Slot& slot) {
+    const Range owned = store_.map().owned(id);
     if (owned.empty()) return;
-    const auto read = [this, id, field, owned](std::size_t begin, std::size_t count, void* values) {
+    const auto read = [this, id, &slot, owned](std::size_t begin, std::size_t count, void* values) {
       poller_.poll();
-      const Range elements{owned.begin + begin, owned.begin + begin + count};
-      if (field == Field::weights) {
-        optimizer_.partition().read_shard(id, elements, values, *request_.stream);
-      } else {
-        optimizer_.state().read(id, state_kind(field), elements, static_cast<float*>(values),
-                                *request_.stream);
-      }
+      store_.read(slot, id, {owned.begin + begin, owned.begin + begin + count}, values,
+                  *request_.stream);
     };
     sources_.push_back(
-        {key_of(field, record.name), {record.element_of(field), {owned.size()}}, read});
+        {key_of(slot.name(), record.name), {record.element_of(slot.name()), {owned.size()}}, read});
   }
 
   void add_extras() {
@@ -156,6 +150,7 @@ class Saver {
   }
 
   Optimizer& optimizer_;
+  const ShardStore& store_ = optimizer_.store();
   Communicator& comm_;
   const Request& request_;
   FailurePoller poller_{comm_};

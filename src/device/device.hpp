@@ -97,6 +97,10 @@ class Device {
   virtual void convert(const Conversion& work, Stream& stream) = 0;
   // `result` is in the host tier. On the host it is the blocks' sums, added in order from zero.
   virtual void sum_squares(std::span<const FloatSpan> values, double* result, Stream& stream) = 0;
+  // A hash of the spans' bytes, with `result` in host memory. It compares spans of the same sizes
+  // and the same alignment modulo 16 bytes, on devices of one kind.
+  virtual void fingerprint(std::span<const ByteSpan> spans, std::uint64_t* result,
+                           Stream& stream) = 0;
   virtual void update(std::span<const UpdateSegment> segments, Stream& stream) = 0;
 
   // This rank's CPU threads, for the host tier.

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/error.hpp"
+#include "base/hash.hpp"
 #include "device/limits.hpp"
 #include "device/thread_pool.hpp"
 
@@ -174,6 +175,20 @@ std::vector<double> Workers::sum_squares(std::span<const FloatSpan> values) {
                  });
   });
   return sums;
+}
+
+std::uint64_t Workers::fingerprint(std::span<const ByteSpan> spans) {
+  const Blocks blocks(spans, kGrain);
+  std::vector<std::uint64_t> hashes(blocks.count());
+  for_ranges(blocks.count(), kLeastSharedBytes / kGrain, [&](std::size_t first, std::size_t last) {
+    blocks.visit(first, last,
+                 [&](const ByteSpan& span, std::size_t begin, std::size_t end, std::size_t block) {
+                   for (; begin < end; begin += kGrain) {
+                     hashes[block++] = hash_bytes(span.data + begin, std::min(kGrain, end - begin));
+                   }
+                 });
+  });
+  return hash_bytes(hashes.data(), hashes.size() * sizeof hashes[0]);
 }
 
 void Workers::update(std::span<const UpdateSegment> segments) {

@@ -38,6 +38,7 @@ class Workers {
   void convert(const Conversion& work);
   // One sum for each block of each span, in order.
   std::vector<double> sum_squares(std::span<const FloatSpan> values);
+  std::uint64_t fingerprint(std::span<const ByteSpan> spans);
   void update(std::span<const UpdateSegment> segments);
 
  private:

@@ -13,11 +13,12 @@ namespace {
 constexpr double kClipEpsilon = 1e-6;
 
 // What each rank brings to a step.
-struct Vote {
+struct StepSummary {
   double sum_of_squares;
   double scale;
   double loss_scale;
   std::uint64_t settings;
+  std::uint64_t weights;
 };
 
 }  // namespace
@@ -38,7 +39,7 @@ std::unique_ptr<Optimizer> Optimizer::create(const std::shared_ptr<Communicator>
       if (!options.limits[tier]) options.limits[tier] = comm->device().available_bytes(tier);
     }
   });
-  if (options.automatic_ratio) {
+  if (!options.offload_ratio) {
     // Ranks share one ratio, so the rank with the least room decides.
     auto least = static_cast<std::int64_t>(std::min<std::size_t>(
         options.limits.device.value_or(0), std::numeric_limits<std::int64_t>::max()));
@@ -58,18 +59,17 @@ Optimizer::Optimizer(const std::shared_ptr<Communicator>& comm,
                      MemoryPlan plan)
     : options_(options),
       plan_(std::move(plan)),
-      partition_(comm, model, options.partition),
-      prefetcher_(partition_),
-      reducer_(comm, model, options.reducer),
-      state_(partition_, options.algorithm, plan_),
-      updater_(comm, partition_, reducer_, state_, plan_.state),
+      store_(comm, model, plan_.offload_ratio),
+      pass_(*model),
+      partition_(store_, options.partition),
+      prefetcher_(partition_, pass_),
+      reducer_(store_, pass_, options.reducer),
+      driver_(pass_, &prefetcher_, &reducer_),
+      updater_(comm, store_, plan_.update),
+      edits_(partition_, options.follow_edits),
       groups_(options.groups),
       tensor_steps_(model->tensors().size()),
-      loss_scale_{options.loss_scale} {
-  partition_.set_follower(&state_);
-}
-
-Optimizer::~Optimizer() { partition_.set_follower(nullptr); }
+      loss_scale_{options.loss_scale} {}
 
 const GroupSettings& Optimizer::group(std::size_t index) const {
   require(index < groups_.size(), "there is no group ", index, ": the optimizer has ",
@@ -84,49 +84,32 @@ void Optimizer::set_group(std::size_t index, const GroupSettings& settings) {
 }
 
 void Optimizer::set_loss_scale(double scale) {
-  require_state(!reducer_.accumulating(),
+  require_state(reducer_.passes() == 0,
                 "the loss scale can't change while there are gradients; step or clear them first");
   loss_scale_ = {scale};
 }
 
-// The caller may also drive the prefetcher or the reducer alone. So each of these four calls first
-// asks the one that goes second, lest its refusal leave the other changed.
-void Optimizer::begin_pass(Pass pass, Sync sync, Stream& stream) {
-  prefetcher_.pass().require_between_passes("beginning a pass");
-  reducer_.begin_pass(pass, sync, partition_.all_held());
-  prefetcher_.begin_pass(pass, stream);
-}
-
-void Optimizer::enter(Id unit, Stream& stream) {
-  prefetcher_.pass().require_may_enter(unit);
-  reducer_.enter(unit);
-  prefetcher_.enter(unit, stream);
-}
-
-// Compute waits for gathers but not for reductions, so the gathers go first.
-void Optimizer::leave(Id unit, Stream& stream) {
-  reducer_.pass().require_may_leave(unit);
-  prefetcher_.leave(unit, stream);
-  reducer_.leave(unit, stream);
-}
-
-void Optimizer::end_pass(Stream& stream) {
-  reducer_.pass().require_may_end();
-  prefetcher_.end_pass(stream);
-  reducer_.end_pass(stream);
+void Optimizer::require_same_weights(const char* outcome, Stream& stream) {
+  edits_.inspect(Partition::Scope::all, stream);
+  comm().synchronize(stream);
+  const std::uint64_t mine = edits_.digest();
+  std::vector<std::uint64_t> all(static_cast<std::size_t>(comm().size()));
+  comm().host_all_gather(&mine, all.data(), sizeof mine, {"comparing the ranks' weights"});
+  if (std::ranges::count(all, mine) != std::ssize(all)) edits_.refuse(outcome, stream);
 }
 
 StepResult Optimizer::step(Stream& stream) {
   require_updates();
-  reducer_.pass().require_between_passes("a step");
+  pass_.require_between_passes(Track::gradients, "a step");
   reducer_.finish(stream);
+  edits_.inspect(Partition::Scope::trained, stream);
   local_norm(stream);
-  return conclude(std::nullopt, stream);
+  return agree_and_update(std::nullopt, stream);
 }
 
 double Optimizer::local_norm(Stream& stream) {
   reducer_.require_finished("the norm");
-  reducer_.pass().require_between_passes("the norm");
+  pass_.require_between_passes(Track::gradients, "the norm");
   prefetcher_.drop_all(stream);
   local_norm_ = updater_.sum_of_squares(stream) / (loss_scale_.scale * loss_scale_.scale);
   norm_revision_ = reducer_.revision();
@@ -136,14 +119,15 @@ double Optimizer::local_norm(Stream& stream) {
 StepResult Optimizer::apply(double scale, Stream& stream) {
   require_updates();
   reducer_.require_finished("applying an update");
-  reducer_.pass().require_between_passes("applying an update");
+  pass_.require_between_passes(Track::gradients, "applying an update");
+  edits_.inspect(Partition::Scope::trained, stream);
   if (norm_revision_ != reducer_.revision()) {
     local_norm(stream);
   } else {
     prefetcher_.drop_all(stream);
-    if (plan_.reducer.shards.host.bytes() > 0) comm().synchronize(stream);
+    if (store_.map().offloads() || edits_.enabled()) comm().synchronize(stream);
   }
-  return conclude(scale, stream);
+  return agree_and_update(scale, stream);
 }
 
 void Optimizer::require_updates() const {
@@ -151,26 +135,29 @@ void Optimizer::require_updates() const {
                 "an optimizer that was created with SW_NO_UPDATE takes no steps");
 }
 
-StepResult Optimizer::conclude(std::optional<double> scale, Stream& stream) {
-  Vote mine{local_norm_, scale.value_or(1), loss_scale_.scale, 0};
+StepResult Optimizer::agree_and_update(std::optional<double> scale, Stream& stream) {
+  StepSummary mine{local_norm_, scale.value_or(1), loss_scale_.scale, 0, edits_.digest()};
   for (const GroupSettings& settings : groups_) mine.settings = settings.digest(mine.settings);
-  std::vector<Vote> votes(static_cast<std::size_t>(comm().size()));
-  comm().host_all_gather(&mine, votes.data(), sizeof mine, {scale ? "an update" : "a step"});
+  std::vector<StepSummary> summaries(static_cast<std::size_t>(comm().size()));
+  comm().host_all_gather(&mine, summaries.data(), sizeof mine, {scale ? "an update" : "a step"});
 
   double sum = 0;
   bool finite = true;
-  for (std::size_t rank = 0; rank < votes.size(); ++rank) {
-    if (votes[rank].settings != votes[0].settings) {
+  for (std::size_t rank = 0; rank < summaries.size(); ++rank) {
+    if (summaries[rank].settings != summaries[0].settings) {
       fail(SW_ERROR_MISMATCH,
            "the parameter groups' settings, such as lr, differ between rank 0 and rank ", rank,
            "; the step was not taken");
     }
-    if (votes[rank].loss_scale != votes[0].loss_scale) {
-      fail(SW_ERROR_MISMATCH, "the loss scale is ", votes[0].loss_scale, " on rank 0 but ",
-           votes[rank].loss_scale, " on rank ", rank, "; the step was not taken");
+    if (summaries[rank].loss_scale != summaries[0].loss_scale) {
+      fail(SW_ERROR_MISMATCH, "the loss scale is ", summaries[0].loss_scale, " on rank 0 but ",
+           summaries[rank].loss_scale, " on rank ", rank, "; the step was not taken");
     }
-    sum += votes[rank].sum_of_squares;
-    finite = finite && std::isfinite(votes[rank].scale);
+    if (summaries[rank].weights != summaries[0].weights) {
+      edits_.refuse("the step was not taken", stream);
+    }
+    sum += summaries[rank].sum_of_squares;
+    finite = finite && std::isfinite(summaries[rank].scale);
   }
   const StepResult result{std::sqrt(sum), !finite || !std::isfinite(sum)};
 
@@ -194,22 +181,21 @@ StepResult Optimizer::conclude(std::optional<double> scale, Stream& stream) {
 }
 
 void Optimizer::update(double gradient_scale, Stream& stream) {
-  std::vector<std::optional<UpdateCoefficients>> orders(tensor_steps_.size());
-  for (Id tensor = 0; tensor < orders.size(); ++tensor) {
+  std::vector<std::optional<UpdateCoefficients>> coefficients(tensor_steps_.size());
+  for (Id tensor = 0; tensor < coefficients.size(); ++tensor) {
     if (!reducer_.used(tensor)) continue;
     const auto group = static_cast<std::size_t>(model().tensors()[tensor].group);
-    orders[tensor] = coefficients_for(options_.algorithm, groups_[group], ++tensor_steps_[tensor],
-                                      gradient_scale);
+    coefficients[tensor] = coefficients_for(options_.algorithm, groups_[group],
+                                            ++tensor_steps_[tensor], gradient_scale);
   }
-  updater_.update(orders, stream);
+  edits_.mark_edits();
+  updater_.update(coefficients, stream);
+  edits_.updated(stream);
   partition_.publish(stream, Partition::Scope::trained);
 }
 
 Counters Optimizer::counters() const {
-  const PerTier<std::size_t> state = state_.bytes();
-  const Footprint total = partition_.footprint() + reducer_.footprint() +
-                          Footprint{state, state.device + state.host} +
-                          Footprint{updater_.buffer_bytes()};
+  const Footprint total = partition_.footprint() + reducer_.footprint() + plan_.update.footprint;
   Counters all{counter("steps", steps_),
                counter("skipped_steps", skipped_steps_),
                counter("device_bytes", total.bytes.device),

@@ -1,7 +1,8 @@
 #pragma once
 
+#include "optimizer/edits.hpp"
 #include "optimizer/updater.hpp"
-#include "partition/prefetcher.hpp"
+#include "reduce/pass_driver.hpp"
 
 namespace sw {
 
@@ -21,7 +22,6 @@ class Optimizer {
   // Local. `plan` is that of `options`.
   Optimizer(const std::shared_ptr<Communicator>& comm, const std::shared_ptr<const Model>& model,
             const OptimizerOptions& options, MemoryPlan plan);
-  ~Optimizer();
 
   [[nodiscard]] Communicator& comm() const { return partition_.comm(); }
   [[nodiscard]] const Model& model() const { return partition_.model(); }
@@ -30,7 +30,10 @@ class Optimizer {
   Partition& partition() { return partition_; }
   Prefetcher& prefetcher() { return prefetcher_; }
   Reducer& reducer() { return reducer_; }
-  State& state() { return state_; }
+  ShardStore& store() { return store_; }
+  PassState& pass() { return pass_; }
+  // Drives both the prefetcher and the reducer.
+  PassDriver& driver() { return driver_; }
 
   [[nodiscard]] const GroupSettings& group(std::size_t index) const;
   void set_group(std::size_t index, const GroupSettings& settings);
@@ -39,10 +42,9 @@ class Optimizer {
   LossScale& loss_scale() { return loss_scale_; }
   void set_loss_scale(double scale);
 
-  void begin_pass(Pass pass, Sync sync, Stream& stream);
-  void enter(Id unit, Stream& stream);
-  void leave(Id unit, Stream& stream);
-  void end_pass(Stream& stream);
+  // Collective. Has the shards show what the whole weights do, or fails with `outcome` if ranks
+  // edited those differently.
+  void require_same_weights(const char* outcome, Stream& stream);
 
   StepResult step(Stream& stream);
   double local_norm(Stream& stream);
@@ -53,16 +55,19 @@ class Optimizer {
  private:
   void require_updates() const;
   // Collective. Without a scale it clips.
-  StepResult conclude(std::optional<double> scale, Stream& stream);
+  StepResult agree_and_update(std::optional<double> scale, Stream& stream);
   void update(double gradient_scale, Stream& stream);
 
   OptimizerOptions options_;
   MemoryPlan plan_;
+  ShardStore store_;
+  PassState pass_;
   Partition partition_;
   Prefetcher prefetcher_;
   Reducer reducer_;
-  State state_;
+  PassDriver driver_;
   Updater updater_;
+  EditWatch edits_;
 
   std::vector<GroupSettings> groups_;
   std::vector<std::int64_t> tensor_steps_;

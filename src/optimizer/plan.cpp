@@ -1,5 +1,7 @@
 #include "optimizer/plan.hpp"
 
+#include "optimizer/edits.hpp"
+
 namespace sw {
 namespace {
 
@@ -9,50 +11,36 @@ constexpr int kRatioBits = 20;
 
 }  // namespace
 
-std::string OptimizerOptions::describe() const {
-  return cat("stage ", stage, "\nalgorithm ", name_of(algorithm), "\n", groups,
-             " groups\nclip_norm ", clip_norm, "\noffload_ratio ",
-             automatic_ratio ? "auto" : cat(reducer.offload_ratio), "\nloss_scale ", loss_scale,
-             "\nloss_scale_window ", loss_scale_rules.window, "\nhysteresis ",
-             loss_scale_rules.hysteresis,
-             loss_scale_rules.consecutive_hysteresis ? ", consecutive" : "", "\nmin_loss_scale ",
-             loss_scale_rules.minimum, "\n", partition.describe(), reducer.describe());
-}
-
-StatePlan::StatePlan(const Model& model, Algorithm algorithm, const PartitionPlan& partition,
-                     const ReducerPlan& reducer)
-    : parts(model.parts().size()) {
-  for (Id id = 0; id < parts.size() && algorithm != Algorithm::none; ++id) {
-    const DType type = model.parts()[id].type;
-    for (const Tier tier : kTiers) {
-      const std::size_t count = reducer.parts[id].stretch[tier].size();
-      if (count == 0) continue;
-      Stretch& stretch = parts[id][tier];
-      const bool apart = partition.parts[id].tier != tier;
-      if (apart || type != DType::float32)
-        stretch.master = storage[tier].add(count * sizeof(float));
-      for (std::size_t k = 0; k < moments_of(algorithm); ++k) {
-        stretch.moments.at(k) = storage[tier].add(count * sizeof(float));
-      }
-      if (apart && type != DType::float32) {
-        const std::size_t bytes = round_up(count * size_of(type), kBufferAlignment);
-        chunk_bytes[tier] = std::max(chunk_bytes[tier], std::min(bytes, kChunkBytes));
-      }
-    }
+UpdatePlan::UpdatePlan(const ShardMap& map, Algorithm algorithm, const SlotPlan& weights) {
+  if (algorithm == Algorithm::none) return;
+  slots.push_back(SlotPlan::master(map, weights));
+  for (std::size_t k = 0; k < moments_of(algorithm); ++k) {
+    slots.push_back(SlotPlan::split(SlotKind::state, kMoments.at(k), map));
   }
-  footprint = {{storage.device.bytes() + chunk_bytes.device,
-                storage.host.bytes() + chunk_bytes.host * kPipelineDepth},
-               storage.device.bytes() + storage.host.bytes()};
+  for (const SlotPlan& slot : slots) footprint = footprint + slot.footprint();
+
+  for (Id part = 0; part < map.model().parts().size(); ++part) {
+    if (map.model().parts()[part].type == DType::float32) continue;
+    const Tier other = weights.tier_of(part) == Tier::host ? Tier::device : Tier::host;
+    const std::size_t bytes = round_up(map.split(part)[other].size() * 2, kBufferAlignment);
+    chunk_bytes[other] = std::max(chunk_bytes[other], std::min(bytes, kChunkBytes));
+  }
+  footprint = footprint + Footprint{{chunk_bytes.device, chunk_bytes.host * kPipelineDepth}};
 }
 
+// Every rank's plan has the same sizes.
 MemoryPlan::MemoryPlan(const Model& model, const OptimizerOptions& options, int world_size)
-    : partition(model, options.partition, world_size),
-      reducer(model, options.reducer, world_size),
-      state(model, options.algorithm, partition, reducer),
-      footprint(partition.footprint + reducer.footprint + state.footprint),
-      offload_ratio(options.reducer.offload_ratio),
+    : MemoryPlan(ShardMap(model, {world_size, 0}, options.offload_ratio.value_or(0)), options) {}
+
+MemoryPlan::MemoryPlan(const ShardMap& map, const OptimizerOptions& options)
+    : partition(map, options.partition),
+      reducer(map, options.reducer),
+      update(map, options.algorithm, partition.weights),
+      footprint(partition.footprint + reducer.footprint + update.footprint),
+      offload_ratio(options.offload_ratio.value_or(0)),
       limits(options.limits) {
-  footprint.bytes.host += sizeof(double);  // Where the device leaves its share of the norm.
+  // Where the device leaves its share of the norm, and its fingerprints. No counter has these.
+  footprint.bytes.host += sizeof(double) + (options.follow_edits ? EditWatch::kHostBytes : 0);
 }
 
 void MemoryPlan::require_fits(std::optional<std::size_t> both_tiers) const {
@@ -77,16 +65,16 @@ void MemoryPlan::require_fits(std::optional<std::size_t> both_tiers) const {
 }
 
 OptimizerOptions choose_ratio(const Model& model, OptimizerOptions options, int world_size) {
-  if (!std::exchange(options.automatic_ratio, false)) return options;
+  if (options.offload_ratio) return options;
   const auto plan_at = [&](double ratio) {
-    options.reducer.offload_ratio = ratio;
+    options.offload_ratio = ratio;
     return MemoryPlan(model, options, world_size);
   };
   const MemoryPlan none = plan_at(0);
   if (none.fits(Tier::device)) return options;
   const MemoryPlan all = plan_at(1);
   if (!all.fits(Tier::device)) {
-    if (none.footprint.bytes.device < all.footprint.bytes.device) options.reducer.offload_ratio = 0;
+    if (none.footprint.bytes.device < all.footprint.bytes.device) options.offload_ratio = 0;
     return options;
   }
   // Above zero, the device's bytes only fall as the ratio grows.
@@ -96,7 +84,7 @@ OptimizerOptions choose_ratio(const Model& model, OptimizerOptions options, int 
     const double middle = (too_low + enough) / 2;
     (plan_at(middle).fits(Tier::device) ? enough : too_low) = middle;
   }
-  options.reducer.offload_ratio = enough;
+  options.offload_ratio = enough;
   return options;
 }
 

@@ -1,52 +1,24 @@
 // The memory plan: everything that an optimizer allocates, worked out with no communicator.
 #pragma once
 
-#include "optimizer/loss_scale.hpp"
-#include "optimizer/rule.hpp"
-#include "partition/partition_plan.hpp"
-#include "reduce/reducer_plan.hpp"
+#include "optimizer/options.hpp"
 
 namespace sw {
 
-// A stage is data: stage 2 is stage 3 with every unit resident, and stage 1 is stage 2 deferred.
-struct OptimizerOptions {
-  int stage = 3;
-  Algorithm algorithm = Algorithm::adamw;
-  std::size_t groups = 0;
-  double clip_norm = 0;
-  PartitionOptions partition;
-  ReducerOptions reducer;
-  bool automatic_ratio = false;
-  PerTier<std::optional<std::size_t>> limits;
-  double loss_scale = 1;
-  LossScaleRules loss_scale_rules;
-
-  // The settings that ranks must share, a line each.
-  [[nodiscard]] std::string describe() const;
-};
-
-// Where master weights and moments lie: in the same tier as their gradients.
-struct StatePlan {
-  StatePlan(const Model& model, Algorithm algorithm, const PartitionPlan& partition,
-            const ReducerPlan& reducer);
-
-  struct Stretch {
-    // Absent where the parameter shard is itself fp32 and in this tier.
-    std::optional<std::size_t> master;
-    std::array<std::size_t, 2> moments{};
-  };
+// What an update needs beside the weights and the gradients.
+struct UpdatePlan {
+  UpdatePlan(const ShardMap& map, Algorithm algorithm, const SlotPlan& weights);
 
   static constexpr std::size_t kPipelineDepth = 3;
 
-  std::vector<PerTier<Stretch>> parts;
-  PerTier<Extent> storage;
+  std::vector<SlotPlan> slots;  // Master weights and moments.
   // For the 16-bit weights that this tier's update sends to a shard in the other tier.
   PerTier<std::size_t> chunk_bytes;
   Footprint footprint;
 };
 
 struct MemoryPlan {
-  // Uses the options' ratio as it is.
+  // For a ratio that is not automatic.
   MemoryPlan(const Model& model, const OptimizerOptions& options, int world_size);
 
   [[nodiscard]] bool fits(Tier tier) const {
@@ -57,10 +29,13 @@ struct MemoryPlan {
 
   PartitionPlan partition;
   ReducerPlan reducer;
-  StatePlan state;
+  UpdatePlan update;
   Footprint footprint;
   double offload_ratio;
   PerTier<std::optional<std::size_t>> limits;
+
+ private:
+  MemoryPlan(const ShardMap& map, const OptimizerOptions& options);
 };
 
 // The options with an automatic ratio replaced by the smallest that fits the device's limit. If

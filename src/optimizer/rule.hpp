@@ -1,6 +1,8 @@
 // The update rules, as the coefficients that the kernels take.
 #pragma once
 
+#include <array>
+
 #include "kernels/work.hpp"
 
 namespace sw {
@@ -9,6 +11,9 @@ namespace sw {
 enum class Algorithm : std::int32_t { adamw, adam, sgd, sgd_momentum, none };
 
 const char* name_of(Algorithm algorithm);
+
+// The names of the slots that a rule keeps: the first moments_of() of these.
+inline constexpr std::array kMoments{"moment1", "moment2"};
 
 constexpr std::size_t moments_of(Algorithm algorithm) {
   if (algorithm == Algorithm::adamw || algorithm == Algorithm::adam) return 2;

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "device/workers.hpp"
-#include "staging/transfer.hpp"
 
 namespace sw {
 namespace {
@@ -13,37 +12,50 @@ constexpr std::size_t kUncut = std::numeric_limits<std::size_t>::max();
 // fp32 weights are copied straight from the pinned master, a run at a time.
 constexpr std::size_t kFloatRun = std::size_t{1} << 20;
 
+void cut(Run rest, std::size_t longest, std::vector<Run>& runs) {
+  while (!rest.range.empty()) {
+    const std::size_t end = rest.range.begin + std::min(longest, rest.range.size());
+    runs.push_back({rest.part, {std::exchange(rest.range.begin, end), end}});
+  }
+}
+
 }  // namespace
 
-Updater::Updater(const std::shared_ptr<Communicator>& comm, Partition& partition, Reducer& reducer,
-                 State& state, const StatePlan& plan)
+Updater::Updater(const std::shared_ptr<Communicator>& comm, ShardStore& store,
+                 const UpdatePlan& plan)
     : comm_(*comm),
-      partition_(partition),
-      reducer_(reducer),
-      state_(state),
+      store_(store),
+      weights_(*store.find(kWeights)),
+      gradient_(*store.find(kGradient)),
       device_sum_(comm->device().allocate(sizeof(double), Tier::host)),
       device_chunk_(comm->device().allocate(plan.chunk_bytes.device, Tier::device)),
-      pipeline_(plan.chunk_bytes.host == 0 ? nullptr
-                                           : std::make_unique<Pipeline>(comm, plan.chunk_bytes.host,
-                                                                        StatePlan::kPipelineDepth)),
-      host_works_(reducer.plan().shards.host.bytes() > 0),
-      side_(*comm, "weight copies", host_works_) {}
+      pipeline_(plan.chunk_bytes.host == 0
+                    ? nullptr
+                    : std::make_unique<Pipeline>(comm, plan.chunk_bytes.host,
+                                                 UpdatePlan::kPipelineDepth)),
+      copies_(*comm, "weight copies", store.map().offloads()) {
+  for (const SlotPlan& slot : plan.slots) store.add(slot);
+  master_ = store.find(kMaster);
+  moments_ = {store.find(kMoments[0]), store.find(kMoments[1])};
+}
 
 double Updater::sum_of_squares(Stream& stream) {
+  const ShardMap& map = store_.map();
   PerTier<std::vector<FloatSpan>> spans;
-  for (Id part = 0; part < reducer_.plan().parts.size(); ++part) {
+  for (Id part = 0; part < map.model().parts().size(); ++part) {
     for (const Tier tier : kTiers) {
-      const std::size_t count = reducer_.plan().parts[part].stretch[tier].size();
-      if (count > 0) spans[tier].push_back({reducer_.part_shard(part, tier), count});
+      const Range range = map.split(part)[tier];
+      if (!range.empty())
+        spans[tier].push_back({gradient_.floats(part, range.begin), range.size()});
     }
   }
   auto* sum = reinterpret_cast<double*>(device_sum_.data());
-  const EventPtr reduced = host_works_ ? record_event(comm_.device(), stream) : nullptr;
+  const EventPtr reduced = map.offloads() ? record_event(comm_.device(), stream) : nullptr;
   {
     const StreamRange range(stream, "update", "norm");
     comm_.device().sum_squares(spans.device, sum, stream);
   }
-  side_.track_use(stream);
+  copies_.track_use(stream);
   if (reduced) comm_.wait(*reduced);
   const std::vector<double> blocks = comm_.device().workers().sum_squares(spans.host);
   comm_.synchronize(stream);
@@ -51,22 +63,67 @@ double Updater::sum_of_squares(Stream& stream) {
   return std::accumulate(blocks.begin(), blocks.end(), *sum);
 }
 
-void Updater::update(Orders orders, Stream& stream) {
-  // The caller has synchronized, so the copies need not wait for the device's update behind them.
-  update_device(orders, stream);
-  if (host_works_) {
-    Stream& copies = side_.stream(stream);
-    update_host(orders, copies);
+void Updater::update(Coefficients coefficients, Stream& stream) {
+  follow_edits(stream);
+  // The stream is synchronized, so the copies need not wait for the device's update behind them.
+  update_device(coefficients, stream);
+  if (store_.map().offloads()) {
+    Stream& copies = copies_.stream(stream);
+    update_host(coefficients, copies);
     stream.wait(*record_event(comm_.device(), copies));
   }
-  side_.track_use(stream);
+  copies_.track_use(stream);
 }
 
-void Updater::update_device(Orders orders, Stream& stream) {
+void Updater::follow_edits(Stream& stream) {
+  const std::vector<Id> edited = store_.take_edited();
+  for (const Id part : edited) {
+    for (const Tier tier : kTiers) {
+      const SlotPlan::Place& place = master_->plan().parts[part][tier];
+      if (place.offset) follow_edits({part, place.range}, tier, stream);
+    }
+  }
+  if (edited.empty() || !store_.map().offloads()) return;
+  copies_.track_use(stream);
+  comm_.synchronize(stream);
+}
+
+// `tier` is that of the run's master weights.
+void Updater::follow_edits(Run run, Tier tier, Stream& stream) {
   Device& device = comm_.device();
-  std::vector<UpdateSegment> segments = segments_beside_shards(Tier::device, orders);
+  const auto refine = [&](Run some, const void* shown) {
+    return refinement(shown, type_of(some), master(some), some.range.size());
+  };
+  std::vector<Run> chunks;
+  if (type_of(run) == DType::float32) {
+    device.copy(weights(run), master(run), run.range.size() * sizeof(float), stream);
+  } else if (tier == weights_.plan().tier_of(run.part)) {
+    if (tier == Tier::host) return device.workers().convert(refine(run, weights(run)));
+    device.convert(refine(run, weights(run)), stream);
+  } else if (tier == Tier::device) {
+    cut(run, device_chunk_.size() / 2, chunks);
+    for (const Run& chunk : chunks) {
+      device.copy(weights(chunk), device_chunk_.data(), chunk.range.size() * 2, stream);
+      device.convert(refine(chunk, device_chunk_.data()), stream);
+    }
+  } else {
+    cut(run, pipeline_->chunk_bytes() / 2, chunks);
+    std::vector<Pipeline::Trip> trips;
+    trips.reserve(chunks.size());
+    for (const Run& chunk : chunks)
+      trips.push_back({weights(chunk), nullptr, chunk.range.size() * 2});
+    const auto take = [&](std::size_t index, std::byte* shown) {
+      device.workers().convert(refine(chunks[index], shown));
+    };
+    pipeline_->run(trips, take, stream);
+  }
+}
+
+void Updater::update_device(Coefficients coefficients, Stream& stream) {
+  Device& device = comm_.device();
+  std::vector<UpdateSegment> segments = segments_beside_weights(Tier::device, coefficients);
   for (const Run& run : runs(Tier::device, Tier::host, kUncut)) {
-    add_segments(segments, run, Tier::device, orders, nullptr);
+    add_segments(segments, run, coefficients, nullptr);
   }
   const StreamRange range(stream, "update", "device");
   if (!segments.empty()) device.update(segments, stream);
@@ -74,7 +131,7 @@ void Updater::update_device(Orders orders, Stream& stream) {
   const std::size_t longest = device_chunk_.size() == 0 ? kUncut : device_chunk_.size() / 2;
   for (const Run& run : runs(Tier::device, Tier::host, longest)) {
     const DType type = type_of(run);
-    const void* source = master(run, Tier::device);
+    const void* source = master(run);
     if (type != DType::float32) {
       device.convert({source, DType::float32, device_chunk_.data(), type, run.range.size()},
                      stream);
@@ -84,30 +141,30 @@ void Updater::update_device(Orders orders, Stream& stream) {
   }
 }
 
-void Updater::update_host(Orders orders, Stream& copies) {
+void Updater::update_host(Coefficients coefficients, Stream& copies) {
   Device& device = comm_.device();
   const StreamRange range(copies, "update", "host");
   std::vector<UpdateSegment> segments;
   for (const Run& run : runs(Tier::host, Tier::device, kFloatRun)) {
     if (type_of(run) != DType::float32) continue;
     segments.clear();
-    add_segments(segments, run, Tier::host, orders, nullptr);
+    add_segments(segments, run, coefficients, nullptr);
     if (segments.empty()) continue;
     device.workers().update(segments);
-    device.copy(master(run, Tier::host), weights(run), run.range.size() * sizeof(float), copies);
+    device.copy(master(run), weights(run), run.range.size() * sizeof(float), copies);
   }
 
   if (pipeline_) {
     std::vector<Run> chunks = runs(Tier::host, Tier::device, pipeline_->chunk_bytes() / 2);
     std::erase_if(chunks, [&](Run run) { return type_of(run) == DType::float32; });
-    std::vector<Pipeline::Piece> pieces;
-    pieces.reserve(chunks.size());
-    for (const Run& run : chunks) pieces.push_back({nullptr, weights(run), run.range.size() * 2});
+    std::vector<Pipeline::Trip> trips;
+    trips.reserve(chunks.size());
+    for (const Run& run : chunks) trips.push_back({nullptr, weights(run), run.range.size() * 2});
     const auto fill = [&](std::size_t index, std::byte* chunk) {
       const Run run = chunks[index];
-      const float* first = master(run, Tier::host);
+      const float* first = master(run);
       segments.clear();
-      add_segments(segments, run, Tier::host, orders, chunk);
+      add_segments(segments, run, coefficients, chunk);
       device.workers().update(segments);
       // The whole chunk travels, so what the update left alone is rounded from its master again.
       std::size_t filled = 0;
@@ -122,72 +179,52 @@ void Updater::update_host(Orders orders, Stream& copies) {
       }
       round_up_to(run.range.size());
     };
-    pipeline_->run(pieces, fill, copies);
+    pipeline_->run(trips, fill, copies);
   }
 
-  device.workers().update(segments_beside_shards(Tier::host, orders));
+  device.workers().update(segments_beside_weights(Tier::host, coefficients));
 }
 
-std::vector<Updater::Run> Updater::runs(Tier tier, Tier shard_tier, std::size_t longest) const {
+std::vector<Run> Updater::runs(Tier tier, Tier weights_tier, std::size_t longest) const {
   std::vector<Run> found;
-  for (Id part = 0; part < partition_.plan().parts.size(); ++part) {
-    if (partition_.plan().parts[part].tier != shard_tier) continue;
-    for (Range rest = state_.stretch(part, tier).range; !rest.empty();) {
-      found.push_back({part, {rest.begin, rest.begin + std::min(longest, rest.size())}});
-      rest.begin = found.back().range.end;
-    }
+  for (Id part = 0; part < store_.model().parts().size(); ++part) {
+    if (weights_.plan().tier_of(part) != weights_tier) continue;
+    cut({part, store_.map().split(part)[tier]}, longest, found);
   }
   return found;
 }
 
-std::vector<UpdateSegment> Updater::segments_beside_shards(Tier tier, Orders orders) const {
+std::vector<UpdateSegment> Updater::segments_beside_weights(Tier tier,
+                                                            Coefficients coefficients) const {
   std::vector<UpdateSegment> segments;
   for (const Run& run : runs(tier, tier, kUncut)) {
-    add_segments(segments, run, tier, orders,
+    add_segments(segments, run, coefficients,
                  type_of(run) == DType::float32 ? nullptr : weights(run));
   }
   return segments;
 }
 
-void Updater::add_segments(std::vector<UpdateSegment>& segments, Run run, Tier tier, Orders orders,
+void Updater::add_segments(std::vector<UpdateSegment>& segments, Run run, Coefficients coefficients,
                            std::byte* rounded) const {
-  const State::Stretch& stretch = state_.stretch(run.part, tier);
-  const Model& model = partition_.model();
-  const std::size_t first = model.layout(run.part, comm_.size()).owned_by(comm_.rank()).begin;
-  for (const Id tensor :
-       model.tensors_in(run.part, {first + run.range.begin, first + run.range.end})) {
-    const std::optional<UpdateCoefficients>& order = orders[tensor];
-    const Slice slice = state_.slice(tensor, run.range);
-    if (!order || slice.elements.empty()) continue;
-    const std::size_t offset = run.range.begin - stretch.range.begin + slice.offset;
-    const auto at = [&](StateKind kind) {
-      return stretch.array(kind) == nullptr ? nullptr : stretch.array(kind) + offset;
+  for (const Id tensor : store_.map().tensors_in(run)) {
+    const std::optional<UpdateCoefficients>& own = coefficients[tensor];
+    const Slice slice = store_.map().slice(tensor, run.range);
+    if (!own || slice.elements.empty()) continue;
+    const auto at = [&](const Slot* slot) {
+      return slot == nullptr ? nullptr : slot->floats(run.part, slice.index);
     };
     // With a momentum of zero, PyTorch leaves the buffer alone and ignores dampening.
-    const bool plain_sgd = order->rule == UpdateRule::sgd && order->momentum == 0;
-    segments.push_back({.weight = at(StateKind::master),
-                        .gradient = reducer_.part_shard(run.part, tier) + offset,
-                        .moment1 = plain_sgd ? nullptr : at(StateKind::moment1),
-                        .moment2 = at(StateKind::moment2),
-                        .rounded = rounded == nullptr ? nullptr : rounded + 2 * slice.offset,
-                        .rounded_type = type_of(run),
-                        .count = slice.elements.size(),
-                        .coefficients = *order});
+    const bool plain_sgd = own->rule == UpdateRule::sgd && own->momentum == 0;
+    segments.push_back(
+        {.weight = at(master_),
+         .gradient = at(&gradient_),
+         .moment1 = plain_sgd ? nullptr : at(moments_[0]),
+         .moment2 = at(moments_[1]),
+         .rounded = rounded == nullptr ? nullptr : rounded + 2 * (slice.index - run.range.begin),
+         .rounded_type = type_of(run),
+         .count = slice.elements.size(),
+         .coefficients = *own});
   }
-}
-
-std::byte* Updater::weights(Run run) const {
-  return element(partition_.part_shard(run.part), type_of(run), run.range.begin);
-}
-
-float* Updater::master(Run run, Tier tier) const {
-  const State::Stretch& stretch = state_.stretch(run.part, tier);
-  return stretch.array(StateKind::master) + (run.range.begin - stretch.range.begin);
-}
-
-PerTier<std::size_t> Updater::buffer_bytes() const {
-  return {device_chunk_.size(),
-          pipeline_ ? pipeline_->chunk_bytes() * StatePlan::kPipelineDepth : 0};
 }
 
 }  // namespace sw

@@ -1,58 +1,55 @@
 #pragma once
 
-#include "optimizer/state.hpp"
-#include "reduce/reducer.hpp"
+#include "optimizer/plan.hpp"
+#include "shard/store.hpp"
 #include "staging/pipeline.hpp"
 
 namespace sw {
 
-// The two passes of a step over this rank's shards. In each, the device works on its tier while the
-// CPU works on the other.
+// The passes of a step over this rank's shards. In each, the device works on its tier while the CPU
+// works on the other.
 class Updater {
  public:
-  Updater(const std::shared_ptr<Communicator>& comm, Partition& partition, Reducer& reducer,
-          State& state, const StatePlan& plan);
+  // Adds the plan's slots to the store, which must have weights and gradients.
+  Updater(const std::shared_ptr<Communicator>& comm, ShardStore& store, const UpdatePlan& plan);
 
   // Blocks until the work on `stream` has ended. The bits don't depend on the split between tiers,
   // where the device is the host.
   double sum_of_squares(Stream& stream);
 
   // For each tensor, its coefficients, or nothing to leave it alone.
-  using Orders = std::span<const std::optional<UpdateCoefficients>>;
-  // The CPU writes to the host tier at once, so the stream must have no work on that tier left.
-  void update(Orders orders, Stream& stream);
-
-  [[nodiscard]] PerTier<std::size_t> buffer_bytes() const;
+  using Coefficients = std::span<const std::optional<UpdateCoefficients>>;
+  // Starts from the weights as they were edited. The CPU writes to the host tier at once, so the
+  // stream must have no work on that tier left.
+  void update(Coefficients coefficients, Stream& stream);
 
  private:
-  // A run of one tier's stretch of a part.
-  struct Run {
-    Id part;
-    Range range;  // In the shard.
-  };
-
-  // The stretches of `tier` whose parameter shards are in `shard_tier`, cut into runs.
-  [[nodiscard]] std::vector<Run> runs(Tier tier, Tier shard_tier, std::size_t longest) const;
+  // What `tier` updates of the parts whose weights are in `weights_tier`, cut into runs.
+  [[nodiscard]] std::vector<Run> runs(Tier tier, Tier weights_tier, std::size_t longest) const;
   // `rounded` stands for the run's first 16-bit weight, or is null.
-  void add_segments(std::vector<UpdateSegment>& segments, Run run, Tier tier, Orders orders,
+  void add_segments(std::vector<UpdateSegment>& segments, Run run, Coefficients coefficients,
                     std::byte* rounded) const;
-  [[nodiscard]] std::vector<UpdateSegment> segments_beside_shards(Tier tier, Orders orders) const;
-  [[nodiscard]] DType type_of(Run run) const { return partition_.model().parts()[run.part].type; }
-  [[nodiscard]] std::byte* weights(Run run) const;
-  [[nodiscard]] float* master(Run run, Tier tier) const;
+  [[nodiscard]] std::vector<UpdateSegment> segments_beside_weights(Tier tier,
+                                                                   Coefficients coefficients) const;
+  [[nodiscard]] DType type_of(Run run) const { return weights_.type(run.part); }
+  [[nodiscard]] std::byte* weights(Run run) const { return weights_.at(run.part, run.range.begin); }
+  [[nodiscard]] float* master(Run run) const { return master_->floats(run.part, run.range.begin); }
 
-  void update_device(Orders orders, Stream& stream);
-  void update_host(Orders orders, Stream& copies);
+  void follow_edits(Stream& stream);
+  void follow_edits(Run run, Tier tier, Stream& stream);
+  void update_device(Coefficients coefficients, Stream& stream);
+  void update_host(Coefficients coefficients, Stream& copies);
 
   Communicator& comm_;
-  Partition& partition_;
-  Reducer& reducer_;
-  State& state_;
+  ShardStore& store_;
+  const Slot& weights_;
+  const Slot& gradient_;
+  const Slot* master_ = nullptr;  // Null if there is no update rule.
+  std::array<const Slot*, 2> moments_{};
   Buffer device_sum_;
   Buffer device_chunk_;
   std::unique_ptr<Pipeline> pipeline_;
-  bool host_works_;
-  SideStream side_;
+  SideStream copies_;
 };
 
 }  // namespace sw

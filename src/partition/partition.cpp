@@ -1,5 +1,6 @@
 #include "partition/partition.hpp"
 
+#include "base/hash.hpp"
 #include "staging/transfer.hpp"
 
 namespace sw {
@@ -12,32 +13,21 @@ constexpr std::size_t kCallerAlignment = 16;
 
 }  // namespace
 
-Partition::Partition(std::shared_ptr<Communicator> comm, std::shared_ptr<const Model> model,
-                     const PartitionOptions& options)
-    : comm_(std::move(comm)),
-      model_(std::move(model)),
+Partition::Partition(ShardStore& store, const PartitionOptions& options)
+    : store_(store),
+      comm_(store.comm()),
+      model_(store.model()),
       memory_(options.memory),
-      plan_(*model_, options, comm_->size()),
-      pool_(*comm_, plan_.pool),
-      parts_(plan_.parts.size()),
+      plan_(store.map(), options),
+      weights_(store.add(plan_.weights)),
+      pool_(comm_, plan_.pool),
+      wholes_(model_.parts().size()),
       units_(plan_.units.size()),
-      copy_stream_(*comm_, "parameter copies", options.overlap && plan_.storage.host.bytes() > 0),
-      gather_stream_(*comm_, "gathers", options.overlap && plan_.gathered_bytes > 0) {
-  Device& device = comm_->device();
-  Stream& stream = device.default_stream();
-  storage_.host = allocate_zeroed(device, plan_.storage.host.bytes(), Tier::host, stream);
-  storage_.device = comm_->allocate(plan_.storage.device.bytes());
-  if (storage_.device.size() > 0)
-    device.zero(storage_.device.data(), storage_.device.size(), stream);
-  comm_->synchronize(stream);
-
-  for (Id id = 0; id < parts_.size(); ++id) {
-    std::byte* place = storage_[plan_.parts[id].tier].data() + plan_.parts[id].offset;
-    if (resident(model_->parts()[id].unit)) {
-      parts_[id].whole = place;
-      place = own_stretch(id);
-    }
-    parts_[id].shard = place;
+      kept_edits_(plan_.units.size()),
+      copy_stream_(comm_, "parameter copies", options.overlap && plan_.footprint.bytes.host > 0),
+      gather_stream_(comm_, "gathers", options.overlap && plan_.gathered_bytes > 0) {
+  for (const Id part : resident_parts(Scope::all)) {
+    wholes_[part] = weights_.at(part, 0) - map().shard_begin(part) * size_of(weights_.type(part));
   }
   for (Id unit = 0; unit < units_.size(); ++unit) units_unheld_ += resident(unit) ? 0 : 1;
 }
@@ -45,36 +35,32 @@ Partition::Partition(std::shared_ptr<Communicator> comm, std::shared_ptr<const M
 Partition::~Partition() {
   copy_stream_.drain();
   gather_stream_.drain();
-  for (Id id = 0; id < parts_.size(); ++id) {
-    if (!resident(model_->parts()[id].unit)) let_go(id, nullptr);
+  for (Id id = 0; id < wholes_.size(); ++id) {
+    if (!resident(model_.parts()[id].unit)) let_go(id, nullptr);
   }
 }
 
 std::size_t Partition::part_bytes(Id part) const {
-  return layout(part).padded() * size_of(model_->parts()[part].type);
+  return map().padded_size(part) * size_of(model_.parts()[part].type);
 }
 
 std::byte* Partition::own_stretch(Id part) const {
-  return element(parts_[part].whole, model_->parts()[part].type,
-                 layout(part).owned_by(comm_->rank()).begin);
+  return element(wholes_[part], weights_.type(part), map().shard_begin(part));
 }
 
-ShardView Partition::shard(Id tensor) const {
-  const TensorSpec& spec = model_->tensor(tensor);
-  const Slice slice = slice_of(spec.place, layout(spec.part).owned_by(comm_->rank()));
-  return {slice.elements, element(parts_[spec.part].shard, spec.type, slice.offset),
-          plan_.parts[spec.part].tier};
+Window Partition::shard(Id tensor) const {
+  return weights_.window(tensor, plan_.weights.tier_of(model_.tensor(tensor).part));
 }
 
 std::byte* Partition::data(Id tensor) const {
-  const TensorSpec& spec = model_->tensor(tensor);
+  const TensorSpec& spec = model_.tensor(tensor);
   require_state(readable(spec.unit), "tensor \"", spec.name, "\" is not whole here: its unit \"",
-                model_->units()[spec.unit].name, "\" is neither gathered nor entered");
-  return element(parts_[spec.part].whole, spec.type, spec.place.begin);
+                model_.units()[spec.unit].name, "\" is neither gathered nor entered");
+  return element(wholes_[spec.part], spec.type, spec.place.begin);
 }
 
 void Partition::write(Id tensor, Range elements, const void* values, DType type, Stream& stream) {
-  const TensorSpec& spec = model_->tensor(tensor);
+  const TensorSpec& spec = model_.tensor(tensor);
   require(elements.end <= spec.count(), "elements ", elements.begin, " to ", elements.end,
           " lie outside tensor \"", spec.name, "\", which has ", spec.count());
   require(type == spec.type || (is_trainable(type) && is_trainable(spec.type)), "tensor \"",
@@ -84,44 +70,40 @@ void Partition::write(Id tensor, Range elements, const void* values, DType type,
 
   if (present(spec.unit)) {
     await(spec.unit, stream);
-    std::byte* whole =
-        element(parts_[spec.part].whole, spec.type, spec.place.begin + elements.begin);
-    transfer(*comm_, values, type, whole, spec.type, elements.size(), stream);
+    std::byte* whole = element(wholes_[spec.part], spec.type, spec.place.begin + elements.begin);
+    transfer(comm_, values, type, whole, spec.type, elements.size(), stream);
   }
-  const ShardView view = shard(tensor);
-  const Range mine = elements.within(view.elements);
+  const Range mine = elements.within(map().owned(tensor));
   if (mine.empty()) return;
   const std::byte* source = element(values, type, mine.begin - elements.begin);
-  if (!resident(spec.unit)) {
-    std::byte* target = element(view.data, spec.type, mine.begin - view.elements.begin);
-    transfer(*comm_, source, type, target, spec.type, mine.size(), stream);
+  if (!resident(spec.unit)) store_.write(weights_, tensor, mine, source, type, stream);
+  if (const Slot* master = store_.find(kMaster)) {
+    store_.write(*master, tensor, mine, source, type, stream);
   }
-  if (follower_ != nullptr) follower_->written(tensor, mine, source, type, stream);
 }
 
 void Partition::read(Id tensor, void* values, Stream& stream) {
-  const TensorSpec& spec = model_->tensor(tensor);
+  const TensorSpec& spec = model_.tensor(tensor);
   gather({&spec.unit, 1}, stream);
   if (values != nullptr) {
-    transfer(*comm_, data(tensor), spec.type, values, spec.type, spec.count(), stream);
+    transfer(comm_, data(tensor), spec.type, values, spec.type, spec.count(), stream);
   }
   release({&spec.unit, 1}, stream);
 }
 
-void Partition::read_shard(Id tensor, Range elements, void* values, Stream& stream) {
-  const ShardView view = shard(tensor);
-  const TensorSpec& spec = model_->tensors()[tensor];
-  if (elements.empty()) return;
-  require(elements.within(view.elements) == elements, "this rank does not own elements ",
-          elements.begin, " to ", elements.end, " of tensor \"", spec.name, "\"");
-  transfer(*comm_, element(view.data, spec.type, elements.begin - view.elements.begin), spec.type,
-           values, spec.type, elements.size(), stream);
+std::vector<Id> Partition::resident_parts(Scope scope) const {
+  std::vector<Id> parts;
+  for (Id id = 0; id < wholes_.size(); ++id) {
+    const PartSpec& spec = model_.parts()[id];
+    if (resident(spec.unit) && (scope == Scope::all || spec.trained)) parts.push_back(id);
+  }
+  return parts;
 }
 
 void Partition::publish(Stream& stream, Scope scope) {
   std::vector<Id> parts;
-  for (Id id = 0; id < parts_.size(); ++id) {
-    const PartSpec& spec = model_->parts()[id];
+  for (Id id = 0; id < wholes_.size(); ++id) {
+    const PartSpec& spec = model_.parts()[id];
     if (!present(spec.unit) || (scope == Scope::trained && !spec.trained)) continue;
     await(spec.unit, stream);
     parts.push_back(id);
@@ -131,13 +113,8 @@ void Partition::publish(Stream& stream, Scope scope) {
   pool_.trim();
 }
 
-void Partition::adopt_edits(Stream& stream) {
-  if (follower_ == nullptr) return;
-  for (Id part = 0; part < parts_.size(); ++part) follower_->edited(part, stream);
-}
-
 void Partition::gather(std::span<const Id> units, Stream& stream) {
-  for (const Id unit : units) model_->check_unit(unit);
+  for (const Id unit : units) model_.check_unit(unit);
   // Labelled, so that it can't pair with the gather of a peer that is still in a pass.
   fetch(units, stream, " (to hold)");
   for (const Id unit : units) {
@@ -146,45 +123,71 @@ void Partition::gather(std::span<const Id> units, Stream& stream) {
   }
 }
 
-void Partition::commit(std::span<const Id> units, int root, Stream& stream) {
-  require(root >= 0 && root < comm_->size(), "root is ", root, ", but there are ", comm_->size(),
-          " ranks");
+std::vector<Id> Partition::held_units() const {
+  std::vector<Id> held;
+  for (Id unit = 0; unit < units_.size(); ++unit) {
+    if (units_[unit].holds > 0 && !resident(unit)) held.push_back(unit);
+  }
+  return held;
+}
+
+std::vector<Id> Partition::readable_parts(std::span<const Id> units) const {
   std::vector<Id> parts;
   for (const Id unit : units) {
-    model_->check_unit(unit);
-    const UnitSpec& spec = model_->units()[unit];
+    model_.check_unit(unit);
+    const UnitSpec& spec = model_.units()[unit];
     require_state(readable(unit), "unit \"", spec.name, "\" is not gathered");
     parts.insert(parts.end(), spec.parts.begin(), spec.parts.end());
   }
   std::ranges::sort(parts);
   parts.erase(std::unique(parts.begin(), parts.end()), parts.end());
   std::erase_if(parts, [&](Id part) { return part_bytes(part) == 0; });
+  return parts;
+}
 
+void Partition::copy_to_shard(Id part, Stream& stream) {
+  const DType type = weights_.type(part);
+  transfer(comm_, own_stretch(part), type, weights_.at(part, 0), type, map().shard_size(part),
+           stream);
+  store_.mark_edited(part);
+}
+
+void Partition::keep(std::span<const Id> units, Stream& stream) {
+  for (const Id part : readable_parts(units)) {
+    copy_to_shard(part, stream);
+    // A resident copy lasts, so ranks can compare it later. Any other is about to be released.
+    const Id unit = model_.parts()[part].unit;
+    if (resident(unit) || map().group().size == 1) continue;
+    const ByteSpan values = whole(part);
+    kept_edits_[unit] = hash_value(fingerprint_now(comm_, {&values, 1}, stream), kept_edits_[unit]);
+  }
+}
+
+void Partition::commit(std::span<const Id> units, int root, Stream& stream) {
+  require(root >= 0 && root < comm_.size(), "root is ", root, ", but there are ", comm_.size(),
+          " ranks");
+  const std::vector<Id> parts = readable_parts(units);
   std::vector<Collective> group;
   group.reserve(parts.size());
   for (const Id part : parts) {
     group.push_back({.kind = CollectiveKind::broadcast,
-                     .send = parts_[part].whole,
-                     .recv = parts_[part].whole,
+                     .send = wholes_[part],
+                     .recv = wholes_[part],
                      .count = part_bytes(part),
                      .type = DType::uint8,
                      .root = root});
   }
-  if (!group.empty()) comm_->submit(group, stream, {model_->name_units(units)});
-  for (const Id part : parts) {
-    const DType type = model_->parts()[part].type;
-    transfer(*comm_, own_stretch(part), type, parts_[part].shard, type, layout(part).shard(),
-             stream);
-    if (follower_ != nullptr) follower_->edited(part, stream);
-  }
-  comm_->synchronize(stream);
+  if (!group.empty()) comm_.submit(group, stream, {model_.name_units(units)});
+  for (const Id part : parts) copy_to_shard(part, stream);
+  for (const Id unit : units) kept_edits_[unit] = 0;
+  comm_.synchronize(stream);
 }
 
 void Partition::release(std::span<const Id> units, Stream& stream) {
   std::map<Id, std::size_t> times;
   for (const Id unit : units) {
-    model_->check_unit(unit);
-    require_state(++times[unit] <= units_[unit].holds, "unit \"", model_->units()[unit].name,
+    model_.check_unit(unit);
+    require_state(++times[unit] <= units_[unit].holds, "unit \"", model_.units()[unit].name,
                   "\" is released more often than it was gathered");
   }
   for (const Id unit : units) {
@@ -199,18 +202,18 @@ void Partition::fetch(std::span<const Id> units, Stream& stream, std::string_vie
   for (const Id unit : units) {
     if (resident(unit) || units_[unit].fetches++ > 0) continue;
     absent.push_back(unit);
-    const std::vector<Id>& own = model_->units()[unit].parts;
+    const std::vector<Id>& own = model_.units()[unit].parts;
     parts.insert(parts.end(), own.begin(), own.end());
   }
   if (absent.empty()) return;
 
-  Device& device = comm_->device();
+  Device& device = comm_.device();
   for (const Id part : parts) acquire(part, stream);
   Stream& gathers = gather_stream_.stream(stream);
-  Stream& first = storage_.host.size() > 0 ? copy_stream_.stream(stream) : gathers;
+  Stream& first = plan_.footprint.bytes.host > 0 ? copy_stream_.stream(stream) : gathers;
   // The caller's stream has the last update of the shards, and the last users of the memory.
   first.wait(*record_event(device, stream));
-  const Label label{model_->name_units(absent).append(purpose), kSameUnits};
+  const Label label{model_.name_units(absent).append(purpose), kSameUnits};
   gather_bytes_sent_ += all_gather(parts, label, first, gathers);
   gathers_ += absent.size();
   const EventPtr arrival = record_event(device, gathers);
@@ -231,8 +234,8 @@ bool Partition::arrived(Id unit) const {
 void Partition::drop(Id unit, Stream& stream) {
   if (resident(unit) || --units_[unit].fetches > 0) return;
   await(unit, stream);  // A prefetched unit that was never used may still be arriving.
-  const EventPtr done = record_event(comm_->device(), stream);
-  for (const Id part : model_->units()[unit].parts) let_go(part, done);
+  const EventPtr done = record_event(comm_.device(), stream);
+  for (const Id part : model_.units()[unit].parts) let_go(part, done);
   units_[unit] = {};
   gather_stream_.track_use(stream);
 }
@@ -244,26 +247,26 @@ void Partition::acquire(Id part, Stream& stream) {
                    ? pool_.take(part, stream)
                    : memory_.acquire(memory_.user, static_cast<std::int32_t>(part),
                                      static_cast<std::int64_t>(bytes));
-  const std::string& name = model_->units()[model_->parts()[part].unit].name;
+  const std::string& name = model_.units()[model_.parts()[part].unit].name;
   if (data == nullptr) {
     fail(SW_ERROR_CALLBACK, "the acquire callback gave no memory for ", format_bytes(bytes),
          " of unit \"", name, "\"");
   }
-  parts_[part].whole = static_cast<std::byte*>(data);
+  wholes_[part] = static_cast<std::byte*>(data);
   gathered_.add(bytes);
   if (reinterpret_cast<std::uintptr_t>(data) % kCallerAlignment != 0) {
     fail(SW_ERROR_CALLBACK, "the acquire callback's memory for unit \"", name,
          "\" is not aligned to ", kCallerAlignment, " bytes");
   }
   try {
-    comm_->device().require_reachable(data, "the acquire callback's memory");
+    comm_.device().require_reachable(data, "the acquire callback's memory");
   } catch (const Error& error) {
     fail(SW_ERROR_CALLBACK, error.what());  // Not a mere refusal: the gather is half made.
   }
 }
 
 void Partition::let_go(Id part, const EventPtr& done) {
-  std::byte* data = std::exchange(parts_[part].whole, nullptr);
+  std::byte* data = std::exchange(wholes_[part], nullptr);
   if (data == nullptr) return;
   gathered_.subtract(part_bytes(part));
   if (memory_.release == nullptr) {
@@ -275,39 +278,38 @@ void Partition::let_go(Id part, const EventPtr& done) {
 
 std::size_t Partition::all_gather(std::span<const Id> parts, const Label& label, Stream& copies,
                                   Stream& gathers) {
-  Device& device = comm_->device();
+  Device& device = comm_.device();
   std::vector<Collective> group;
   std::size_t sent = 0;
   for (const Id part : parts) {
-    const DType type = model_->parts()[part].type;
-    const std::size_t count = layout(part).shard();
+    const DType type = model_.parts()[part].type;
+    const std::size_t count = map().shard_size(part);
     if (count == 0) continue;
-    std::byte* source = parts_[part].shard;
-    if (plan_.parts[part].tier == Tier::host) {
+    std::byte* source = weights_.at(part, 0);
+    if (plan_.weights.tier_of(part) == Tier::host) {
       const StreamRange range(copies, "copy", label.subject);
       device.copy(source, own_stretch(part), count * size_of(type), copies);
       source = own_stretch(part);
     }
     group.push_back({.kind = CollectiveKind::all_gather,
                      .send = source,
-                     .recv = parts_[part].whole,
+                     .recv = wholes_[part],
                      .count = count,
                      .type = type});
-    sent += layout(part).sent() * size_of(type);
+    sent += map().sent_size(part) * size_of(type);
   }
   if (group.empty()) return 0;
   if (&copies != &gathers) gathers.wait(*record_event(device, copies));
   const StreamRange range(gathers, "gather", label.subject);
-  comm_->submit(group, gathers, label);
+  comm_.submit(group, gathers, label);
   return sent;
 }
 
 Footprint Partition::footprint() const {
   const std::size_t lent = memory_.acquire == nullptr ? 0 : gathered_.in_use();
   const std::size_t planned = std::min(lent, plan_.gathered_bytes);
-  return {{storage_.device.size() + pool_.planned_bytes() + planned, storage_.host.size()},
-          storage_.device.size() + storage_.host.size(),
-          pool_.spill_bytes() + lent - planned};
+  return plan_.weights.footprint() +
+         Footprint{{pool_.planned_bytes() + planned, 0}, 0, pool_.spill_bytes() + lent - planned};
 }
 
 Counters Partition::counters() const {

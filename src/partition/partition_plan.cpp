@@ -25,9 +25,10 @@ std::string PartitionOptions::describe() const {
              offload ? "on" : "off", "\n");
 }
 
-PartitionPlan::PartitionPlan(const Model& model, const PartitionOptions& options, int world_size)
-    : units(model.units().size()), parts(model.parts().size()) {
-  std::vector<PoolPlan::Need> needs(parts.size());
+PartitionPlan::PartitionPlan(const ShardMap& map, const PartitionOptions& options)
+    : units(map.model().units().size()), weights(SlotKind::weights, kWeights, map) {
+  const Model& model = map.model();
+  std::vector<PoolPlan::Need> needs(model.parts().size());
   std::size_t outer = 0;
   std::size_t inner = 0;
   std::size_t largest = 0;
@@ -35,8 +36,7 @@ PartitionPlan::PartitionPlan(const Model& model, const PartitionOptions& options
     const UnitSpec& spec = model.units()[id];
     Unit& unit = units[id];
     for (const Id part : spec.parts) {
-      needs[part] = {model.layout(part, world_size).padded() * size_of(model.parts()[part].type),
-                     spec.outer};
+      needs[part] = {map.padded_size(part) * size_of(model.parts()[part].type), spec.outer};
       unit.bytes += round_up(needs[part].bytes, kBufferAlignment);
     }
     unit.resident = unit.bytes <= options.keep_bytes.value_or(kDefaultKeepBytes);
@@ -45,17 +45,18 @@ PartitionPlan::PartitionPlan(const Model& model, const PartitionOptions& options
     if (!spec.outer) largest = std::max(largest, unit.bytes);
   }
 
-  for (Id id = 0; id < parts.size(); ++id) {
+  for (Id id = 0; id < needs.size(); ++id) {
     const PartSpec& spec = model.parts()[id];
-    const Layout layout = model.layout(id, world_size);
     const std::size_t width = size_of(spec.type);
+    const Range shard{0, map.shard_size(id)};
     if (units[spec.unit].resident) {
-      parts[id] = {Tier::device, storage.device.add(std::exchange(needs[id].bytes, 0))};
-      if (spec.trained) publish_bytes_sent += layout.sent() * width;
+      const std::size_t whole = weights.storage.device.add(std::exchange(needs[id].bytes, 0));
+      weights.parts[id].device = {shard, whole + map.shard_begin(id) * width};
+      if (spec.trained) publish_bytes_sent += map.sent_size(id) * width;
     } else {
       const Tier tier = options.offload ? Tier::host : Tier::device;
-      parts[id] = {tier, storage[tier].add(layout.shard() * width)};
-      gather_bytes_sent += layout.sent() * width;
+      weights.parts[id][tier] = {shard, weights.storage[tier].add(shard.size() * width)};
+      gather_bytes_sent += map.sent_size(id) * width;
     }
   }
 
@@ -65,9 +66,7 @@ PartitionPlan::PartitionPlan(const Model& model, const PartitionOptions& options
   gathered_bytes = outer + live;
   const bool pooled = options.memory.acquire == nullptr;
   if (pooled) pool = PoolPlan(needs, ring_bytes(needs, live, largest));
-  footprint = {
-      {storage.device.bytes() + (pooled ? pool.ring.end : gathered_bytes), storage.host.bytes()},
-      storage.device.bytes() + storage.host.bytes()};
+  footprint = weights.footprint() + Footprint{{pooled ? pool.ring.end : gathered_bytes, 0}};
 }
 
 }  // namespace sw

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "partition/pool.hpp"
-#include "shard/footprint.hpp"
+#include "shard/slot.hpp"
 
 namespace sw {
 
@@ -22,20 +22,16 @@ struct PartitionOptions {
 
 // Where a partition's memory lies, worked out without allocating.
 struct PartitionPlan {
-  PartitionPlan(const Model& model, const PartitionOptions& options, int world_size);
+  PartitionPlan(const ShardMap& map, const PartitionOptions& options);
 
   struct Unit {
     std::size_t bytes = 0;  // When gathered.
     bool resident = false;
   };
-  struct Part {
-    Tier tier = Tier::device;
-    std::size_t offset = 0;  // Of the whole part if it is resident, otherwise of its shard.
-  };
 
   std::vector<Unit> units;
-  std::vector<Part> parts;
-  PerTier<Extent> storage;
+  // A resident part is stored whole, and its shard is a stretch of that.
+  SlotPlan weights;
   std::size_t prefetch_bytes = 0;
   // The most that a regular pass has gathered at once.
   std::size_t gathered_bytes = 0;

@@ -4,42 +4,46 @@
 
 namespace sw {
 
-void PassState::begin(Pass pass) {
-  require_between_passes("beginning a pass");
-  active_ = true;
-  pass_ = pass;
+PassState::PassState(const Model& model) : model_(model) {
+  for (Position& position : positions_) position.depths.resize(model.units().size());
 }
 
-void PassState::enter(Id unit) {
-  require_may_enter(unit);
-  ++depths_[unit];
+void PassState::begin(Tracks tracks, Pass pass) {
+  for (const Track track : tracks) require_between_passes(track, "beginning a pass");
+  for (const Track track : tracks) of(track).pass = pass;
 }
 
-void PassState::leave(Id unit) {
-  require_may_leave(unit);
-  --depths_[unit];
-}
-
-void PassState::end() {
-  require_may_end();
-  active_ = false;
-  std::ranges::fill(depths_, 0);
-}
-
-void PassState::require_may_enter(Id unit) const {
+void PassState::enter(Tracks tracks, Id unit) {
   model_.check_unit(unit);
-  require_state(active_, "unit \"", model_.units()[unit].name, "\" is entered outside a pass");
+  for (const Track track : tracks) {
+    require_state(current(track) != Pass::none, "unit \"", model_.units()[unit].name,
+                  "\" is entered outside a pass");
+  }
+  for (const Track track : tracks) ++of(track).depths[unit];
 }
 
-void PassState::require_may_leave(Id unit) const {
+void PassState::leave(Tracks tracks, Id unit) {
   model_.check_unit(unit);
-  require_state(entered(unit), "unit \"", model_.units()[unit].name, "\" is left but not entered");
+  for (const Track track : tracks) {
+    require_state(entered(track, unit), "unit \"", model_.units()[unit].name,
+                  "\" is left but not entered");
+  }
+  for (const Track track : tracks) --of(track).depths[unit];
 }
 
-void PassState::require_may_end() const { require_state(active_, "there is no pass to end"); }
+void PassState::end(Tracks tracks) {
+  for (const Track track : tracks) {
+    require_state(current(track) != Pass::none, "there is no pass to end");
+  }
+  for (const Track track : tracks) {
+    of(track).pass = Pass::none;
+    std::ranges::fill(of(track).depths, 0);
+  }
+}
 
-void PassState::require_between_passes(const char* call) const {
-  require_state(!active_, call, " needs the ", pass_ == Pass::backward ? "backward" : "forward",
+void PassState::require_between_passes(Track track, const char* call) const {
+  require_state(current(track) == Pass::none, call, " needs the ",
+                current(track) == Pass::backward ? "backward" : "forward",
                 " pass to be ended first");
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "shard/model.hpp"
@@ -7,35 +8,45 @@
 namespace sw {
 
 // The values are those of the C API.
-enum class Pass : std::int32_t { forward, backward, evaluate };
+enum class Pass : std::int32_t { none = -1, forward, backward, evaluate };
 
-// Which pass is under way, and which units it is inside. Each call refuses to go out of order.
+// What a pass drives. The C API lets a caller drive the two apart, and a unit that is entered for
+// recomputation needs its weights but is no use to the gradients' schedule.
+enum class Track : std::size_t { weights, gradients };
+
+// Which pass is under way, and which units it is inside. A call that would go out of order on one
+// of its tracks is refused, and changes none.
 class PassState {
  public:
-  explicit PassState(const Model& model) : model_(model), depths_(model.units().size()) {}
+  using Tracks = std::span<const Track>;
 
-  void begin(Pass pass);
-  void enter(Id unit);
-  void leave(Id unit);
-  void end();
+  explicit PassState(const Model& model);
 
-  // Refuse what those calls would, and change nothing.
-  void require_may_enter(Id unit) const;
-  void require_may_leave(Id unit) const;
-  void require_may_end() const;
+  void begin(Tracks tracks, Pass pass);
+  void enter(Tracks tracks, Id unit);
+  void leave(Tracks tracks, Id unit);
+  // Also leaves the units that are still entered.
+  void end(Tracks tracks);
+
   // Refuses `call` while a pass is under way.
-  void require_between_passes(const char* call) const;
+  void require_between_passes(Track track, const char* call) const;
 
-  [[nodiscard]] bool in(Pass pass) const { return active_ && pass_ == pass; }
-  // Of the pass that is under way, or else of the last.
-  [[nodiscard]] Pass kind() const { return pass_; }
-  [[nodiscard]] bool entered(Id unit) const { return depths_[unit] > 0; }
+  [[nodiscard]] Pass current(Track track) const { return of(track).pass; }
+  [[nodiscard]] bool entered(Track track, Id unit) const { return of(track).depths[unit] > 0; }
 
  private:
+  struct Position {
+    Pass pass = Pass::none;
+    std::vector<std::size_t> depths;  // For each unit, its entries that were not left.
+  };
+
+  Position& of(Track track) { return positions_.at(static_cast<std::size_t>(track)); }
+  [[nodiscard]] const Position& of(Track track) const {
+    return positions_.at(static_cast<std::size_t>(track));
+  }
+
   const Model& model_;
-  bool active_ = false;
-  Pass pass_ = Pass::forward;
-  std::vector<std::size_t> depths_;
+  std::array<Position, 2> positions_;
 };
 
 }  // namespace sw

@@ -6,94 +6,90 @@ namespace {
 // Keeps the cost of a use constant, however many small units the budget would cover.
 constexpr std::size_t kLookahead = 32;
 
-bool holds(const std::vector<Id>& units, Id unit) {
+bool contains(const std::vector<Id>& units, Id unit) {
   return std::ranges::find(units, unit) != units.end();
 }
 
 }  // namespace
 
-void Prefetcher::begin_pass(Pass pass, Stream& stream) {
-  pass_.begin(pass);
+void Prefetcher::began(Stream& stream) {
   uses_.clear();
   passive_ = partition_.all_held();
   on_record_ = true;
-  settle(stream);
+  refresh(current(), stream);
 }
 
-void Prefetcher::enter(Id unit, Stream& stream) {
-  pass_.enter(unit);
+void Prefetcher::entered(Id unit, Stream& stream) {
   if (partition_.resident(unit)) return;
   const bool present = partition_.present(unit);
   if (!passive_) {
-    const std::vector<Id>& known = record(pass_.kind());
+    const std::vector<Id>& known = record(current());
     on_record_ = on_record_ && uses_.size() < known.size() && known[uses_.size()] == unit;
     uses_.push_back(unit);
     ++(present ? hits_ : misses_);
     if (present && !partition_.arrived(unit)) ++waits_;
   }
-  // Make room first, if a wrong guess holds it.
-  if (!on_record_) settle(stream);
+  // Release the prefetched units that this pass skipped, to make room.
+  if (!on_record_) refresh(current(), stream);
   if (fetched_.insert(unit).second) partition_.fetch({&unit, 1}, stream);
-  settle(stream);
+  refresh(current(), stream);
   partition_.await(unit, stream);
 }
 
-void Prefetcher::leave(Id unit, Stream& stream) {
-  pass_.leave(unit);
-  if (!partition_.resident(unit)) settle(stream);
+void Prefetcher::left(Id unit, Stream& stream) {
+  if (!partition_.resident(unit)) refresh(current(), stream);
 }
 
-void Prefetcher::end_pass(Stream& stream) {
-  pass_.end();
-  if (!uses_.empty()) record(pass_.kind()) = uses_;
+void Prefetcher::ended(Pass pass, Stream& stream) {
+  if (!uses_.empty()) record(pass) = uses_;
   on_record_ = !uses_.empty();
-  settle(stream);
-  // A model that is only run has no step to do this.
-  if (pass_.kind() == Pass::evaluate) partition_.trim();
+  refresh(pass, stream);
+  // A model that is only evaluated takes no step, which would otherwise free the spill.
+  if (pass == Pass::evaluate) partition_.trim();
 }
 
 void Prefetcher::drop_all(Stream& stream) {
   on_record_ = passive_ = false;
-  settle(stream);
+  refresh(current(), stream);
 }
 
-std::vector<Id> Prefetcher::upcoming() {
+std::vector<Id> Prefetcher::upcoming(Pass pass) {
   std::vector<Id> next;
   const auto append = [&](const std::vector<Id>& known, std::size_t from) {
     for (; from < known.size() && next.size() < kLookahead; ++from) next.push_back(known[from]);
   };
   if (!on_record_) return next;
-  append(record(pass_.kind()), uses_.size());
-  if (pass_.kind() == Pass::forward) append(record(Pass::backward), 0);
+  append(record(pass), uses_.size());
+  if (pass == Pass::forward) append(record(Pass::backward), 0);
   return next;
 }
 
 // The units to have gathered besides those that are entered. An outer unit has memory of its own,
 // and the very next one takes the place of the last; the others count against the budget.
-std::vector<Id> Prefetcher::window() {
+std::vector<Id> Prefetcher::wanted(Pass pass) {
   const std::vector<UnitSpec>& specs = partition_.model().units();
   const PartitionPlan& plan = partition_.plan();
-  bool vacant = std::ranges::none_of(
-      fetched_, [&](Id unit) { return pass_.entered(unit) && !specs[unit].outer; });
+  bool vacant =
+      std::ranges::none_of(fetched_, [&](Id unit) { return in_use(unit) && !specs[unit].outer; });
   std::size_t room = plan.prefetch_bytes;
-  std::vector<Id> wanted;
-  for (const Id unit : upcoming()) {
-    if (pass_.entered(unit) || holds(wanted, unit)) continue;
+  std::vector<Id> units;
+  for (const Id unit : upcoming(pass)) {
+    if (in_use(unit) || contains(units, unit)) continue;
     if (plan.prefetch_bytes == 0 && !fetched_.contains(unit)) break;
     if (!specs[unit].outer && !std::exchange(vacant, false)) {
       if (plan.units[unit].bytes > room) break;
       room -= plan.units[unit].bytes;
     }
-    wanted.push_back(unit);
+    units.push_back(unit);
   }
-  return wanted;
+  return units;
 }
 
-void Prefetcher::settle(Stream& stream) {
-  if (!passive_) wanted_ = window();
+void Prefetcher::refresh(Pass pass, Stream& stream) {
+  if (!passive_) wanted_ = wanted(pass);
   for (auto entry = fetched_.begin(); entry != fetched_.end();) {
     const Id unit = *entry;
-    if (pass_.entered(unit) || holds(wanted_, unit)) {
+    if (in_use(unit) || contains(wanted_, unit)) {
       ++entry;
     } else {
       entry = fetched_.erase(entry);

@@ -12,30 +12,34 @@ namespace sw {
 // depends only on the uses and the settings, so all ranks do the same.
 class Prefetcher {
  public:
-  explicit Prefetcher(Partition& partition) : partition_(partition), pass_(partition.model()) {}
+  Prefetcher(Partition& partition, const PassState& pass) : partition_(partition), pass_(pass) {}
 
-  [[nodiscard]] const PassState& pass() const { return pass_; }
-  void begin_pass(Pass pass, Stream& stream);
-  void enter(Id unit, Stream& stream);
-  void leave(Id unit, Stream& stream);
-  void end_pass(Stream& stream);
+  // The pass's state has just changed in this way.
+  void began(Stream& stream);
+  void entered(Id unit, Stream& stream);
+  void left(Id unit, Stream& stream);
+  void ended(Pass pass, Stream& stream);
 
   // Between passes: lets go of what is kept for a backward pass, as the weights are about to
   // change.
   void drop_all(Stream& stream);
 
+  [[nodiscard]] bool all_held() const { return partition_.all_held(); }
   [[nodiscard]] Counters counters() const;
 
  private:
   [[nodiscard]] std::vector<Id>& record(Pass pass) {
     return records_.at(static_cast<std::size_t>(pass));
   }
-  std::vector<Id> upcoming();
-  std::vector<Id> window();
-  void settle(Stream& stream);
+  [[nodiscard]] Pass current() const { return pass_.current(Track::weights); }
+  [[nodiscard]] bool in_use(Id unit) const { return pass_.entered(Track::weights, unit); }
+  std::vector<Id> upcoming(Pass pass);
+  std::vector<Id> wanted(Pass pass);
+  // Gathers the units that the pass wants next, and releases those that it neither wants nor uses.
+  void refresh(Pass pass, Stream& stream);
 
   Partition& partition_;
-  PassState pass_;
+  const PassState& pass_;
   std::array<std::vector<Id>, 3> records_;
   std::vector<Id> uses_;    // Of this pass, so far.
   bool on_record_ = false;  // Whether `uses_` is how the record begins.

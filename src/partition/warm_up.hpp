@@ -3,7 +3,7 @@
 #pragma once
 
 #include "comm/communicator.hpp"
-#include "shard/model.hpp"
+#include "shard/map.hpp"
 
 namespace sw {
 

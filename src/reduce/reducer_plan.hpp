@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "partition/pool.hpp"
-#include "shard/footprint.hpp"
+#include "shard/slot.hpp"
 
 namespace sw {
 
@@ -13,7 +13,6 @@ struct ReducerOptions {
   ReduceOp op = ReduceOp::avg;
   bool defer = false;
   bool overlap = true;
-  double offload_ratio = 0;  // The share of the shards that lives in the host tier.
 
   // The settings that ranks must share, a line each.
   [[nodiscard]] std::string describe() const;
@@ -21,19 +20,11 @@ struct ReducerOptions {
 
 // Where a reducer's memory lies, worked out without allocating.
 struct ReducerPlan {
-  ReducerPlan(const Model& model, const ReducerOptions& options, int world_size);
+  ReducerPlan(const ShardMap& map, const ReducerOptions& options);
 
-  struct Part {
-    // Each tier's stretch of the shard. The host has the last parts, whose gradients are finished
-    // first, and the tail of one more, cut at a norm block.
-    PerTier<Range> stretch;
-    PerTier<std::size_t> offset;
-  };
-
-  std::vector<Part> parts;
+  SlotPlan gradient;
   std::vector<std::size_t> unit_bytes;  // Of whole fp32 gradients.
   std::size_t bucket_bytes = 0;
-  PerTier<Extent> shards;
   PoolPlan pool;
   std::size_t wire_bytes = 0;     // For a bucket in a 16-bit type.
   std::size_t landing_bytes = 0;  // For a bucket's shards on their way to the host.

@@ -21,36 +21,26 @@ std::vector<Bucket> make_buckets(std::span<const Id> order, std::span<const std:
   return buckets;
 }
 
-Schedule::Schedule(const Model& model) : pass_(model), units_(model.units().size()) {}
-
-void Schedule::begin(Pass pass, bool held) {
-  pass_.begin(pass);
-  held_ = held;
-}
-
-void Schedule::enter(Id id) {
-  pass_.enter(id);
-  if (!pass_.in(Pass::forward)) return;
+void Schedule::entered(Id id) {
+  if (pass_.current(Track::gradients) != Pass::forward) return;
   Unit& unit = units_[id];
   ++(held_ ? unit.held_uses : unit.uses);
   if (learning_ && !std::exchange(unit.seen, true)) first_forward_.push_back(id);
 }
 
-void Schedule::leave(Id id) {
-  pass_.leave(id);
-  if (!pass_.in(Pass::backward) || order_.empty()) return;
+void Schedule::left(Id id) {
+  if (pass_.current(Track::gradients) != Pass::backward || order_.empty()) return;
   Unit& unit = units_[id];
-  if (++unit.exits < unit.uses + (held_ ? unit.held_uses : 0) || pass_.entered(id)) return;
+  if (++unit.exits < unit.uses + (held_ ? unit.held_uses : 0) || in_use(id)) return;
   unit.closed = true;
   for (; swept_ < unit.position; ++swept_) {
     const Id ahead = order_[swept_];
-    if (units_[ahead].exits == 0 && !pass_.entered(ahead)) units_[ahead].closed = true;
+    if (units_[ahead].exits == 0 && !in_use(ahead)) units_[ahead].closed = true;
   }
 }
 
-void Schedule::end() {
-  pass_.end();
-  if (pass_.kind() != Pass::backward) return;
+void Schedule::ended(Pass pass) {
+  if (pass != Pass::backward) return;
   // A model may be run piece by piece, so all that comes before the first backward pass is learnt.
   learning_ = false;
   swept_ = 0;

@@ -18,16 +18,15 @@ std::vector<Bucket> make_buckets(std::span<const Id> order, std::span<const std:
 // and exits, never gradients.
 class Schedule {
  public:
-  explicit Schedule(const Model& model);
+  Schedule(const Model& model, const PassState& pass) : pass_(pass), units_(model.units().size()) {}
 
-  [[nodiscard]] const PassState& pass() const { return pass_; }
-  // With `held`, the caller holds every unit, so other ranks may not be making this pass. Such a
-  // forward pass doesn't delay the buckets of a backward pass that gathers, which ranks make in
-  // step.
-  void begin(Pass pass, bool held);
-  void enter(Id unit);
-  void leave(Id unit);
-  void end();
+  // The pass's state has just changed in this way. With `held`, the caller holds every unit, so
+  // this may be the only rank that makes the pass. A backward pass that gathers ignores the uses of
+  // such forward passes, since its buckets must launch between the same gathers on every rank.
+  void began(bool held) { held_ = held; }
+  void entered(Id unit);
+  void left(Id unit);
+  void ended(Pass pass);
   // Forgets forward passes that had no backward pass.
   void forget_uses();
 
@@ -48,7 +47,9 @@ class Schedule {
     std::size_t position = 0;
   };
 
-  PassState pass_;
+  [[nodiscard]] bool in_use(Id unit) const { return pass_.entered(Track::gradients, unit); }
+
+  const PassState& pass_;
   bool held_ = false;
   std::vector<Unit> units_;
   std::vector<Id> first_forward_;

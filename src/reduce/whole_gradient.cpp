@@ -4,13 +4,14 @@
 
 namespace sw {
 
-WholeGradients::WholeGradients(Communicator& comm, const Model& model, Pool& pool, Source source)
-    : comm_(comm),
-      model_(model),
+WholeGradients::WholeGradients(const ShardStore& store, Pool& pool, Source source)
+    : comm_(store.comm()),
+      model_(store.model()),
+      map_(store.map()),
       pool_(pool),
       source_(source),
-      parts_(model.parts().size()),
-      written_(model.tensors().size()) {}
+      parts_(model_.parts().size()),
+      written_(model_.tensors().size()) {}
 
 void WholeGradients::add(Id tensor, const void* gradient, DType type, Stream& stream) {
   const TensorSpec& spec = model_.tensors()[tensor];
@@ -34,7 +35,7 @@ std::byte* WholeGradients::complete(Id part, Stream& stream) {
     zero_up_to(place.begin);
     filled = place.end;
   }
-  zero_up_to(model_.layout(part, comm_.size()).padded());
+  zero_up_to(map_.padded_size(part));
   return whole;
 }
 

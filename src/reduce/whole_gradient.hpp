@@ -1,6 +1,7 @@
 #pragma once
 
 #include "partition/pool.hpp"
+#include "shard/store.hpp"
 
 namespace sw {
 
@@ -10,7 +11,7 @@ class WholeGradients {
  public:
   enum class Source { planned, spill };
 
-  WholeGradients(Communicator& comm, const Model& model, Pool& pool, Source source);
+  WholeGradients(const ShardStore& store, Pool& pool, Source source);
 
   void add(Id tensor, const void* gradient, DType type, Stream& stream);
   // Zeroes the padding and the tensors that got no gradient, and returns the padded part.
@@ -25,6 +26,7 @@ class WholeGradients {
 
   Communicator& comm_;
   const Model& model_;
+  const ShardMap& map_;
   Pool& pool_;
   Source source_;
   std::vector<std::byte*> parts_;

@@ -114,14 +114,6 @@ void Model::check_tensor(Id id) const {
   require(id < tensors_.size(), "there is no tensor ", id, ": the model has ", tensors_.size());
 }
 
-std::span<const Id> Model::tensors_in(Id part, Range range) const {
-  const std::vector<Id>& all = parts_[part].tensors;
-  const auto first = std::partition_point(
-      all.begin(), all.end(), [&](Id id) { return tensors_[id].place.end <= range.begin; });
-  return {first, std::partition_point(first, all.end(),
-                                      [&](Id id) { return tensors_[id].place.begin < range.end; })};
-}
-
 std::string Model::describe() const {
   std::string text = cat("alignment ", alignment_, "\n");
   for (const UnitSpec& spec : units_) {

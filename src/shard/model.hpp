@@ -5,7 +5,8 @@
 #include <unordered_set>
 #include <vector>
 
-#include "shard/layout.hpp"
+#include "base/dtype.hpp"
+#include "shard/range.hpp"
 
 namespace sw {
 
@@ -55,6 +56,8 @@ class Model {
                 int group);
   void add_alias(Id tensor, const std::string& name);
 
+  // In elements, of tensors in their part and of shards.
+  [[nodiscard]] std::size_t alignment() const { return alignment_; }
   [[nodiscard]] const std::vector<UnitSpec>& units() const { return units_; }
   [[nodiscard]] const std::vector<TensorSpec>& tensors() const { return tensors_; }
   [[nodiscard]] const std::vector<PartSpec>& parts() const { return parts_; }
@@ -66,13 +69,6 @@ class Model {
     check_tensor(id);
     return tensors_[id];
   }
-
-  [[nodiscard]] Layout layout(Id part, int world_size) const {
-    return {parts_[part].count, world_size, alignment_};
-  }
-
-  // The part's tensors that reach into `range` of it, found without visiting the others.
-  [[nodiscard]] std::span<const Id> tensors_in(Id part, Range range) const;
 
   // A line for each unit and tensor, for comparing models across ranks.
   [[nodiscard]] std::string describe() const;

@@ -9,6 +9,16 @@ namespace {
 
 constexpr std::size_t kBounceElements = std::size_t{1} << 18;
 
+// Even after a failure, the stream's work must not outlive the memory that it was given.
+void finish(Communicator& comm, Stream& stream) {
+  try {
+    comm.synchronize(stream);
+  } catch (...) {
+    comm.drain(stream);
+    throw;
+  }
+}
+
 }  // namespace
 
 void transfer(Communicator& comm, const void* source, DType source_type, void* destination,
@@ -17,12 +27,7 @@ void transfer(Communicator& comm, const void* source, DType source_type, void* d
   Device& device = comm.device();
   const auto copy_now = [&](const void* from, void* to, std::size_t bytes) {
     device.copy(from, to, bytes, stream);
-    try {
-      comm.synchronize(stream);
-    } catch (...) {
-      comm.drain(stream);  // The copy must not outlive the memory that it was given.
-      throw;
-    }
+    finish(comm, stream);
   };
   if (source_type == destination_type) {
     if (source != destination) copy_now(source, destination, count * size_of(source_type));
@@ -39,15 +44,11 @@ void transfer(Communicator& comm, const void* source, DType source_type, void* d
   }
 }
 
-Buffer allocate_zeroed(Device& device, std::size_t bytes, Tier tier, Stream& stream) {
-  Buffer buffer = device.allocate(bytes, tier);
-  if (bytes == 0) return buffer;
-  if (tier == Tier::device) {
-    device.zero(buffer.data(), bytes, stream);
-  } else {
-    device.workers().zero(buffer.data(), bytes);
-  }
-  return buffer;
+std::uint64_t fingerprint_now(Communicator& comm, std::span<const ByteSpan> spans, Stream& stream) {
+  std::uint64_t result = 0;
+  comm.device().fingerprint(spans, &result, stream);
+  finish(comm, stream);
+  return result;
 }
 
 }  // namespace sw

@@ -17,7 +17,7 @@ inline const std::byte* element(const void* array, DType type, std::size_t index
   return static_cast<const std::byte*>(array) + index * size_of(type);
 }
 
-// Allocates memory that no peer reads, and zeroes it (the device tier in stream order).
-Buffer allocate_zeroed(Device& device, std::size_t bytes, Tier tier, Stream& stream);
+// Device::fingerprint, after the work on `stream`. Blocks.
+std::uint64_t fingerprint_now(Communicator& comm, std::span<const ByteSpan> spans, Stream& stream);
 
 }  // namespace sw

@@ -285,6 +285,73 @@ TEST(Optimizer, ARefusalByThePrefetcherOrTheReducerLeavesTheOtherAsItWas) {
   });
 }
 
+TEST(Optimizer, ThePhaseFollowsPassesAndGradients) {
+  run_ranks(2, [](const Rank& rank) {
+    Trainer trainer(rank, chain({70}), config_for(3));
+    sw_optimizer* o = trainer.get();
+    const auto phase = [&] {
+      sw_phase found{};
+      ok(sw_optimizer_get_phase(o, &found, sizeof found));
+      return std::vector<int64_t>{found.pass, found.gradients, found.backward_passes};
+    };
+    using Phase = std::vector<int64_t>;
+    EXPECT_EQ(phase(), (Phase{SW_PASS_NONE, SW_GRADIENTS_NONE, 0}));
+    trainer.accumulate({.sync = SW_SYNC_DEFER});
+    EXPECT_EQ(phase(), (Phase{SW_PASS_NONE, SW_GRADIENTS_LOCAL, 1}));
+    ok(sw_optimizer_begin_pass(o, SW_PASS_BACKWARD, SW_SYNC_DEFAULT, nullptr));
+    EXPECT_EQ(phase(), (Phase{SW_PASS_BACKWARD, SW_GRADIENTS_REDUCING, 2}));
+    ok(sw_optimizer_end_pass(o, nullptr));
+    EXPECT_EQ(phase(), (Phase{SW_PASS_NONE, SW_GRADIENTS_REDUCED, 2}));
+    ok(sw_reducer_finish(trainer.reducer(), nullptr));
+    EXPECT_EQ(phase(), (Phase{SW_PASS_NONE, SW_GRADIENTS_FINISHED, 2}));
+    trainer.step();
+    EXPECT_EQ(phase(), (Phase{SW_PASS_NONE, SW_GRADIENTS_NONE, 0}));
+  });
+}
+
+TEST(Optimizer, ARecomputedUnitIsWholeAndStaysOpenForItsGradients) {
+  run_ranks(2, [](const Rank& rank) {
+    Trainer trainer(rank, chain({70}), config_for(3));
+    sw_optimizer* o = trainer.get();
+    EXPECT_FAILS(sw_optimizer_begin_recompute(o, 0, nullptr), SW_ERROR_STATE, "outside a pass");
+    trainer.evaluate({0}, SW_PASS_FORWARD);
+    void* whole = nullptr;
+    ok(sw_optimizer_begin_pass(o, SW_PASS_BACKWARD, SW_SYNC_DEFAULT, nullptr));
+    ok(sw_optimizer_begin_recompute(o, 0, nullptr));
+    ok(sw_partition_data(trainer.partition(), 0, &whole));
+    EXPECT_EQ(read_floats(rank.comm, whole, 70), initial_weights(0, 70));
+    ok(sw_optimizer_end_recompute(o, 0, nullptr));
+    EXPECT_EQ(trainer.counter("buckets"), 0);
+    ok(sw_optimizer_enter(o, 0, nullptr));
+    ok(sw_optimizer_leave(o, 0, nullptr));
+    EXPECT_EQ(trainer.counter("buckets"), 1);
+    ok(sw_optimizer_end_pass(o, nullptr));
+  });
+}
+
+TEST(Optimizer, GradientsThatOneRankClearsAloneStopTheStepOnAll) {
+  run_ranks(3, [](const Rank& rank) {
+    for (const int stage : {1, 2, 3}) {
+      Trainer trainer(rank, chain({70, 9}), config_for(stage));
+      for (const int passes_after : {0, 1}) {
+        trainer.give({{0, Floats(70, 1)}});
+        if (rank.rank == 1) ok(sw_reducer_clear(trainer.reducer(), trainer.stream()));
+        for (int i = 0; i < passes_after; ++i) trainer.give({{0, Floats(70, 1)}});
+        EXPECT_FAILS(sw_optimizer_step(trainer.get(), nullptr, 0, trainer.stream()),
+                     SW_ERROR_MISMATCH, "cleared their gradients");
+      }
+      // Neither a clear that loses nothing nor gradients that only one rank had make a difference.
+      if (rank.rank == 1) ok(sw_reducer_clear(trainer.reducer(), trainer.stream()));
+      trainer.train(1);
+      // At stage 3 a pass gathers, so one rank can't make it alone.
+      if (rank.rank == 2 && stage < 3) trainer.give({{0, Floats(70, 1)}}, SW_SYNC_DEFER);
+      ok(sw_reducer_clear(trainer.reducer(), trainer.stream()));
+      trainer.train(1);
+      trainer.expect_reference();
+    }
+  });
+}
+
 TEST(Optimizer, AForwardPassOfOneRankOnHeldUnitsLeavesTheRanksInStep) {
   run_ranks(2, [](const Rank& rank) {
     Trainer trainer(rank, chain({90, 90, 90, 90, 90}), config_for(3));

@@ -106,6 +106,53 @@ TEST(CudaKernels, ConversionsMatchTheCpuAtAnyLengthAndAlignment) {
   });
 }
 
+TEST(CudaKernels, RefiningMatchesTheCpu) {
+  on_gpu([](Bench& bench) {
+    for (const DType type : {DType::float16, DType::bfloat16}) {
+      for (const std::size_t skip : {0, 3}) {
+        Twin master(bench, DType::float32, 8300);
+        Twin weights(bench, type, 8300);
+        cpu::convert({master.at(false, 0), DType::float32, weights.at(false, 0), type, 4099});
+        weights.upload();
+        const auto work = [&](bool on_device) {
+          return refinement(weights.at(on_device, skip), type, master.at<float>(on_device, skip),
+                            8203);
+        };
+        cpu::convert(work(false));
+        bench.device->convert(work(true), *bench.stream);
+        ASSERT_TRUE(master.agrees()) << name_of(type);
+      }
+    }
+  });
+}
+
+TEST(CudaKernels, AFingerprintChangesWithAnyByteAndWithTheOrder) {
+  on_gpu([](Bench& bench) {
+    Twin values(bench, DType::float32, 8000);
+    const auto* bytes = values.at<const std::byte>(true, 0);
+    // More spans than one launch takes, aligned or not, and one of several tiles.
+    std::vector<ByteSpan> spans{{bytes + 20000, 9003}};
+    for (std::size_t i = 0; i < 600; ++i) spans.push_back({bytes + 33 * i, 33});
+    const auto fingerprint = [&] {
+      std::uint64_t result = 0;
+      bench.device->fingerprint(spans, &result, *bench.stream);
+      bench.finish();
+      return result;
+    };
+    const std::uint64_t first = fingerprint();
+    for (const std::size_t at : {0, 9, 32, 40, 19799, 19800, 20015, 25000, 29002, 29003}) {
+      std::byte& changed = values.at<std::byte>(false, 0)[at];
+      changed ^= std::byte{0x80};
+      values.upload();
+      EXPECT_EQ(fingerprint() == first, at == 19800 || at == 29003) << at;
+      changed ^= std::byte{0x80};
+    }
+    values.upload();
+    std::swap(spans[2], spans[18]);
+    EXPECT_NE(fingerprint(), first);
+  });
+}
+
 TEST(CudaKernels, EverySixteenBitValueAndEveryTieRoundsAsOnTheCpu) {
   on_gpu([](Bench& bench) {
     for (const DType type : {DType::float16, DType::bfloat16}) {

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <numeric>
 #include <semaphore>
+#include <set>
 #include <thread>
 
 #include "device/host/host_stream.hpp"
@@ -246,6 +247,20 @@ Buffer sparse_zeros(std::size_t bytes) {
   }
   close(window);
   return {data, bytes, [=] { munmap(data, bytes); }};
+}
+
+TEST(Workers, AFingerprintChangesWithAnyByteButNotWithTheThreads) {
+  std::vector<std::byte> bytes(3'000'001);
+  const std::vector<ByteSpan> spans{{bytes.data(), 7}, {}, {bytes.data() + 7, bytes.size() - 7}};
+  Workers one(1, 0, 1);
+  Workers three(3, 0, 1);
+  std::set<std::uint64_t> seen;
+  for (const std::size_t at : {0, 6, 7, 65'542, 65'543, 1'500'000, 3'000'000}) {
+    bytes[at] = std::byte{1};
+    EXPECT_EQ(one.fingerprint(spans), three.fingerprint(spans));
+    EXPECT_TRUE(seen.insert(three.fingerprint(spans)).second) << at;
+    bytes[at] = std::byte{0};
+  }
 }
 
 TEST(LargeWorkers, ReachElementsBeyondTwoToThe31) {

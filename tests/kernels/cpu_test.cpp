@@ -157,6 +157,23 @@ TEST_P(Target, KeepsANanWhateverItsPayload) {
   }
 }
 
+TEST_P(Target, RefiningReplacesOnlyTheMasterWeightsThatRoundToAnotherWeight) {
+  for (const DType type : kHalfTypes) {
+    for (const std::size_t count : {0, 1, 15, 16, 17, 1000}) {
+      Floats expected = random_floats(count, 1);
+      Array master(expected, DType::float32);
+      Floats shown = expected;
+      for (std::size_t i = 0; i < count; i += 1 + i % 37) {
+        shown[i] += 1;
+        expected[i] = round_to(shown[i], type);
+      }
+      Array weights(shown, type);
+      convert(refinement(weights.data(), type, static_cast<float*>(master.data()), count));
+      EXPECT_EQ(master.read(), expected);
+    }
+  }
+}
+
 TEST_P(Target, ConvertsDividesAndAddsWithOneRounding) {
   for (const DType from : kFloatTypes) {
     for (const DType to : kFloatTypes) {

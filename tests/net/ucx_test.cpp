@@ -9,7 +9,7 @@
 
 #include "base/dtype.hpp"
 #include "base/error.hpp"
-#include "comm/call.hpp"
+#include "base/hash.hpp"
 #include "support/ranks.hpp"
 
 namespace sw::test {
@@ -54,7 +54,7 @@ std::string run_everything(const Rank& self) {
       char* recv = output.data();
       const auto note = [&](sw_status status) {
         ok(status);
-        digests += cat("type ", type, " count ", count, ": ", digest_of(output), "\n");
+        digests += cat("type ", type, " count ", count, ": ", hash_text(output), "\n");
       };
       note(sw_all_reduce(send, recv, count * self.size, type, SW_SUM, self.comm, nullptr));
       note(sw_all_reduce(recv, recv, count, type, SW_AVG, self.comm, nullptr));

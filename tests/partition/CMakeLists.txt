@@ -1,1 +1,1 @@
-sw_add_test(partition_test SOURCES layout_test.cpp WHOLE)
+sw_add_test(partition_test SOURCES pool_test.cpp WHOLE)

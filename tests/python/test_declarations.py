@@ -1,5 +1,6 @@
 """Holds the ctypes declarations against include/shardwire, and pins Python's public names."""
 
+import ast
 import ctypes
 import dataclasses
 import graphlib
@@ -73,13 +74,16 @@ def test_every_function_is_used_by_a_binding():
 
 def test_the_bindings_import_each_other_in_no_cycle():
     """Imports for type checkers count too."""
-    imports = {}
-    for path in Path(sw.__file__).parent.glob("*.py"):
-        found = re.findall(r"^ *from \.(\w*) import (.*)", path.read_text(), re.MULTILINE)
-        imports[path.stem] = re.findall(
-            r"\w+", " ".join(module or names for module, names in found)
-        )
-    assert {"streams", "_collectives"} <= set(imports["comm"])
+    package, imports = Path(sw.__file__).parent, {}
+    for path in package.rglob("*.py"):
+        imports[path] = set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                source = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                named = [source / alias.name for alias in node.names]
+                modules = [each.with_suffix(".py") for each in (source, *named)]
+                imports[path].update(filter(Path.exists, modules))
+    assert package / "torch/_passes.py" in imports[package / "torch/_state.py"]
     graphlib.TopologicalSorter(imports).prepare()
 
 
@@ -109,6 +113,7 @@ def test_structs_have_the_compilers_layout(tmp_path):
         ("PASS_", _abi.PASSES),
         ("SYNC_", _abi.SYNCS),
         ("STATE_", _abi.STATES),
+        ("GRADIENTS_", _abi.GRADIENTS),
     ],
 )
 def test_enums_have_the_headers_names_in_order(prefix, names):

@@ -115,6 +115,39 @@ def test_each_stage_and_style_of_loop_trains_as_one_process_does():
     assert run_ranks(2, body) == [(0, 2, 2), (1, 2, 2)]
 
 
+@pytest.mark.parametrize("steps", [(4, 4), (4, 2), (1, 4), (4, 1)])
+def test_each_engine_that_a_loss_runs_through_divides_its_gradients_once(steps):
+    def loss(models, index):
+        x = torch.randn(4, 6, generator=torch.Generator().manual_seed(index)).to(DEVICE)
+        return models[1](models[0](x) + x).square().mean()
+
+    def body(_rank):
+        plain = [make_model(seed).to(DEVICE) for seed in (0, 1)]
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1, momentum=0.5) for model in plain]
+        engines = [
+            start(3, make_model(seed), gradient_accumulation_steps=count, gradient_clipping=0)
+            for seed, count in enumerate(steps)
+        ]
+        for index in range(8):
+            engines[1].backward(loss(engines, index))
+            loss(plain, index).backward()
+            for engine, model, optimizer, count in zip(
+                engines, plain, optimizers, steps, strict=True
+            ):
+                engine.step()
+                nn.Sequential(engine).zero_grad()
+                if (index + 1) % count == 0:
+                    for parameter in model.parameters():
+                        parameter.grad /= count
+                    optimizer.step()
+                    optimizer.zero_grad()
+        for engine, model in zip(engines, plain, strict=True):
+            weights = deepspeed.full_state_dict(engine.module)
+            torch.testing.assert_close(weights, model.state_dict(), check_device=False)
+
+    run_ranks(2, body)
+
+
 def test_with_unmanaged_accumulation_every_step_updates():
     weights, _ = reference([0.1, 0.1], accumulation=2, world=1)
 

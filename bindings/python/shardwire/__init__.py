@@ -11,6 +11,7 @@ from .optimizer import (
     MemoryPlan,
     Optimizer,
     OptimizerConfig,
+    Phase,
     StepResult,
     plan_memory,
 )
@@ -36,6 +37,7 @@ __all__ = [
     "Optimizer",
     "OptimizerConfig",
     "Partition",
+    "Phase",
     "PinnedPool",
     "Pipeline",
     "Reducer",

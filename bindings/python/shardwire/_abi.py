@@ -7,6 +7,7 @@ from typing import Any
 
 AUTO = -1
 FROZEN = -1
+PASS_NONE = -1
 UNIT_OUTER = 1
 CHECKPOINT_WEIGHTS_ONLY = 1
 CHECKPOINT_PARTIAL = 2
@@ -32,6 +33,7 @@ PASSES = ("forward", "backward", "evaluate")
 SYNCS = ("default", "now", "defer")
 ALGORITHMS = ("adamw", "adam", "sgd", "sgd_momentum", "no_update")
 STATES = ("master", "moment1", "moment2")
+GRADIENTS = ("none", "local", "reducing", "reduced", "finished")
 
 
 class sw_comm_config(Structure):
@@ -130,6 +132,7 @@ class sw_optimizer_config(Structure):
         ("hysteresis", c_int32),
         ("consecutive_hysteresis", c_int32),
         ("min_loss_scale", c_double),
+        ("follow_edits", c_int64),
     )
 
 
@@ -159,6 +162,15 @@ class sw_group_settings(Structure):
         ("dampening", c_double),
         ("nesterov", c_int32),
         ("maximize", c_int32),
+    )
+
+
+class sw_phase(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("pass", c_int32),
+        ("gradients", c_int32),
+        ("backward_passes", c_int64),
     )
 
 
@@ -257,6 +269,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_partition_gather": (ptr, p_i32, i32, ptr),
     "sw_partition_data": (ptr, i32, out),
     "sw_partition_commit": (ptr, p_i32, i32, i32, ptr),
+    "sw_partition_keep": (ptr, p_i32, i32, ptr),
     "sw_partition_release": (ptr, p_i32, i32, ptr),
     "sw_partition_counter": (ptr, text, p_i64),
     "sw_partition_counter_key": (ptr, i32, out_text),
@@ -294,6 +307,9 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_optimizer_leave": (ptr, i32, ptr),
     "sw_optimizer_add_gradient": (ptr, i32, ptr, i32, ptr),
     "sw_optimizer_end_pass": (ptr, ptr),
+    "sw_optimizer_begin_recompute": (ptr, i32, ptr),
+    "sw_optimizer_end_recompute": (ptr, i32, ptr),
+    "sw_optimizer_get_phase": (ptr, POINTER(sw_phase), size),
     "sw_optimizer_loss_scale": (ptr, p_f64),
     "sw_optimizer_set_loss_scale": (ptr, f64),
     "sw_optimizer_step": (ptr, POINTER(sw_step_result), size, ptr),

@@ -43,6 +43,7 @@ class OptimizerConfig:
     hysteresis: int | None = None
     consecutive_hysteresis: bool = False
     min_loss_scale: float | None = None
+    follow_edits: bool = False
 
     def _struct(self) -> _abi.sw_optimizer_config:
         codes = {
@@ -86,6 +87,15 @@ class MemoryPlan:
 class StepResult:
     grad_norm: float  # Over all ranks, before clipping.
     skipped: bool  # A gradient was not finite, and no rank changed any state.
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Where a rank is between two steps. See sw_phase."""
+
+    kind: str | None  # Of the pass that is under way.
+    gradients: str  # "none", "local", "reducing", "reduced" or "finished".
+    backward_passes: int  # Since the gradients were cleared.
 
 
 def plan_memory(model: Model, world_size: int, config: OptimizerConfig | None = None) -> MemoryPlan:
@@ -132,6 +142,14 @@ class Optimizer(Sharded):
         return read_struct(MemoryPlan, plan)
 
     @property
+    def phase(self) -> Phase:
+        phase = _abi.sw_phase()
+        check(lib.sw_optimizer_get_phase(self._pointer, phase, ctypes.sizeof(phase)))
+        code = getattr(phase, "pass")
+        kind = None if code == _abi.PASS_NONE else _abi.PASSES[code]
+        return Phase(kind, _abi.GRADIENTS[phase.gradients], phase.backward_passes)
+
+    @property
     def loss_scale(self) -> float:
         """What to multiply the loss by before backward. The step divides it out again."""
         scale = ctypes.c_double()
@@ -165,6 +183,15 @@ class Optimizer(Sharded):
     def leave(self, unit: int, stream: Stream | None = None) -> None:
         queue = pointer_of(stream)
         check(lib.sw_optimizer_leave(self._pointer, integer(unit, "unit"), queue))
+
+    def begin_recompute(self, unit: int, stream: Stream | None = None) -> None:
+        """As enter, for a use that leads to no gradients of its own."""
+        queue = pointer_of(stream)
+        check(lib.sw_optimizer_begin_recompute(self._pointer, integer(unit, "unit"), queue))
+
+    def end_recompute(self, unit: int, stream: Stream | None = None) -> None:
+        queue = pointer_of(stream)
+        check(lib.sw_optimizer_end_recompute(self._pointer, integer(unit, "unit"), queue))
 
     def add_gradient(self, tensor: int, gradient: Any, stream: Stream | None = None) -> None:
         """Adds a whole gradient, at any time in a backward pass. Never communicates."""

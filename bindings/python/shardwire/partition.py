@@ -47,9 +47,10 @@ def gather_callbacks(memory: GatherMemory | None) -> tuple[_abi.sw_gather_memory
         memory.release(buffer, address)
         return 0
 
+    repeatable = getattr(memory, "_repeatable", False)
     callbacks = [
-        Callback(acquire, _abi.ptr, _abi.i32, _abi.i64, failure=0),
-        Callback(release, _abi.ptr, _abi.i32, _abi.ptr, failure=0),
+        Callback(acquire, _abi.ptr, _abi.i32, _abi.i64, failure=0, repeatable=repeatable),
+        Callback(release, _abi.ptr, _abi.i32, _abi.ptr, failure=0, repeatable=repeatable),
     ]
     return _abi.sw_gather_memory(callbacks[0].address, callbacks[1].address), callbacks
 
@@ -162,6 +163,10 @@ class Partition(Sharded):
         """Makes rank `root`'s edited copy of gathered units the value everywhere. Collective."""
         arguments = (*_units(units), integer(root, "root"), pointer_of(stream))
         check(lib.sw_partition_commit(self._pointer, *arguments))
+
+    def keep(self, units: Iterable[int], stream: Stream | None = None) -> None:
+        """Takes this rank's shards from its whole copies, which every rank has edited alike."""
+        check(lib.sw_partition_keep(self._pointer, *_units(units), pointer_of(stream)))
 
     def release(self, units: Iterable[int], stream: Stream | None = None) -> None:
         check(lib.sw_partition_release(self._pointer, *_units(units), pointer_of(stream)))

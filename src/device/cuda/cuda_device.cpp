@@ -113,14 +113,12 @@ class CudaDevice final : public Device {
   }
 
   void sum_squares(std::span<const FloatSpan> values, double* result, Stream& stream) override {
-    const Gpu::Scope scope(*gpu_);
-    const std::lock_guard lock(partial_sums_mutex_);
-    auto* sums = reinterpret_cast<double*>(partial_sums_.data());
-    stream.wait(partial_sums_read_);
-    gpu_->check(cuda::sum_squares(values, sums, CudaStream::native(stream)), "launching the norm");
-    // A copy, because no kernel can write `result` where pinning was denied.
-    copy(sums, result, sizeof *result, stream);
-    stream.record(partial_sums_read_);
+    sum(cuda::sum_squares, values, result, stream, "launching the norm");
+  }
+
+  void fingerprint(std::span<const ByteSpan> spans, std::uint64_t* result,
+                   Stream& stream) override {
+    sum(cuda::fingerprint, spans, result, stream, "launching a fingerprint");
   }
 
   void update(std::span<const UpdateSegment> segments, Stream& stream) override {
@@ -129,6 +127,18 @@ class CudaDevice final : public Device {
   }
 
  private:
+  template <class Launch, class Spans, class Sum>
+  void sum(Launch launch, Spans spans, Sum* result, Stream& stream, const char* action) {
+    const Gpu::Scope scope(*gpu_);
+    const std::lock_guard lock(partial_sums_mutex_);
+    auto* sums = reinterpret_cast<Sum*>(partial_sums_.data());
+    stream.wait(partial_sums_read_);
+    gpu_->check(launch(spans, sums, CudaStream::native(stream)), action);
+    // A copy, because no kernel can write `result` where pinning was denied.
+    copy(sums, result, sizeof *result, stream);
+    stream.record(partial_sums_read_);
+  }
+
   std::shared_ptr<Gpu> gpu_;
   std::shared_ptr<Ledger> ledger_ = std::make_shared<Ledger>();
   std::shared_ptr<MemoryPool> pool_;

@@ -64,6 +64,12 @@ class HostDevice final : public Device {
       *result = std::accumulate(sums.begin(), sums.end(), 0.0);
     });
   }
+  void fingerprint(std::span<const ByteSpan> spans, std::uint64_t* result,
+                   Stream& stream) override {
+    launch(stream, [list = std::vector(spans.begin(), spans.end()), result](Workers& workers) {
+      *result = workers.fingerprint(list);
+    });
+  }
   void update(std::span<const UpdateSegment> segments, Stream& stream) override {
     if (stream.runs_inline()) return workers_->update(segments);
     launch(stream, [list = std::vector(segments.begin(), segments.end())](Workers& workers) {

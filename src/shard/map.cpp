@@ -1,0 +1,63 @@
+#include "shard/map.hpp"
+
+#include <cmath>
+
+#include "kernels/work.hpp"
+
+namespace sw {
+
+ShardMap::ShardMap(const Model& model, ShardGroup group, double offload_ratio)
+    : model_(&model), group_(group) {
+  std::size_t trained = 0;
+  for (const PartSpec& spec : model.parts()) {
+    parts_.push_back({round_up(ceil_div(spec.count, ranks()), model.alignment()), {}});
+    if (spec.trained) trained += parts_.back().shard;
+  }
+  auto for_host = static_cast<std::size_t>(std::ceil(offload_ratio * static_cast<double>(trained)));
+  offloads_ = for_host > 0;
+  for (Id id = parts_.size(); id-- > 0;) {
+    if (!model.parts()[id].trained) continue;
+    const std::size_t shard = parts_[id].shard;
+    const std::size_t moved = std::min(for_host, shard);
+    const std::size_t cut = moved == 0 ? shard : (shard - moved) / kNormBlock * kNormBlock;
+    for_host -= moved;
+    parts_[id].split = {{0, cut}, {cut, shard}};
+  }
+}
+
+Slice ShardMap::slice(Id tensor, Range range) const {
+  const TensorSpec& spec = model_->tensor(tensor);
+  const std::size_t first = shard_begin(spec.part);
+  const Range common = spec.place.within({first + range.begin, first + range.end});
+  return {{common.begin - spec.place.begin, common.end - spec.place.begin},
+          common.empty() ? range.begin : common.begin - first};
+}
+
+Range ShardMap::owned(Id tensor) const {
+  return slice(tensor, {0, shard_size(model_->tensor(tensor).part)}).elements;
+}
+
+std::span<const Id> ShardMap::tensors_in(Run run) const {
+  const std::vector<Id>& all = model_->parts()[run.part].tensors;
+  const std::size_t begin = shard_begin(run.part) + run.range.begin;
+  const std::size_t end = begin + run.range.size();
+  const auto place = [&](Id id) { return model_->tensors()[id].place; };
+  const auto first =
+      std::partition_point(all.begin(), all.end(), [&](Id id) { return place(id).end <= begin; });
+  return {first,
+          std::partition_point(first, all.end(), [&](Id id) { return place(id).begin < end; })};
+}
+
+std::vector<ShardMap::Owner> ShardMap::owners(Id tensor) const {
+  const TensorSpec& spec = model_->tensor(tensor);
+  const std::size_t shard = shard_size(spec.part);
+  std::vector<Owner> found;
+  for (std::size_t begin = 0; begin < spec.count(); begin = found.back().elements.end) {
+    const std::size_t rank = (spec.place.begin + begin) / shard;
+    const std::size_t end = std::min(spec.count(), (rank + 1) * shard - spec.place.begin);
+    found.push_back({static_cast<int>(rank), {begin, end}});
+  }
+  return found;
+}
+
+}  // namespace sw

@@ -1,0 +1,80 @@
+#pragma once
+
+#include "device/memory.hpp"
+#include "shard/model.hpp"
+
+namespace sw {
+
+// The ranks that share one copy of the model, and this rank's place among them.
+struct ShardGroup {
+  int size = 1;
+  int rank = 0;
+};
+
+// Consecutive elements of this rank's shard of a part.
+struct Run {
+  Id part = 0;
+  Range range;
+};
+
+// The elements of one tensor that lie in a run.
+struct Slice {
+  Range elements;         // In the tensor.
+  std::size_t index = 0;  // Of the first one, in the shard.
+};
+
+// Which elements of a model a rank holds, and in which tier. A part is padded to equal, aligned
+// shards, one for each rank of the group. The map refers to the model, which must outlive it.
+class ShardMap {
+ public:
+  // `offload_ratio` is the share of the trained elements whose state lives in the host tier.
+  ShardMap(const Model& model, ShardGroup group, double offload_ratio = 0);
+
+  [[nodiscard]] const Model& model() const { return *model_; }
+  [[nodiscard]] ShardGroup group() const { return group_; }
+
+  // In elements.
+  [[nodiscard]] std::size_t shard_size(Id part) const { return parts_[part].shard; }
+  [[nodiscard]] std::size_t padded_size(Id part) const { return shard_size(part) * ranks(); }
+  // What a rank sends in one gather or reduce-scatter.
+  [[nodiscard]] std::size_t sent_size(Id part) const { return shard_size(part) * (ranks() - 1); }
+  // Where this rank's shard starts in the padded part.
+  [[nodiscard]] std::size_t shard_begin(Id part) const {
+    return shard_size(part) * static_cast<std::size_t>(group_.rank);
+  }
+
+  // The elements of the shard whose state is in each tier; none, for a frozen part. The host has
+  // the last parts, whose gradients are finished first, and the tail of one more, cut at a norm
+  // block.
+  [[nodiscard]] const PerTier<Range>& split(Id part) const { return parts_[part].split; }
+  [[nodiscard]] bool offloads() const { return offloads_; }
+
+  // The tensor's elements in `range` of its part's shard.
+  [[nodiscard]] Slice slice(Id tensor, Range range) const;
+  // The tensor's elements that this rank holds.
+  [[nodiscard]] Range owned(Id tensor) const;
+  // The tensors that reach into the run, found without visiting the others.
+  [[nodiscard]] std::span<const Id> tensors_in(Run run) const;
+
+  struct Owner {
+    int rank = 0;
+    Range elements;
+  };
+  // The ranks that hold some of the tensor, in the order of its elements.
+  [[nodiscard]] std::vector<Owner> owners(Id tensor) const;
+
+ private:
+  struct Part {
+    std::size_t shard = 0;
+    PerTier<Range> split;
+  };
+
+  [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(group_.size); }
+
+  const Model* model_;
+  ShardGroup group_;
+  std::vector<Part> parts_;
+  bool offloads_ = false;
+};
+
+}  // namespace sw

@@ -1,0 +1,91 @@
+#include "shard/slot.hpp"
+
+#include "device/workers.hpp"
+#include "staging/transfer.hpp"
+
+namespace sw {
+namespace {
+
+void place_split(SlotPlan& plan, const ShardMap& map, const SlotPlan* weights) {
+  for (Id part = 0; part < plan.parts.size(); ++part) {
+    const bool fp32 = map.model().parts()[part].type == DType::float32;
+    for (const Tier tier : kTiers) {
+      SlotPlan::Place& place = plan.parts[part][tier];
+      place.range = map.split(part)[tier];
+      if (place.range.empty() || (weights != nullptr && fp32 && weights->tier_of(part) == tier)) {
+        continue;
+      }
+      place.offset = plan.storage[tier].add(place.range.size() * sizeof(float));
+    }
+  }
+}
+
+}  // namespace
+
+SlotPlan::SlotPlan(SlotKind slot_kind, std::string slot_name, const ShardMap& map)
+    : kind(slot_kind), name(std::move(slot_name)), parts(map.model().parts().size()) {}
+
+SlotPlan SlotPlan::split(SlotKind kind, std::string name, const ShardMap& map) {
+  SlotPlan plan(kind, std::move(name), map);
+  place_split(plan, map, nullptr);
+  return plan;
+}
+
+SlotPlan SlotPlan::master(const ShardMap& map, const SlotPlan& weights) {
+  SlotPlan plan(SlotKind::master, kMaster, map);
+  place_split(plan, map, &weights);
+  return plan;
+}
+
+Slot::Slot(Communicator& comm, const ShardMap& map, SlotPlan plan, const Slot* weights)
+    : map_(map), plan_(std::move(plan)), weights_(weights) {
+  Device& device = comm.device();
+  for (const Tier tier : kTiers) {
+    const std::size_t bytes = plan_.storage[tier].bytes();
+    const bool peers_read = kind() == SlotKind::weights && tier == Tier::device;
+    storage_[tier] = peers_read ? comm.allocate(bytes) : device.allocate(bytes, tier);
+  }
+  if (kind() == SlotKind::gradient) return;
+  device.workers().zero(storage_.host.data(), storage_.host.size());
+  device.zero(storage_.device.data(), storage_.device.size(), device.default_stream());
+  comm.synchronize(device.default_stream());
+}
+
+DType Slot::type(Id part) const {
+  return kind() == SlotKind::weights ? map_.model().parts()[part].type : DType::float32;
+}
+
+bool Slot::covers(Id tensor) const {
+  return map_.model().tensor(tensor).trained() || kind() == SlotKind::weights;
+}
+
+std::byte* Slot::at(Id part, std::size_t index) const {
+  const Tier tier = index < plan_.parts[part].device.range.end ? Tier::device : Tier::host;
+  const SlotPlan::Place& place = plan_.parts[part][tier];
+  if (place.range.empty()) return nullptr;
+  if (!place.offset) return weights_->at(part, index);
+  return element(storage_[tier].data() + *place.offset, type(part), index - place.range.begin);
+}
+
+Window Slot::window(Id tensor, Tier tier) const {
+  const Id part = map_.model().tensor(tensor).part;
+  const Slice slice = map_.slice(tensor, plan_.parts[part][tier].range);
+  return {slice.elements, slice.elements.empty() ? nullptr : at(part, slice.index), tier};
+}
+
+std::vector<Window> Slot::windows(Id tensor, Range elements) const {
+  const TensorSpec& spec = map_.model().tensor(tensor);
+  require(elements.within(map_.owned(tensor)) == elements, "this rank does not own elements ",
+          elements.begin, " to ", elements.end, " of tensor \"", spec.name, "\"");
+  std::vector<Window> found;
+  for (const Tier tier : kTiers) {
+    const Window held = window(tensor, tier);
+    const Range wanted = elements.within(held.elements);
+    if (wanted.empty() || !plan_.parts[spec.part][tier].offset) continue;
+    found.push_back(
+        {wanted, element(held.data, type(spec.part), wanted.begin - held.elements.begin), tier});
+  }
+  return found;
+}
+
+}  // namespace sw

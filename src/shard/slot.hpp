@@ -1,0 +1,90 @@
+// A slot is one value for each element that a rank holds, such as its weight or a moment.
+#pragma once
+
+#include <optional>
+
+#include "comm/communicator.hpp"
+#include "shard/footprint.hpp"
+#include "shard/map.hpp"
+
+namespace sw {
+
+enum class SlotKind {
+  weights,   // Of every tensor, in its own type. The other kinds are fp32, for trained tensors.
+  gradient,  // It starts undefined, and no checkpoint holds it.
+  master,    // The weights, with the precision that a 16-bit type lacks.
+  state,     // What an update rule keeps.
+};
+
+// The kinds that a store has one of go by these names, in checkpoints too.
+inline constexpr const char* kWeights = "weights";
+inline constexpr const char* kGradient = "gradient";
+inline constexpr const char* kMaster = "master";
+
+// Where a slot lies, worked out without allocating.
+struct SlotPlan {
+  // A slot with no places yet.
+  SlotPlan(SlotKind slot_kind, std::string slot_name, const ShardMap& map);
+  // An fp32 slot, split between the tiers as the map says.
+  static SlotPlan split(SlotKind kind, std::string name, const ShardMap& map);
+  // As `split`, but fp32 weights in the right tier serve as their own master weights.
+  static SlotPlan master(const ShardMap& map, const SlotPlan& weights);
+
+  // What one tier has of a part's shard.
+  struct Place {
+    Range range;
+    std::optional<std::size_t> offset;  // In `storage`. Absent where the weights' memory serves.
+  };
+
+  // For the weights, whose shards are never split.
+  [[nodiscard]] Tier tier_of(Id part) const {
+    return parts[part].host.range.empty() ? Tier::device : Tier::host;
+  }
+  [[nodiscard]] Footprint footprint() const {
+    return {{storage.device.bytes(), storage.host.bytes()},
+            storage.device.bytes() + storage.host.bytes()};
+  }
+
+  SlotKind kind;
+  std::string name;
+  std::vector<PerTier<Place>> parts;
+  PerTier<Extent> storage;
+};
+
+// Memory that holds `elements` of one tensor.
+struct Window {
+  Range elements;
+  std::byte* data = nullptr;
+  Tier tier = Tier::device;
+};
+
+class Slot {
+ public:
+  // Allocates the plan's memory. `weights` serves the places that have none.
+  Slot(Communicator& comm, const ShardMap& map, SlotPlan plan, const Slot* weights);
+
+  [[nodiscard]] const SlotPlan& plan() const { return plan_; }
+  [[nodiscard]] SlotKind kind() const { return plan_.kind; }
+  [[nodiscard]] const std::string& name() const { return plan_.name; }
+  [[nodiscard]] DType type(Id part) const;
+  [[nodiscard]] bool covers(Id tensor) const;
+
+  // The address of an element of the part's shard. Those after it in the same tier follow it.
+  [[nodiscard]] std::byte* at(Id part, std::size_t index) const;
+  [[nodiscard]] float* floats(Id part, std::size_t index) const {
+    return reinterpret_cast<float*>(at(part, index));
+  }
+
+  // What `tier` has of the tensor.
+  [[nodiscard]] Window window(Id tensor, Tier tier) const;
+  // The slot's own memory for some of a tensor's elements. Refuses those of other ranks.
+  [[nodiscard]] std::vector<Window> windows(Id tensor, Range elements) const;
+
+ private:
+  const ShardMap& map_;
+  SlotPlan plan_;
+  const Slot* weights_;
+  PerTier<Buffer> storage_;
+};
+
+}  // namespace sw

@@ -1,0 +1,1 @@
+sw_add_test(shard_test SOURCES map_test.cpp model_test.cpp WHOLE)
