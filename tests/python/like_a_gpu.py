@@ -14,7 +14,7 @@ import torch
 
 from shardwire import _abi
 from shardwire._library import lib
-from shardwire.torch import _backend, _core
+from shardwire.torch import _backend, _state
 
 _streams = weakref.WeakValueDictionary()
 
@@ -72,7 +72,7 @@ def _on_autograd_thread(run_backward, *arguments, **options):
 
 
 def install():
-    _core.backend_for = StreamBackend
+    _state.backend_for = StreamBackend
     for name in _abi.FUNCTIONS.keys() - {"sw_stream_synchronize", "sw_stream_destroy"}:
         getattr(lib, name).errcheck = _wait_for_stream
     run_backward = torch.autograd._engine_run_backward

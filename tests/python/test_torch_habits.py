@@ -3,6 +3,8 @@
 import copy
 import io
 import itertools
+import json
+import pickle
 import warnings
 from functools import partial
 
@@ -295,8 +297,8 @@ def test_ranks_with_different_models_all_fail():
     run_ranks(2, body)
 
 
-def test_freezing_later_works_and_unfreezing_is_refused():
-    def body(_rank, stage):
+def test_freezing_later_works_and_training_what_was_frozen_is_refused():
+    def body(rank, stage):
         reference = build()
         model, optimizer = shard(stage=stage)
         for net in (reference, model):
@@ -304,10 +306,116 @@ def test_freezing_later_works_and_unfreezing_is_refused():
         assert_trains_like(reference, model, optimizer)
         model.requires_grad_(True)
         swt.shard(reference, torch.optim.SGD(reference.parameters()), stage=stage)
-        with pytest.raises(RuntimeError, match=r"'blocks\.1\.norm\.weight' was frozen"):
-            reference.requires_grad_(True)
+        reference.requires_grad_(True)
+        with pytest.raises(RuntimeError, match=r"'blocks\.1\.down\.\w+' was frozen"):
+            squares(reference, rank, 0).backward()
 
     at_each_stage(body)
+
+
+def test_a_wrapper_clears_gradients_and_the_model_may_be_sent_where_it_is():
+    def body(rank, stage):
+        for wrap in (partial(torch.compile, backend="eager"), nn.Sequential):
+            model, optimizer = shard(stage=stage)
+            squares(model, rank, 9).backward()
+            assert model.to(model.last.bias.device.type, torch.float32) is model
+            model.to("cpu:0" if DEVICE == "cpu" else model.last.bias.device)
+            wrap(model).zero_grad()
+            assert all(parameter.grad is None for parameter in model.parameters())
+            assert_trains_like(build(), model, optimizer)
+
+    at_each_stage(body)
+
+
+@pytest.mark.parametrize("clearing", [{0}, {1}, {0, 2}])
+def test_zero_grad_on_some_ranks_is_an_error_on_all_and_changes_nothing(clearing):
+    def body(rank, stage):
+        model, optimizer = shard(stage=stage)
+        squares(model, rank, 9).backward()
+        if rank in clearing:
+            optimizer.zero_grad()
+        with pytest.raises(sw.Error, match="zero_grad"):
+            optimizer.step()
+        assert_same_weights(model, build(), tolerance=0)
+        assert_trains_like(build(), model, optimizer)
+
+    at_each_stage(body, world_size=3)
+
+
+def test_a_parameter_that_was_replaced_or_tied_is_refused_by_the_next_step_or_save(tmp_path):
+    def replace(model):
+        model.last.bias = nn.Parameter(torch.zeros(WIDTH, device=DEVICE))
+
+    def replace_module(model):
+        model.last = nn.Linear(WIDTH, WIDTH, device=DEVICE)
+
+    def tie(model):
+        model.last.weight = model.first.weight
+
+    def body(rank, stage):
+        for change in (replace, replace_module, tie):
+            model, optimizer = shard(stage=stage)
+            sharded_step(model, optimizer, squares, 0)
+            change(model)
+            squares(model, rank, 1).backward()
+            for call in (optimizer.step, partial(swt.save, tmp_path, model)):
+                with pytest.raises(RuntimeError, match=r"'last\.\w+' was replaced or tied"):
+                    call()
+        model, optimizer = shard(stage=stage)
+        reference = build()
+        for net in (model, reference):  # The same parameter under another name is no replacement.
+            nn.utils.parametrize.register_parametrization(net.last, "bias", nn.Tanh(), unsafe=True)
+        assert_trains_like(reference, model, optimizer)
+
+    at_each_stage(body)
+
+
+def test_reading_the_loss_scale_is_not_scaling_the_loss(tmp_path):
+    def body(rank, stage):
+        model, optimizer = shard(stage=stage, dtype=torch.float16, loss_scale=64.0)
+        squares(model, rank, 0).backward()
+        logged = {"scale": optimizer.loss_scale, "half": float(optimizer.loss_scale / 2)}
+        assert json.dumps(logged) == '{"scale": 64.0, "half": 32.0}'
+        assert pickle.loads(pickle.dumps(logged)) == logged
+        with pytest.raises(RuntimeError, match="the loss was not scaled"):
+            optimizer.step()
+        optimizer.zero_grad()
+        swt.save(tmp_path, model, extra=logged)
+        assert swt.read_extra(tmp_path) == logged
+        reference = build()
+        plain = sgd(reference)
+        for step, scale in enumerate(
+            [
+                lambda loss: loss * optimizer.loss_scale,
+                lambda loss: 2 * optimizer.loss_scale / 4 * loss * 2,
+                lambda loss: loss.mul_(other=optimizer.loss_scale),
+            ]
+        ):
+            scale(squares(model, rank, step)).backward()
+            optimizer.step()
+            reference_step(reference, plain, squares, step)
+        assert_same_weights(model, reference.half(), tolerance=3e-3)
+
+    at_each_stage(body)
+
+
+def test_a_model_that_another_wrapper_reduces_or_has_partitioned_is_refused(tmp_path):
+    def body(rank):
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        wrapper = nn.parallel.DistributedDataParallel(build())
+        for outer in (wrapper, nn.Sequential(wrapper)):
+            with pytest.raises(NotImplementedError, match="inside DistributedDataParallel"):
+                swt.shard(outer, sgd(outer))
+        swt.shard(wrapper.module, sgd(wrapper), stage=2)
+        with pytest.raises(NotImplementedError, match="inside DistributedDataParallel"):
+            squares(wrapper, rank, 0)
+        for mark, other in [("ds_id", "DeepSpeed"), ("_fsdp_flattened", "FSDP")]:
+            model = build()
+            setattr(model.last.bias, mark, 1)
+            with pytest.raises(NotImplementedError, match=f"'last.bias' .* partitioned by {other}"):
+                swt.shard(model, sgd(model))
+
+    run_ranks(2, body)
 
 
 def test_a_second_optimizer_is_refused_instead_of_finding_no_gradients():
@@ -351,7 +459,7 @@ def test_a_gather_that_runs_out_of_memory_on_one_rank_is_named_on_all(failing_ca
     def body(rank):
         warnings.simplefilter("error")
         model, optimizer = shard()
-        memory, calls = optimizer._state.core.memory, itertools.count()
+        memory, calls = optimizer._state.memory, itertools.count()
 
         def acquire(*arguments, real=memory.acquire):
             if rank == 1 and next(calls) == failing_call:

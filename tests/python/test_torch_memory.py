@@ -111,7 +111,7 @@ def test_training_is_the_same_where_storages_are_resized_instead_of_recycled():
         weights = []
         for recycles in (False, True):
             model, optimizer = shard()
-            optimizer._state.core.backend.recycles &= recycles
+            optimizer._state.backend.recycles &= recycles
             for step in range(3):
                 sharded_step(model, optimizer, loss, step)
             weights.append(swt.full_state_dict(model))

@@ -105,7 +105,7 @@ def test_a_penalty_computed_in_gathered_is_differentiated_after_it(before_forwar
     def body(rank):
         model, optimizer = compare(loss=loss, stages=[3])
         sharded_step(model, optimizer, squares, 0)
-        assert all(slot.saved is None for slot in optimizer._state.slots)
+        assert all(member.saved is None for member in optimizer._state.members)
 
     run_ranks(2, body)
 

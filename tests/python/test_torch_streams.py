@@ -82,7 +82,7 @@ def test_memory_goes_back_to_its_stream_after_the_work_of_another(cuda):
 def test_every_use_of_a_weight_in_forward_and_backward_reports_its_stream():
     def body(rank):
         model, optimizer = shard()
-        backend, events = optimizer._state.core.backend, []
+        backend, events = optimizer._state.backend, []
         report = backend.reading_stream
         backend.reading_stream = lambda: events.append("reported") or report()
 
@@ -120,7 +120,7 @@ def test_a_compiled_graph_reports_its_stream_before_it_runs():
 
     def body(rank):
         model, optimizer = shard()
-        block, backend = model.blocks[0], optimizer._state.core.backend
+        block, backend = model.blocks[0], optimizer._state.backend
         report = backend.reading_stream
         backend.reading_stream = lambda: events.append("reported") or report()
         block.forward = torch.compile(block.forward, backend=backend_that_hides_weights)
@@ -152,7 +152,7 @@ def test_state_dict_refuses_weights_that_a_failure_may_have_cut_short():
     def body(rank):
         model, optimizer = shard(stage=2)
         state = optimizer._state
-        if state.stream() is None:
+        if state.backend.stream() is None:
             pytest.skip("on the CPU a step has ended when it returns")
         sharded_step(model, optimizer, squares, 0)
         model.state_dict()

@@ -91,6 +91,37 @@ def test_training_with_and_without_gradient_checkpointing(make, world_size):
     run_ranks(world_size, body)
 
 
+def test_peft_switches_to_a_frozen_adapter_and_back_and_merges_in_a_reading_gather():
+    peft = pytest.importorskip("peft")
+
+    def make():
+        model = lora()
+        model.add_adapter("reference", peft.LoraConfig(r=3, init_lora_weights=False))
+        model.set_adapter("default")
+        return model
+
+    def loss(model, rank, step):
+        with torch.no_grad():
+            model.set_adapter("reference")
+            baseline = next_token(model, rank, step)
+            model.set_adapter("default")
+            with swt.gathered(model) if hasattr(model, "no_sync") else contextlib.nullcontext():
+                model.merge_adapter()
+                merged = next_token(model, rank, step)
+                model.unmerge_adapter()
+        return next_token(model, rank, step) * merged / baseline
+
+    run_ranks(2, lambda _: compare(make, loss) and None)
+
+
+def test_adalora_reads_the_weights_of_blocks_for_its_penalty():
+    peft = pytest.importorskip("peft")
+    config = peft.AdaLoraConfig(init_r=4, target_r=2, total_step=9, task_type="CAUSAL_LM")
+    run_ranks(
+        2, lambda _: compare(lambda: peft.get_peft_model(llama(), config), next_token) and None
+    )
+
+
 def test_an_encoder_and_decoder_that_share_their_embedding():
     run_ranks(2, lambda _: compare(t5, next_token, passes=(1, 1)) and None)
 

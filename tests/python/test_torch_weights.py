@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from ranks import DEVICE, run_ranks
 from unsharded import (
     RELEASING,
     STAGES,
+    Block,
     Net,
     assert_same_weights,
     batch,
@@ -24,11 +26,8 @@ from unsharded import (
     shard,
     sharded_step,
     squares,
+    standstill,
 )
-
-
-def standstill(model):
-    return torch.optim.SGD(model.parameters(), lr=0.0)
 
 
 def with_buffer():
@@ -125,7 +124,7 @@ def test_full_state_dict_for_rank_0_or_trained_tensors_only():
 def test_full_state_dict_gathers_each_unit_once():
     def body(_rank):
         model, optimizer = shard()
-        memory, acquired = optimizer._state.core.memory, []
+        memory, acquired = optimizer._state.memory, []
 
         def acquire(index, size, real=memory.acquire):
             acquired.append(index)
@@ -241,6 +240,66 @@ def test_a_meta_tensor_that_nothing_fills_is_named():
             swt.shard(deeper, weights=weights, device=DEVICE)
 
     run_ranks(2, body)
+
+
+def test_tensors_that_the_weights_lack_are_listed_on_every_rank():
+    def body(_rank):
+        weights = {
+            name: value for name, value in build().state_dict().items() if "last" not in name
+        }
+        with pytest.warns(UserWarning, match="lacks tensors.*: 'last.weight', 'last.bias'$"):
+            model, _ = swt.shard(build(seed=1), weights=weights)
+        assert_same_weights(model, build(seed=1).state_dict() | weights, tolerance=0)
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8, torch.int32])
+def test_quantized_weights_are_refused_instead_of_losing_their_scales(tmp_path, dtype):
+    def body(rank):
+        weights = build().state_dict()
+        weights["last.weight"] = (weights["last.weight"] * 100).to(dtype)
+        quantized = weights | {"last.weight_scale": torch.tensor(0.01)}
+        if rank == 0:
+            save_file(quantized, tmp_path / "model.safetensors")
+        for source in (quantized, tmp_path):
+            with pytest.raises(ValueError, match=r"'last\.weight' .* quantized.*weight_scale"):
+                swt.shard(build(), weights=source)
+        model, _ = swt.shard(build(), weights=weights)
+        assert_same_weights(model, {name: t.float() for name, t in weights.items()}, tolerance=0)
+
+    run_ranks(2, body)
+
+
+def test_frozen_parameters_of_one_byte_are_sharded_saved_and_loaded(tmp_path):
+    dtypes = [torch.uint8, torch.int8, torch.bool, torch.float8_e4m3fn, torch.float8_e5m2]
+
+    class Quantized(Block):
+        def __init__(self, width):
+            super().__init__(width)
+            values = [torch.randint(-3, 4, (3, width)).to(dtype) for dtype in dtypes]
+            self.tables = nn.ParameterList(nn.Parameter(value, False) for value in values)
+
+        def forward(self, x):
+            return super().forward(x) + sum(table.float()[1] for table in self.tables) / 256
+
+    def as_floats(weights):
+        return {name: (t.dtype, t.float().tolist()) for name, t in weights.items() if "tab" in name}
+
+    def body(rank):
+        for stage in STAGES:
+            reference, model = build(make), build(make)
+            model, optimizer = swt.shard(model, sgd(model), stage=stage, **RELEASING)
+            reference_step(reference, sgd(reference), squares, 0)
+            sharded_step(model, optimizer, squares, 0)
+            swt.save(tmp_path, model)
+            other, _ = swt.shard(build(make, seed=1 + rank), **RELEASING)
+            swt.load(tmp_path, other)
+            assert as_floats(swt.full_state_dict(other)) == as_floats(reference.state_dict())
+            torch.testing.assert_close(other(batch(1)), reference(batch(1)))
+
+    make = partial(Net, Quantized)
+    run_ranks(3, body)
 
 
 def test_a_tensor_larger_than_the_transfer_buffer_arrives_whole():

@@ -78,6 +78,10 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.1, eps=1e-4)
 
 
+def standstill(model):
+    return torch.optim.SGD(model.parameters(), lr=0.0)
+
+
 def squares(model, rank, step):
     return model(batch(rank, step)).float().square().mean()
 

@@ -8,6 +8,8 @@ import torch
 
 import shardwire as sw
 
+from ._private import CAN_SWAP_MEMORY
+
 
 def return_freed_memory(device: torch.device) -> None:
     """Gives back what allocators have cached, which the library can neither use nor see as free."""
@@ -22,7 +24,7 @@ class Backend:
     """The CPU. It has no streams, so the library's calls block."""
 
     # Whether gathers should reuse memory. Faulting fresh pages in costs more than the gather.
-    recycles = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+    recycles = CAN_SWAP_MEMORY
 
     def __init__(self, comm: sw.Communicator) -> None:
         self.comm = comm
@@ -89,7 +91,7 @@ class CudaBackend(Backend):
 
     def retire(self, storage: torch.UntypedStorage) -> None:
         # The allocator reuses memory at once on the stream that took it, and knows of no other.
-        if (owner := self._allocated_on.pop(storage.data_ptr())) != self._main:
+        if (owner := self._allocated_on.pop(storage.data_ptr(), self._main)) != self._main:
             owner.wait_stream(self._main)
 
     def _wrapper(self, stream: torch.cuda.Stream) -> sw.Stream:

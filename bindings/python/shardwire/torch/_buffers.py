@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from ._private import buffer_table, unsaved_buffers, version_of
 from ._transfer import Broadcaster
 from ._weights import Loader, listing
 
@@ -16,17 +17,17 @@ def compute_meta_buffers(model: nn.Module) -> None:
     """
     lacking = []
     for path, module in model.named_modules():
-        blanks = {}
-        for name in sorted(module._non_persistent_buffers_set):
-            buffer = module._buffers.get(name)
+        buffers, blanks = buffer_table(module), {}
+        for name in sorted(unsaved_buffers(module)):
+            buffer = buffers.get(name)
             if buffer is not None and buffer.is_meta:
-                module._buffers[name] = blank = torch.zeros_like(buffer, device="cpu")
-                blanks[name] = buffer, blank, blank._version
+                buffers[name] = blank = torch.zeros_like(buffer, device="cpu")
+                blanks[name] = buffer, blank, version_of(blank)
         if blanks and all(parameter.is_meta for parameter in module.parameters(recurse=False)):
             _initialize(model, path, module)
         for name, (buffer, blank, version) in blanks.items():
-            if module._buffers[name] is blank and blank._version == version:
-                module._buffers[name] = buffer
+            if buffers[name] is blank and version_of(blank) == version:
+                buffers[name] = buffer
                 lacking.append(f"{path}.{name}".lstrip("."))
     if lacking:
         raise ValueError(
@@ -58,8 +59,8 @@ def place_buffers(
 ) -> None:
     """Puts each buffer on the device, as Module.to() would, with rank 0's values. Collective."""
     placed: dict[torch.Tensor, torch.Tensor] = {}
-    for module in model.modules():
-        for name, buffer in module._buffers.items():
+    for buffers in map(buffer_table, model.modules()):
+        for name, buffer in buffers.items():
             if buffer is None:
                 continue
             if buffer not in placed:
@@ -70,4 +71,4 @@ def place_buffers(
                     placed[buffer] = buffer.to(device, kind)
                 source = loader.read(buffer) if loader and loader.has(buffer) else buffer
                 broadcaster.copy(placed[buffer], source)
-            module._buffers[name] = placed[buffer]
+            buffers[name] = placed[buffer]

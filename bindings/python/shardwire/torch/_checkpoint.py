@@ -14,9 +14,9 @@ from shardwire import checkpoint
 
 from .._convert import text
 from . import _extra
-from ._layout import plain_name
+from ._layout import persistent_buffers, plain_name
 from ._optimizer import ShardedOptimizer, push_groups
-from ._state import State, persistent_buffers, state_of
+from ._state import State, state_of
 
 _MESSAGE_BYTES = 1024
 
@@ -27,10 +27,10 @@ def _failing_together(state: State) -> Iterator[None]:
 
     def exchange(message: str) -> list[str]:
         padded = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
-        mine = torch.frombuffer(bytearray(padded), dtype=torch.uint8).to(state.device)
+        mine = torch.frombuffer(bytearray(padded), dtype=torch.uint8).to(state.backend.device)
         everyone = mine.new_empty(state.comm.world_size, _MESSAGE_BYTES)
-        state.comm.all_gather(everyone, mine, stream=state.stream())
-        state.core.backend.wait()
+        state.comm.all_gather(everyone, mine, stream=state.backend.stream())
+        state.backend.wait()
         rows = everyone.cpu().numpy()
         return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
 
@@ -51,8 +51,9 @@ def _check(state: State, path: checkpoint.Path, model: nn.Module, optimizer: obj
         isinstance(optimizer, ShardedOptimizer) and optimizer._state is state
     ):
         raise ValueError("the optimizer is not the one that shard() returned with this model")
+    state.tree.refuse_replaced(state.members)
     names = {plain_name(name) for name, _ in model.named_parameters(remove_duplicate=False)}
-    if odd := names ^ state.ids.keys():
+    if odd := names ^ {name for member in state.members for name in member.names}:
         raise ValueError(
             f"the model's parameters are not those that were sharded, such as {min(odd)!r};"
             " give the module that shard() returned"
@@ -144,7 +145,7 @@ def save(
     bytes, NumPy arrays and tensors, in lists, tuples, sets and dicts. Nothing is pickled.
     """
     state = state_of(model)
-    state.settle()
+    state.catch_up()
     with checkpoint.Extras() as extras:
         with _failing_together(state):
             _check(state, path, model, optimizer)
@@ -159,7 +160,7 @@ def save(
             extras.data = _extra.encode(sections)
             _add_buffers(extras, persistent_buffers(model))
         flags = {"weights_only": optimizer is None, "partial": not frozen}
-        checkpoint.save(path, state.library, extras, stream=state.stream(), **flags)
+        checkpoint.save(path, state.library, extras, stream=state.backend.stream(), **flags)
 
 
 def load(
@@ -178,7 +179,7 @@ def load(
     A damaged or mismatched checkpoint raises shardwire.Error on every rank, and changes nothing.
     """
     state = state_of(model)
-    state.settle()
+    state.catch_up()
     buffers = persistent_buffers(model)
     with checkpoint.Extras() as extras:
         with _failing_together(state):
@@ -186,9 +187,9 @@ def load(
             _check_data(path, state.comm.rank)
             copies = _add_buffers(extras, buffers)
         flags = {"weights_only": optimizer is None, "partial": not strict}
-        checkpoint.load(path, state.library, extras, stream=state.stream(), **flags)
+        checkpoint.load(path, state.library, extras, stream=state.backend.stream(), **flags)
         sections = _sections_of(extras.data, path)
-    state.weights_changed()
+    state.gatherer.weights_changed(state.members)
     for name, buffer in buffers.items():
         if 0 not in buffer.stride():
             buffer.detach().copy_(copies[name])

@@ -7,7 +7,6 @@ of them. It runs as an autograd.Function, whose node reads them again in backwar
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,35 +14,28 @@ import torch
 
 from ._calls import note_function_node
 from ._guards import Guarded, follow, prepare_to_read
-from ._parameters import is_alias_of, never_compiled, unguarded
+from ._private import is_alias_of, unguarded, watch_function_nodes, wrap_compiled_graphs
 
 
 @functools.cache
 def watch_compiled_graphs() -> None:
     """Lasts as long as the process, and changes nothing for tensors that are not guarded."""
-    node_class: Any = torch.autograd.function.BackwardCFunction
-    node_class.__init__ = never_compiled(note_function_node)
-
-    graph_class = importlib.import_module("torch._dynamo.output_graph").OutputGraph
-    compile_graph = graph_class.call_user_compiler
-
-    def compile_guarded_graph(graph: Any, module: torch.nn.Module, *arguments: Any) -> Any:
-        # PyTorch 2.4 keeps the weights in the module, and later versions make them inputs.
-        held = _guarded(module.parameters())
-        reads_weights = held or _guarded(graph.example_inputs())
-        compiled = compile_graph(graph, module, *arguments)
-        return _with_guard(compiled, held) if reads_weights else compiled
-
-    graph_class.call_user_compiler = compile_guarded_graph
+    watch_function_nodes(note_function_node)
+    wrap_compiled_graphs(_with_guard)
 
 
 def _guarded(values: Iterable[Any]) -> list[Any]:
     return [value for value in values if isinstance(value, Guarded)]
 
 
-def _with_guard(compiled: Callable[..., Any], held: list[Any]) -> Callable[..., Any]:
+def _with_guard(compiled: Callable[..., Any], parameters: list[Any], examples: list[Any]) -> Any:
+    # PyTorch 2.4 keeps the weights in the graph's module, and later versions make them inputs.
+    own = _guarded(parameters)
+    if not (own or _guarded(examples)):
+        return compiled
+
     def run(*inputs: Any) -> Any:
-        weights = _guarded((*held, *inputs))
+        weights = _guarded((*own, *inputs))
         prepare_to_read(weights)
         results = compiled(*inputs)
         with unguarded():

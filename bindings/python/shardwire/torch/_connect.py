@@ -5,12 +5,13 @@ from __future__ import annotations
 import datetime
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import shardwire as sw
+
+from ._private import default_store
 
 
 def connect(device: torch.device | str, timeout: float | None = None) -> sw.Communicator:
@@ -25,7 +26,7 @@ def connect(device: torch.device | str, timeout: float | None = None) -> sw.Comm
 def _store_allgather(
     rank: int, world_size: int, timeout: float | None
 ) -> Callable[[bytes], list[bytes]]:
-    store: Any = dist.distributed_c10d._get_default_store()
+    store = default_store()
     # Ranks make their communicators in the same order, so each can count them alone.
     generation = store.add(f"shardwire/count/{rank}", 1)
     rounds = itertools.count()

@@ -43,13 +43,12 @@ class _Recipe:
 class _ConvertedSource:
     def __init__(self, files: FileSource, model: Any, recipes: list[_Recipe]) -> None:
         self.label = files.label
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.outlines: dict[str, torch.Tensor] = {}
         self._files, self._model = files, model
         self._recipes: dict[str, _Recipe] = {}
         for recipe in recipes:
-            outlines = recipe.make(model, lambda key: torch.empty(files.shapes[key], device="meta"))
-            for name, outline in outlines.items():
-                self.shapes[name], self._recipes[name] = tuple(outline.shape), recipe
+            for name, outline in recipe.make(model, files.outlines.__getitem__).items():
+                self.outlines[name], self._recipes[name] = outline, recipe
 
     def read(self, name: str) -> torch.Tensor:
         return self._recipes[name].make(self._model, self._files.read)[name]
@@ -57,9 +56,9 @@ class _ConvertedSource:
 
 def converted(files: FileSource, model: nn.Module, wanted: Mapping[str, torch.Size]) -> Source:
     """`files` in the layout of the Transformers model in `model`, if more of `wanted` then fits."""
-    fitting = {key for key, shape in files.shapes.items() if wanted.get(key) == shape}
+    fitting = {key for key, outline in files.outlines.items() if wanted.get(key) == outline.shape}
     loading = sys.modules.get("transformers.core_model_loading")
-    if loading is None or len(fitting) == len(files.shapes):
+    if loading is None or len(fitting) == len(files.outlines):
         return files
     base = sys.modules["transformers"].PreTrainedModel
     pretrained = next((module for module in model.modules() if isinstance(module, base)), None)
@@ -89,7 +88,7 @@ def _recipes(
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     recipes: dict[str, _Recipe] = {}
-    for key in sorted(files.shapes, key=loading.dot_natural_key):
+    for key in sorted(files.outlines, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters)
         if name not in wanted:
             name, pattern = key, None

@@ -1,7 +1,7 @@
 """Weights whose memory comes and goes at stage 3. Reading an emptied storage would crash.
 
-A guard sees each operation on such a weight or its views. It refuses those on a released weight,
-and tells the running call about the results of the others.
+A guard sees each operation on such a weight or its views. For a released weight it asks the owner
+for the values, or refuses. It tells the running call about the results of the others.
 """
 
 # ruff: noqa: SIM905
@@ -10,18 +10,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from types import MethodType
 from typing import Any
 
 import torch
 
-from ._parameters import (
-    Presence,
-    ShardedParameter,
-    Tag,
+from ._parameters import Owner, Presence, ShardedParameter, Tag
+from ._private import (
+    DESCRIBING,
+    STORAGE_GETTERS,
     compiler_is_looking,
+    hidden_from_compiler,
     is_alias_of,
     never_compiled,
+    raw_data,
     unguarded,
 )
 
@@ -37,19 +38,19 @@ def _released_message(tag: Tag) -> str:
 
 # Attributes that give values. The others describe the tensor.
 _VALUE_ATTRIBUTES = frozenset("data T mT H mH real imag __cuda_array_interface__".split())
-_NEEDS_NO_VALUES = frozenset(
+_NEEDS_NO_VALUES = DESCRIBING | frozenset(
     """size dim ndimension numel nelement element_size __len__ __dir__ get_device is_floating_point
     is_complex is_signed is_inference is_pinned is_shared is_contiguous stride result_type
-    has_names _is_view _use_count _has_compatible_shallow_copy_type register_hook
-    register_post_accumulate_grad_hook retain_grad grad backward new new_empty new_zeros new_ones
-    new_full new_tensor empty_like zeros_like ones_like full_like rand_like randn_like""".split()
+    has_names requires_grad_ register_hook register_post_accumulate_grad_hook retain_grad grad
+    backward new new_empty new_zeros new_ones new_full new_tensor empty_like zeros_like ones_like
+    full_like rand_like randn_like""".split()
 )
 _CONVERSIONS = frozenset("to type cpu cuda float double half bfloat16".split())
 _READS_FIRST_ONLY = _CONVERSIONS | {"type_as", "view_as", "reshape_as", "expand_as"}
 # These make aliases that are out of the guard's sight.
-_ESCAPES = frozenset(
-    """numpy __array__ __dlpack__ __cuda_array_interface__ untyped_storage storage _typed_storage
-    set_ __set__ as_subclass""".split()
+_ESCAPES = STORAGE_GETTERS | frozenset(
+    """numpy __array__ __dlpack__ __cuda_array_interface__ untyped_storage storage set_ __set__
+    as_subclass""".split()
 )
 
 
@@ -61,13 +62,8 @@ def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from _tensors(value)
 
 
-@never_compiled
 def _guard(
-    _kind: type,
-    func: Any,
-    _types: Any,
-    args: Sequence[Any] = (),
-    kwargs: dict[str, Any] | None = None,
+    func: Any, _types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
 ) -> Any:
     kwargs = kwargs or {}
     name = getattr(func, "__name__", "")
@@ -82,15 +78,13 @@ def _guard(
             return func(*args, **kwargs)
         read = args[:1] if name in _READS_FIRST_ONLY else (*args, *kwargs.values())
         weights = [tensor for tensor in _tensors(read) if isinstance(tensor, Guarded)]
-        for weight in weights:
-            tag = weight._tag
-            if not tag.presence.whole:
-                # model.to(device) is a common way of saying "stay as you are".
-                if name in _CONVERSIONS and func(*args, **kwargs) is weight:
-                    return weight
-            elif name in _ESCAPES and tag.buffer is not None:
-                tag.buffer.escaped = True
+        if name in _CONVERSIONS and weights and _stays(func, args, kwargs):
+            return args[0]
         prepare_to_read(weights)
+        if name in _ESCAPES:
+            for weight in weights:
+                if (part := weight._tag.part) is not None:
+                    part.escape()
         # The first run of a compiled graph refuses any subclass that is not a parameter.
         views: list[Any] = [weight for weight in weights if isinstance(weight, WeightView)]
         try:
@@ -106,24 +100,50 @@ def _guard(
         return result
 
 
+def _stays(conversion: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a released weight is as the conversion asks, as it often is in model.to(device)."""
+    if not isinstance(args[0], Released) or kwargs.get("copy"):
+        return False
+    weight: Any = args[0]
+    sample = weight.new_empty([0] * weight.dim())
+    converted = conversion(sample, *args[1:], **kwargs)
+    return bool((converted.dtype, converted.device) == (sample.dtype, sample.device))
+
+
 def prepare_to_read(weights: Sequence[Any]) -> None:
-    """Refuses a released weight, and makes the current stream wait for the others."""
-    for weight in weights:
-        if not weight._tag.presence.whole:
-            raise RuntimeError(_released_message(weight._tag))
-    if weights and (state := weights[0]._tag.state()) is not None:
-        state.core.backend.reading_stream()
+    """Borrows or refuses the released weights, and makes the current stream wait for all."""
+    if released := [weight for weight in weights if not weight._tag.presence.whole]:
+        for owner in dict.fromkeys(weight._tag.owner() for weight in released):
+            _borrow(owner, [weight for weight in released if weight._tag.owner() is owner])
+    if weights and (owner := weights[0]._tag.owner()) is not None:
+        owner.before_reading()
+
+
+def _borrow(owner: Owner | None, weights: list[Any]) -> None:
+    # A view from an earlier call of the unit stays parked until the next.
+    refused = [weight for weight in weights if type(weight) in (WeightView, ReleasedView)]
+    tensors = [weight._tag.tensor for weight in weights]
+    values = None if owner is None or refused else owner.borrow(tensors)
+    if values is None:
+        raise RuntimeError(_released_message((refused or weights)[0]._tag))
+    for weight, value in zip(weights, values, strict=True):
+        if isinstance(weight, Outline):
+            with unguarded():
+                raw_data.__set__(weight, value)
+            weight.__class__ = torch.Tensor  # type: ignore[assignment]
 
 
 def follow(result: torch.Tensor, weight: Any) -> None:
-    """Takes note of a result of a whole weight. Use it under `unguarded`."""
+    """Takes note of a result of a weight. Use it under `unguarded`."""
     tag = weight._tag
+    if not tag.presence.whole:
+        return  # It was borrowed, so its memory stays for whoever refers to it.
     if tag.presence.watch is not None:
         tag.presence.watch(result)
     if type(result) is torch.Tensor and is_alias_of(result, weight):
         _as_view(result, WeightView, tag)
-        if tag.buffer is not None:
-            tag.buffer.track(result)
+        if tag.part is not None:
+            tag.part.track(result)
 
 
 def _as_view(tensor: torch.Tensor, kind: type[WeightView], tag: Tag) -> torch.Tensor:
@@ -132,23 +152,22 @@ def _as_view(tensor: torch.Tensor, kind: type[WeightView], tag: Tag) -> torch.Te
     return tensor
 
 
-class _HiddenGuard:
-    """A __torch_function__ that is there when the model runs, but not while it is compiled.
+@never_compiled
+def _guard_of_class(_kind: type, *call: Any, **keywords: Any) -> Any:
+    return _guard(*call, **keywords)
 
-    torch.compile then sees what it sees at stage 2, and builds the same graphs.
-    """
 
-    def __get__(self, _tensor: object, kind: type) -> Any:
-        if compiler_is_looking():
-            return torch._C._disabled_torch_function_impl
-        return MethodType(_guard, kind)
+@never_compiled
+def _hidden_guard(_hider: object, _tensor: object, _kind: type, *call: Any, **keywords: Any) -> Any:
+    return _guard(*call, **keywords)
 
 
 class Guarded:
     """A weight or view whose unit is running."""
 
     _tag: Tag
-    __torch_function__: Any = _HiddenGuard()
+    # torch.compile sees what it sees at stage 2, and builds the same graphs.
+    __torch_function__: Any = hidden_from_compiler(_hidden_guard)
 
     def __repr__(self) -> str:
         if not self._tag.presence.whole:
@@ -160,7 +179,7 @@ class Guarded:
 class Released(Guarded):
     """One with no values. torch.compile sees its guard, and so builds no graph that reads it."""
 
-    __torch_function__: Any = classmethod(_guard)
+    __torch_function__: Any = classmethod(_guard_of_class)
 
 
 class GuardedParameter(Guarded, ShardedParameter):  # type: ignore[misc]
@@ -170,11 +189,10 @@ class GuardedParameter(Guarded, ShardedParameter):  # type: ignore[misc]
 class ReleasedParameter(Released, ShardedParameter):  # type: ignore[misc]
     @property
     def data(self) -> torch.Tensor:
-        # Enough for p.data.shape and its like. It never has values, even once the unit has.
         with unguarded():
             outline = self.detach()
         absent = replace(self._tag, presence=Presence(self._tag.presence.name))
-        return _as_view(outline, ReleasedView, absent)
+        return _as_view(outline, Outline, absent)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -182,6 +200,15 @@ class ReleasedParameter(Released, ShardedParameter):  # type: ignore[misc]
 
 
 class WeightView(Guarded, torch.Tensor):  # type: ignore[misc]
+    @property
+    def data(self) -> torch.Tensor:
+        """Unlike the stock .data, it shares PyTorch's count of edits."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        raw_data.__set__(self, value)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.detach().clone()
 
@@ -191,3 +218,7 @@ class WeightView(Guarded, torch.Tensor):  # type: ignore[misc]
 
 class ReleasedView(Released, WeightView):  # type: ignore[misc]
     pass
+
+
+class Outline(ReleasedView):
+    """A released weight's .data. It gets values only if a read can borrow them."""

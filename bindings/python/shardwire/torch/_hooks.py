@@ -5,23 +5,27 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 import shardwire as sw
 
 from ._guards import Guarded
 from ._layout import ROOT, Site
-from ._parameters import ShardedParameter, never_compiled, raw_grad, unguarded
-from ._passes import Passes
+from ._parameters import ShardedParameter
+from ._private import (
+    never_compiled,
+    raw_grad,
+    run_forward_hook_last,
+    running_ddp,
+    tree_map_only,
+    unguarded,
+)
+from ._refusals import DDP_ADVICE
 from ._state import State
-from ._unit import Slot
 
 # Outputs are searched for tensors to this depth, which also ends a cycle of objects.
 _MAX_DEPTH = 8
@@ -52,7 +56,7 @@ class ModuleHooks:
         self._state = state
         self._passes = state.passes
         self._own = None if site.unit is None else units[site.unit]
-        self._borrowed = [units[index] for index in sorted(site.borrowed)]
+        self._enclosing = [units[index] for index in sorted(site.enclosing)]
         module = site.module
         module.register_forward_pre_hook(_Hook(self._before), prepend=True, with_kwargs=True)
         self._after_id = module.register_forward_hook(_Hook(self._after), always_call=True).id
@@ -62,13 +66,20 @@ class ModuleHooks:
     def _before_state_dict(self, *_: Any) -> None:
         # A step only queues the gather of new weights, and a peer's failure cuts that short.
         if not self._state.comm.closed:
-            self._state.core.backend.wait()
+            self._state.backend.wait()
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (wrapper := running_ddp()) is not None and not self._passes.in_forward:
+            self._refuse_reduction_by(wrapper)
         # The caller's own forward hooks run first, while the unit is whole.
-        module._forward_hooks.move_to_end(self._after_id)  # type: ignore[attr-defined]
+        run_forward_hook_last(module, self._after_id)
         inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-        self._passes.begin_call(module, self._own, self._borrowed, inputs)
+        self._passes.begin_call(module, self._own, self._enclosing, inputs)
+
+    def _refuse_reduction_by(self, wrapper: nn.Module) -> None:
+        for parameter in wrapper.parameters():
+            if isinstance(parameter, ShardedParameter) and parameter.requires_grad:
+                raise NotImplementedError(f"{parameter._tag.name!r} {DDP_ADVICE}")
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
         # While an exception unwinds, PyTorch would print a failed library's error at every module.
@@ -81,8 +92,7 @@ class ModuleHooks:
             if any(isinstance(tensor, Guarded) for tensor in tensors):
                 output = tree_map_only(Guarded, torch.clone, output)
                 tensors = list(_tensors_in(output, _MAX_DEPTH))
-            for tensor in tensors:
-                call.watch(tensor)
+            self._passes.note_results(call, tensors)
             return output
         finally:
             with contextlib.suppress(*repeats):
@@ -108,21 +118,24 @@ def _tensors_in(value: Any, depth: int) -> Iterator[torch.Tensor]:
         yield from _tensors_in(part, depth - 1)
 
 
-def hook_gradient(passes: Passes, slot: Slot) -> None:
-    # The garbage collector can't see through a tensor's hooks, so they own nothing.
-    hook = partial(_hand_over, weakref.ref(passes), slot.trained)
+def hook_gradient(parameter: ShardedParameter) -> None:
+    """A frozen parameter gets the hook too, since the caller may unfreeze it."""
     with unguarded():
-        slot.parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+        if parameter.is_floating_point():
+            required, parameter.requires_grad = parameter.requires_grad, True
+            parameter.register_post_accumulate_grad_hook(_hand_over)  # type: ignore[no-untyped-call]
+            parameter.requires_grad = required
 
 
-def _hand_over(owner: weakref.ref[Passes], trained: bool, parameter: ShardedParameter) -> None:
+def _hand_over(parameter: ShardedParameter) -> None:
     with unguarded():
         gradient = raw_grad.__get__(parameter)
         raw_grad.__set__(parameter, None)
-    passes, tag = owner(), parameter._tag
-    if passes is None or gradient is None:
+    state = parameter._tag.owner()
+    if not isinstance(state, State) or gradient is None:
         return
-    if trained:
-        passes.add_gradient(tag.tensor, gradient)
+    member = state.member(parameter)
+    if member.trained:
+        state.passes.add_gradient(member, gradient)
     else:
-        tag.gradients.discarded.add(tag.tensor)
+        state.gradients.discard(member)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._private import WRAPPED_CHILDREN, buffer_table, child_table, unsaved_buffers
+
 UnitChoice = nn.Module | type[nn.Module]
 ROOT = 0
-# Where torch.compile and checkpoint_wrapper keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 @dataclass
@@ -28,11 +28,11 @@ class Placement:
 
 @dataclass
 class Site:
-    """A module whose calls need weights: those of its own unit, and those it borrows from above."""
+    """A module whose calls need weights: those of its own unit, and those of units around it."""
 
     module: nn.Module
     unit: int | None
-    borrowed: set[int] = field(default_factory=set)
+    enclosing: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -44,7 +44,17 @@ class Layout:
 
 def plain_name(name: str) -> str:
     """The name with no wrappers, so that weights and checkpoints load with or without them."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+    return ".".join(part for part in name.split(".") if part not in WRAPPED_CHILDREN)
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The buffers that belong in a state dict, by name."""
+    return {
+        plain_name(f"{prefix}.{name}" if prefix else name): buffer
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name, buffer in buffer_table(module).items()
+        if buffer is not None and name not in unsaved_buffers(module)
+    }
 
 
 def lay_out(model: nn.Module, units: UnitChoice | Iterable[UnitChoice] | None) -> Layout:
@@ -66,7 +76,7 @@ def lay_out(model: nn.Module, units: UnitChoice | Iterable[UnitChoice] | None) -
             chain = (*chain, sites.setdefault(module, Site(module, None)))
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             uses.setdefault(parameter, []).append((plain_name(prefix + name), chain))
-        for name, child in reversed(module._modules.items()):
+        for name, child in reversed(child_table(module).items()):
             if child is not None:
                 pending.append((child, f"{prefix}{name}.", chain))
 
@@ -83,7 +93,7 @@ def lay_out(model: nn.Module, units: UnitChoice | Iterable[UnitChoice] | None) -
         for chain in chains:
             below = [site.unit for site in chain].index(owner) + 1
             for site in chain[below:]:
-                site.borrowed.add(owner)
+                site.enclosing.add(owner)
         placements.append(Placement(parameter, [name for name, _ in places], owner))
     return Layout(unit_names, placements, list(sites.values()))
 
@@ -100,7 +110,8 @@ def _has_parameters(module: nn.Module) -> bool:
 
 def _class_of(module: nn.Module) -> type[nn.Module]:
     """The class of the module, or of the one that it wraps."""
-    inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+    children = child_table(module)
+    inner = next((children[name] for name in WRAPPED_CHILDREN if name in children), None)
     return type(module) if inner is None else _class_of(inner)
 
 

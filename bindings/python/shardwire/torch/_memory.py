@@ -1,17 +1,19 @@
-"""Memory for gathered buffers.
+"""Memory for the gathered parts of units. A part is what the C API calls a partitioned buffer.
 
 Autograd saves views of weights in forward and reads them in backward, after the unit was released
-and gathered again. So each buffer keeps one storage for good, and only the memory behind it comes
+and gathered again. So each part keeps one storage for good, and only the memory behind it comes
 and goes.
+
+Ctrl-C may cut a method short at any point, so each one here can be run again.
 """
 
 from __future__ import annotations
 
-import weakref
-
 import torch
 
 from ._backend import Backend
+from ._private import forbid_reading, lies_in, revive, swap_memory
+from ._weak import WeakList
 
 _RELEASED = "this weight is released; use it inside `with shardwire.torch.gathered(model):`"
 
@@ -23,60 +25,71 @@ def _new_storage(device: torch.device) -> torch.UntypedStorage:
 def placeholder(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Stands in for released values, where code that gets past the guards must not find numbers.
 
-    Reading it raises if PyTorch can forbid that (its CUDA builds, and all from 2.14), or gives NaN.
+    Reading it raises if PyTorch can forbid that, or gives NaN.
     """
     filler = float("nan") if like.is_floating_point() else 0
     with torch.inference_mode(False):
         values = torch.full((), filler, dtype=like.dtype, device=device).expand(like.shape)
-    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
-        forbid(values.untyped_storage()._cdata, _RELEASED)
+    forbid_reading(values.untyped_storage(), _RELEASED)
     return values
 
 
-class Buffer:
-    """One of the library's partitioned buffers, as PyTorch sees it when gathered."""
+class Part:
+    """A unit's tensors of one type, end to end, as PyTorch sees them when they are gathered."""
 
     def __init__(self, device: torch.device) -> None:
         self.storage = _new_storage(device)
         # Set when an alias that no guard watches may outlive the gather.
         self.escaped = False
+        # The bytes as they were when such an alias was made, to tell whether it edited them.
+        self._snapshot: torch.Tensor | None = None
         self._views: dict[int, torch.Tensor] = {}
         # The views that the caller made. Parked ones have their offset and strides beside them.
-        self._aliases = weakref.WeakValueDictionary[int, torch.Tensor]()
-        self._parked: list[tuple[torch.Tensor, int, tuple[int, ...]]] = []
+        self._aliases = WeakList[torch.Tensor]()
+        self._parked: dict[int, tuple[torch.Tensor, int, tuple[int, ...]]] = {}
 
     def view(self, tensor: int, offset_bytes: int, like: torch.Tensor) -> torch.Tensor:
-        """A tensor's place in the buffer, which must be gathered."""
+        """A tensor's place in the part, which must be gathered."""
         view = self._views.get(tensor)
         if view is None:
             with torch.inference_mode(False):
-                whole = torch.empty(0, dtype=like.dtype, device=like.device).set_(self.storage)
                 begin = offset_bytes // like.element_size()
-                view = whole[begin : begin + like.numel()].view(like.shape)
+                view = self._as(like.dtype)[begin : begin + like.numel()].view(like.shape)
             self._views[tensor] = view
         return view
 
+    def escape(self) -> None:
+        """Call it before giving out an alias whose edits PyTorch does not count, as NumPy's."""
+        self.escaped = True
+        if self._snapshot is None:
+            self._snapshot = self._as(torch.uint8).clone()
+
+    def changed_since_escape(self) -> bool:
+        return self._snapshot is not None and not self._snapshot.equal(self._as(torch.uint8))
+
     def track(self, alias: torch.Tensor) -> None:
-        self._aliases[id(alias)] = alias
+        self._aliases.add(alias)
 
     def park_aliases(self) -> list[torch.Tensor]:
         """Takes the caller's views off the storage, since reading an emptied one would crash."""
-        while self._aliases:
-            _, alias = self._aliases.popitem()
-            alias._fix_weakref()  # type: ignore[attr-defined]
-            if alias.untyped_storage()._cdata == self.storage._cdata:
-                self._parked.append((alias, int(alias.storage_offset()), alias.stride()))
+        self._snapshot = None
+        for alias in self._aliases.alive():
+            revive(alias)
+            if lies_in(alias, self.storage):
+                self._parked[id(alias)] = alias, int(alias.storage_offset()), alias.stride()
                 alias.data = placeholder(alias, alias.device)
-        return [alias for alias, _, _ in self._parked]
+        self._aliases.clear()
+        return [alias for alias, _, _ in self._parked.values()]
 
     def restore_aliases(self) -> list[torch.Tensor]:
-        """Puts them back, on a storage that may be new. The buffer must be gathered."""
-        restored = [alias for alias, _, _ in self._parked]
-        while self._parked:
-            alias, offset, strides = self._parked.pop()
+        """Puts them back, on a storage that may be new. The part must be gathered."""
+        restored = []
+        for alias, offset, strides in self._parked.values():
             with torch.inference_mode(False):
                 alias.data = alias.new_empty(0).set_(self.storage, offset, alias.shape, strides)
             self.track(alias)
+            restored.append(alias)
+        self._parked.clear()
         return restored
 
     def forget_aliases(self) -> None:
@@ -85,52 +98,58 @@ class Buffer:
 
     def abandon(self) -> None:
         """Leaves the storage and its values to whoever still refers to them."""
+        self._views.clear()
         self.storage = _new_storage(self.storage.device)
         self.escaped = False
-        self._views.clear()
+
+    def _as(self, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(0, dtype=dtype, device=self.storage.device).set_(self.storage)
 
 
 class GatherMemory:
     """The library's acquire and release callbacks."""
 
+    _repeatable = True  # The bindings run a callback again if Ctrl-C cuts it short.
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._device = backend.device
-        self._buffers: dict[int, Buffer] = {}
+        self._parts: dict[int, Part] = {}
         self._spares: list[torch.UntypedStorage] = []
         self._bytes_in_use = 0
         self._bytes_peak = 0
 
-    def buffer(self, index: int) -> Buffer:
-        if index not in self._buffers:
-            self._buffers[index] = Buffer(self._device)
-        return self._buffers[index]
+    def part(self, index: int) -> Part:
+        if index not in self._parts:
+            self._parts[index] = Part(self._device)
+        return self._parts[index]
 
     def acquire(self, index: int, size: int) -> int:
-        storage = self.buffer(index).storage
-        spare = next((spare for spare in self._spares if spare.nbytes() == size), None)
-        if spare is None:
-            self._trim_spares(size)
-            self._backend.allocate(storage, size)
-        else:
-            self._spares.remove(spare)
-            storage._swap_data_ptr_(spare)  # type: ignore[attr-defined]
-        self._bytes_in_use += size
+        storage = self.part(index).storage
+        if storage.nbytes() == 0:
+            spare = next((spare for spare in self._spares if spare.nbytes() == size), None)
+            if spare is None:
+                self._trim_spares(size)
+                self._backend.allocate(storage, size)
+            else:
+                self._spares.remove(spare)
+                swap_memory(storage, spare)
+            self._bytes_in_use += size
         return storage.data_ptr()
 
     def release(self, index: int, _address: int) -> None:
-        buffer = self._buffers[index]
+        part = self._parts[index]
         self._bytes_peak = max(self._bytes_peak, self._bytes_in_use)
-        self._bytes_in_use -= buffer.storage.nbytes()
-        self._backend.retire(buffer.storage)
-        if buffer.escaped or not buffer.storage.resizable():
-            buffer.abandon()
+        self._bytes_in_use -= part.storage.nbytes()
+        self._backend.retire(part.storage)
+        if part.escaped or not part.storage.resizable():
+            part.abandon()
         elif self._backend.recycles:
             spare = _new_storage(self._device)
-            buffer.storage._swap_data_ptr_(spare)  # type: ignore[attr-defined]
+            swap_memory(part.storage, spare)
             self._spares.append(spare)
         else:
-            self._backend.free(buffer.storage)
+            self._backend.free(part.storage)
 
     def drop_spares(self) -> None:
         """Forgets a peak that training will not reach again, such as a gather of every unit."""

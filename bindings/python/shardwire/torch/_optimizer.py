@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
 import shardwire as sw
 
+from ._loss_scale import LossScale
+from ._private import seen_by_schedulers, tell_schedulers_of_step, wrap_step_in_hooks
 from ._state import State
 
 _ELSEWHERE = (
@@ -81,7 +84,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     grad_norm: float | None
     step_skipped: bool
     _state: State
-    _scale_was_read: bool
+    # It has an entry once the loss scale was applied to a tensor since the last step.
+    _scale_uses: set[bool]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Clips and applies all gradients since the last step, and clears them. Collective."""
@@ -90,19 +94,19 @@ class ShardedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         state = self._state
-        state.passes.recover()
-        state.passes.release_graph_holds()
-        state.settle()
-        if state.has_gradients and not self._scale_was_read and state.library.loss_scale != 1:
+        state.tree.refuse_replaced(state.members)
+        state.catch_up()
+        state.passes.forget_graphs()
+        if not self._scale_uses and state.library.loss_scale != 1 and state.gradients.pending:
             raise RuntimeError(
                 f"the step divides gradients by the loss scale, {state.library.loss_scale:g}, but"
                 " the loss was not scaled. Call optimizer.scale(loss).backward(), or give shard()"
                 " loss_scale=1 and loss_scale_window=0"
             )
         push_groups(self, state.library)
-        self._opt_called = True  # Schedulers look for this.
+        tell_schedulers_of_step(self)
         try:
-            result = state.library.step(state.stream())
+            result = state.library.step(state.backend.stream())
         except sw.Error as error:
             if error.status == sw.Status.NUMERIC:
                 self._finish_step(sw.StepResult(grad_norm=float("inf"), skipped=True))
@@ -110,16 +114,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._finish_step(result)
         return loss
 
-    # A scheduler that was made before shard() warns unless it finds its mark.
-    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    seen_by_schedulers(step)  # One that was made before shard() has marked the stock step.
 
     def _finish_step(self, result: sw.StepResult) -> None:
-        core = self._state.core
         self.grad_norm, self.step_skipped = result.grad_norm, result.skipped
-        self._scale_was_read = False
-        core.gradients_used()
+        self._scale_uses.clear()
         if not result.skipped:
-            core.weights_changed(slot for slot in core.slots if slot.trained)
+            self._state.gatherer.weights_changed(m for m in self._state.members if m.trained)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients that no step has used. Every rank must do so at the same point."""
@@ -128,22 +129,23 @@ class ShardedOptimizer(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> float:
         """What to multiply the loss by before backward. The step divides it out again."""
-        self._scale_was_read = True
-        return self._state.library.loss_scale
+        scale = self._state.library.loss_scale
+        return scale if scale == 1 else LossScale(scale, partial(self._scale_uses.add, True))
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to call backward() on, so that fp16 gradients don't underflow."""
-        scale = self.loss_scale
+        self._scale_uses.add(True)
+        scale = self._state.library.loss_scale
         return loss if scale == 1 else loss.float() * scale
 
     @property
     def accumulation_steps(self) -> int | None:
         """The backward pass of each step in which stage 1 reduces. It never changes the sum."""
-        return self._state.core.accumulation_steps
+        return self._state.gradients.accumulation_steps
 
     @accumulation_steps.setter
     def accumulation_steps(self, passes: int | None) -> None:
-        self._state.core.accumulation_steps = passes
+        self._state.gradients.accumulation_steps = passes
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Backward passes inside it add up whole gradients locally, to be reduced later."""
@@ -187,22 +189,22 @@ _SHARDED_CLASSES: dict[type, type[ShardedOptimizer]] = {
 
 @contextlib.contextmanager
 def no_sync(state: State) -> Iterator[None]:
-    before, state.core.defers = state.core.defers, True
+    before, state.gradients.defers = state.gradients.defers, True
     try:
         yield
     finally:
-        state.core.defers = before
+        state.gradients.defers = before
 
 
 def take_over(optimizer: Any, state: State) -> ShardedOptimizer:
     """Converts an optimizer in place, so that schedulers and other references to it stay good."""
     optimizer.__class__ = _SHARDED_CLASSES[type(optimizer)]
     vars(optimizer).pop("step", None)  # A scheduler's wrapper of the stock step.
-    optimizer._patch_step_function()
+    wrap_step_in_hooks(optimizer)
     optimizer.state = _NoState()
     optimizer.grad_norm = None
     optimizer.step_skipped = False
     optimizer._state = state
-    optimizer._scale_was_read = False
+    optimizer._scale_uses = set()
     assert isinstance(optimizer, ShardedOptimizer)
     return optimizer

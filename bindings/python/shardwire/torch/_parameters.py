@@ -5,32 +5,34 @@ Nothing here refers strongly to the library or back to a parameter: a dropped mo
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from types import FrameType
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from ._memory import Buffer
-
-if TYPE_CHECKING:
-    from ._state import State
-
-unguarded = torch._C.DisableTorchFunctionSubclass
-# Unlike torch.compiler.disable, it puts off importing the compiler until the first call.
-never_compiled = torch._compile._disable_dynamo
-
-# The properties that the classes below hide. Use them under `unguarded`.
-raw_data: Any = torch._C.TensorBase.data
-raw_grad: Any = torch._C.TensorBase.grad
-is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+from ._memory import Part
+from ._private import compiler_is_looking, is_alias_of, revive, unguarded
+from ._weak import WeakList
 
 
-def compiler_is_looking() -> bool:
-    """Whether torch.compile is building a graph on this thread, and so not running the model."""
-    return torch._guards.CompileContext.try_get() is not None
+class Owner(Protocol):
+    """What a parameter asks of the state that owns it. Tensors go by their numbers."""
+
+    def read_grad(self, tensor: int, reader: FrameType) -> None:
+        """Raises unless None is the right answer."""
+
+    def drop_grad(self, tensor: int) -> None: ...
+
+    def borrow(self, tensors: Sequence[int]) -> list[torch.Tensor] | None:
+        """Gives released tensors their values for a while. None where that is not allowed."""
+
+    def before_reading(self) -> None:
+        """Makes the current stream wait for the weights."""
 
 
 @dataclass(eq=False)
@@ -40,7 +42,7 @@ class Presence:
     name: str
     entries: int = 0
     holds: int = 0
-    # Told each result that forward computes from the unit's weights.
+    # It is told each result that forward computes from the unit's weights.
     watch: Callable[[torch.Tensor], None] | None = None
 
     @property
@@ -49,34 +51,19 @@ class Presence:
 
 
 @dataclass(eq=False)
-class Gradients:
-    """What plain PyTorch would have in `p.grad` by now."""
-
-    # The library holds gradients that no step has used.
-    pending: bool = False
-    # There was a backward pass since zero_grad.
-    expected: bool = False
-    # Tensors that were given `p.grad = None` since that pass.
-    dropped: set[int] = field(default_factory=set)
-    # Tensors outside the optimizer that got a gradient, which its zero_grad would have left.
-    discarded: set[int] = field(default_factory=set)
-
-
-@dataclass(eq=False)
 class Tag:
     """What a sharded parameter, or a view of one, knows about itself."""
 
     tensor: int
     name: str
-    differentiable: bool
     presence: Presence
-    gradients: Gradients
-    buffer: Buffer | None
-    state: weakref.ref[State]
-    # What .data and detach() gave out, by id.
-    detached: weakref.WeakValueDictionary[int, torch.Tensor] = field(
-        default_factory=weakref.WeakValueDictionary
-    )
+    # None where the values are resident.
+    part: Part | None
+    owner: weakref.ref[Owner]
+    # What .data and detach() gave out.
+    detached: WeakList[torch.Tensor] = field(default_factory=WeakList)
+    # One of those has since got memory of its own, but its edits still count as the parameter's.
+    parted: bool = False
 
 
 class ShardedParameter(nn.Parameter):
@@ -86,30 +73,16 @@ class ShardedParameter(nn.Parameter):
 
     @property
     def grad(self) -> None:
-        if compiler_is_looking():
-            return
-        tag = self._tag
-        gradients = tag.gradients
-        if tag.tensor in gradients.discarded:
-            raise RuntimeError(
-                f"{tag.name!r} is not in the optimizer that shard() was given, so its gradient was"
-                " discarded. Give shard() one optimizer with every parameter that is trained"
-            )
-        if tag.differentiable and gradients.expected and tag.tensor not in gradients.dropped:
-            raise RuntimeError(
-                f"the gradient of {tag.name!r} is sharded over the ranks, so .grad can't be read."
-                " To clip, give shard() clip_norm=; the norm is optimizer.grad_norm after the step;"
-                " to clear, call zero_grad() on the optimizer or the sharded model;"
-                " for loss scaling, use optimizer.scale(loss) in place of a GradScaler"
-            )
+        if not compiler_is_looking() and (owner := self._tag.owner()) is not None:
+            owner.read_grad(self._tag.tensor, sys._getframe(1))
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         tag = self._tag
         if value is not None:
             raise RuntimeError(f"the gradient of {tag.name!r} is sharded, so .grad can't be set")
-        tag.gradients.dropped.add(tag.tensor)
-        tag.gradients.discarded.discard(tag.tensor)
+        if (owner := tag.owner()) is not None:
+            owner.drop_grad(tag.tensor)
 
     @grad.deleter
     def grad(self) -> None:
@@ -117,8 +90,13 @@ class ShardedParameter(nn.Parameter):
 
     @property
     def data(self) -> torch.Tensor:
-        # Unlike the stock .data this shares the version counter, by which edits are noticed.
-        return self.detach()
+        # The library finds edits to resident values by itself. The others are found by PyTorch's
+        # count of edits, which the stock .data does not share.
+        if self._tag.part is not None:
+            return self.detach()
+        alias = super().data
+        self._tag.detached.add(alias)
+        return alias
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -126,35 +104,24 @@ class ShardedParameter(nn.Parameter):
 
     def detach(self) -> torch.Tensor:
         alias = super().detach()
-        self._tag.detached[id(alias)] = alias
+        self._tag.detached.add(alias)
         return alias
 
     def _assign(self, value: torch.Tensor) -> None:
         """Copies, where PyTorch would switch to other memory and leave `old = p.data` as it is."""
         if value is self:
             return
-        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
-            raise RuntimeError(_fixed_message(self._tag))
-        values = super().detach()
+        tag = self._tag
+        require_like(self, value, tag.name)
+        values = super().data if tag.part is None else super().detach()
         with unguarded():
-            for alias in list(self._tag.detached.values()):
-                alias._fix_weakref()  # type: ignore[attr-defined]
+            for alias in tag.detached.alive():
+                revive(alias)
                 if alias is not value and is_alias_of(alias, values):
+                    tag.parted = True
                     alias.data = alias.clone()
-        values.copy_(value)
-
-    # torch.compile can't read requires_grad through a property.
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "requires_grad" and value and not self._tag.differentiable:
-            raise RuntimeError(
-                f"{self._tag.name!r} was frozen when the model was sharded, and has no optimizer"
-                " state. To train it later, freeze it after shard() instead of before"
-            )
-        super().__setattr__(name, value)
-
-    def requires_grad_(self, requires_grad: bool = True) -> ShardedParameter:
-        self.requires_grad = requires_grad
-        return self
+        with torch.no_grad():
+            values.copy_(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return nn.Parameter(self.detach().clone(), self.requires_grad)
@@ -163,8 +130,9 @@ class ShardedParameter(nn.Parameter):
         return self.__deepcopy__({}).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
-def _fixed_message(tag: Tag) -> str:
-    return (
-        f"{tag.name!r} is sharded, so its shape, type and device are fixed."
-        " Convert the model before shard(), or give shard() dtype= and device="
-    )
+def require_like(values: torch.Tensor, other: torch.Tensor, name: str) -> None:
+    if (other.shape, other.dtype, other.device) != (values.shape, values.dtype, values.device):
+        raise RuntimeError(
+            f"{name!r} is sharded, so its shape, type and device are fixed."
+            " Convert the model before shard(), or give shard() dtype= and device="
+        )

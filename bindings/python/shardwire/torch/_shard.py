@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal, TypeVar, overload
@@ -12,28 +11,22 @@ from torch import nn
 
 import shardwire as sw
 
+from . import _refusals
 from ._backend import return_freed_memory
 from ._buffers import compute_meta_buffers, place_buffers
 from ._compiled import watch_compiled_graphs
 from ._connect import connect
-from ._core import Core
-from ._guards import ReleasedParameter
 from ._hooks import ModuleHooks, hook_gradient
-from ._layout import ROOT, Layout, Placement, UnitChoice, lay_out
-from ._memory import placeholder
+from ._layout import ROOT, Layout, UnitChoice, lay_out
 from ._optimizer import ShardedOptimizer, algorithm_of, no_sync, push_groups, take_over
-from ._parameters import ShardedParameter, Tag
+from ._private import self_test
 from ._sources import Weights
 from ._state import State
 from ._tied import hook_tied_heads
 from ._transfer import Broadcaster
-from ._unit import Slot, Unit
 from ._weights import Loader, listing, write_tensor
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_TRAINED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_FROZEN_DTYPES = (*_TRAINED_DTYPES, torch.float64, torch.int32, torch.int64, torch.uint8)
 
 
 @overload
@@ -92,9 +85,10 @@ def shard(  # type: ignore[misc]
 
     The other settings are those of shardwire.OptimizerConfig.
     """
+    self_test()
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if dtype is not None and dtype not in _TRAINED_DTYPES:
+    if dtype is not None and dtype not in _refusals.TRAINED_DTYPES:
         raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
     if accumulation_steps is not None and accumulation_steps < 1:
         raise ValueError(f"accumulation_steps must be at least 1, not {accumulation_steps}")
@@ -124,39 +118,47 @@ def shard(  # type: ignore[misc]
         hysteresis=hysteresis,
         consecutive_hysteresis=consecutive_hysteresis,
         min_loss_scale=min_loss_scale,
+        follow_edits=True,
     )
     layout = lay_out(model, units)
     groups = _groups(model, optimizer)
-    description = _describe(layout, groups, dtype)
-    _refuse_shared_memory(layout, groups)
+    trained = {parameter: group for parameter, group in groups.items() if parameter.requires_grad}
+    _refusals.check_modules(model, trained)
+    description = _describe(layout, trained, dtype)
+    _refusals.check_shared_memory(layout, trained)
     device = _choose_device(layout, device, comm)
     if weights is not None:
         compute_meta_buffers(model)
 
     return_freed_memory(device)
-    core = Core(comm or connect(device, timeout), description, config)
-    core.accumulation_steps = accumulation_steps
+    comm = comm or connect(device, timeout)
+    if comm.world_size > 1:
+        _refusals.check_for_several_ranks(model, trained)
+    state = State(model, layout, comm, description, config)
+    state.gradients.accumulation_steps = accumulation_steps
     if optimizer is not None:
-        push_groups(optimizer, core.library)
-    broadcaster = Broadcaster(core.backend)
+        push_groups(optimizer, state.library)
+    broadcaster = Broadcaster(state.backend)
     loader = None
     if broadcaster.decision(lambda: _has_source(model, weights)):
         loader = Loader(broadcaster, model, weights, required=lambda target: target.tensor.is_meta)
+        loader.warn_of_lacking()
 
     # Nothing above has changed the model, and nothing below refuses it.
-    state = State(core)
-    core.units += [Unit(index, name) for index, name in enumerate(layout.unit_names)]
     with torch.inference_mode(False), torch.no_grad():
         for tensor, placement in enumerate(layout.placements):
             parameter = placement.parameter
             like = torch.empty(parameter.shape, dtype=_dtype_of(parameter, dtype), device="meta")
             source = loader.read(parameter) if loader and loader.has(parameter) else parameter
-            write_tensor(core, broadcaster, tensor, like, source)
-            _adopt(state, tensor, placement, like, trained=parameter in groups)
-        place_buffers(model, broadcaster, loader, core.device, dtype)
+            write_tensor(state, broadcaster, tensor, like, source)
+            member = state.adopt(placement, like, trained=parameter in trained)
+            hook_gradient(member.parameter)
+            if parameter in groups and not member.trained:
+                state.gradients.stateless.add(tensor)
+        place_buffers(model, broadcaster, loader, state.backend.device, dtype)
     return_freed_memory(device)
     hook_tied_heads(model)
-    if not all(unit.resident for unit in core.units):
+    if not all(unit.resident for unit in state.units):
         watch_compiled_graphs()
     for site in layout.sites:
         ModuleHooks(state, site)
@@ -167,7 +169,7 @@ def shard(  # type: ignore[misc]
 
 
 def _groups(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[nn.Parameter, int]:
-    """The trained parameters, with their groups."""
+    """The optimizer's parameters, with their groups."""
     known = set(model.parameters())
     groups = {}
     for index, group in enumerate([] if optimizer is None else optimizer.param_groups):
@@ -177,28 +179,8 @@ def _groups(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[n
                     f"the optimizer's group {index} has a tensor of shape {tuple(parameter.shape)}"
                     " that is not a parameter of the model"
                 )
-            if parameter.requires_grad:
-                groups[parameter] = index
-    for name, module in model.named_modules():
-        is_embedding = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
-        if is_embedding and module.sparse and module.weight in groups:
-            raise NotImplementedError(f"{name!r} has sparse gradients; build it with sparse=False")
+            groups[parameter] = index
     return groups
-
-
-def _refuse_shared_memory(layout: Layout, groups: dict[nn.Parameter, int]) -> None:
-    """Each parameter is about to get memory of its own, which would undo such a tie."""
-    owners: dict[int, Placement] = {}
-    for placement in layout.placements:
-        parameter = placement.parameter
-        first = owners.setdefault(parameter.data_ptr(), placement)
-        trained = parameter in groups or first.parameter in groups
-        if first is not placement and parameter.data_ptr() and trained:
-            raise NotImplementedError(
-                f"{first.names[0]!r} and {placement.names[0]!r} are two parameters in the same"
-                " memory, which is not supported. To tie them, give both modules one parameter;"
-                " otherwise clone() one"
-            )
 
 
 def _dtype_of(parameter: nn.Parameter, dtype: torch.dtype | None) -> torch.dtype:
@@ -215,15 +197,8 @@ def _describe(
         description.add_unit(name, outer=index == ROOT)
     for placement in layout.placements:
         parameter, (name, *aliases) = placement.parameter, placement.names
-        if isinstance(parameter, ShardedParameter):
-            raise ValueError(f"{name!r} is already sharded")
-        if type(parameter) is not nn.Parameter or parameter.layout is not torch.strided:
-            kind = f"{type(parameter).__name__} of layout {parameter.layout}"
-            raise NotImplementedError(f"{name!r} is a {kind}; only plain parameters can be sharded")
         group, element = groups.get(parameter), _dtype_of(parameter, dtype)
-        if element not in (_FROZEN_DTYPES if group is None else _TRAINED_DTYPES):
-            role = "frozen" if group is None else "trained"
-            raise NotImplementedError(f"{name!r} is {element}, which a {role} parameter can't be")
+        _refusals.check_parameter(parameter, name, element, trained=group is not None)
         tensor = description.add_tensor(placement.unit, name, parameter.shape, element, group=group)
         for alias in aliases:
             description.add_alias(tensor, alias)
@@ -255,47 +230,3 @@ def _has_source(model: nn.Module, weights: Weights | None) -> bool:
     if empty and weights is None:
         raise ValueError(f"{listing(empty)}: tensors on the meta device need shard(weights=...)")
     return weights is not None
-
-
-def _adopt(
-    state: State, tensor: int, placement: Placement, like: torch.Tensor, trained: bool
-) -> None:
-    """Frees a parameter's own memory and points it at the library's. It stays the same object."""
-    core, parameter = state.core, placement.parameter
-    unit = core.units[placement.unit]
-    info = core.partition.tensor_info(tensor)
-    buffer = None
-    if like.numel() == 0:
-        values = torch.empty_like(like, device=core.device)
-    elif info.resident:
-        values = core.resident_values(tensor)
-    else:
-        values = placeholder(like, core.device)
-        buffer = core.memory.buffer(info.buffer)
-        unit.buffers.add(buffer)
-    differentiable = parameter.requires_grad
-    if parameter.is_meta:
-        torch._C._swap_tensor_impl(parameter, nn.Parameter(values, differentiable))
-    else:
-        parameter.grad = None
-        parameter.data = values
-    version = parameter._version
-    parameter.__class__ = ShardedParameter if buffer is None else ReleasedParameter
-    assert isinstance(parameter, ShardedParameter)
-    name, owner = placement.names[0], weakref.ref(state)
-    parameter._tag = Tag(tensor, name, differentiable, unit.presence, core.gradients, buffer, owner)
-    slot = Slot(
-        tensor,
-        parameter,
-        placement.names,
-        trained,
-        unit.index,
-        info.offset_bytes,
-        placeholder=None if buffer is None else values,
-        address=values.data_ptr() if buffer is None and like.numel() else None,
-        version=version,
-    )
-    unit.slots.append(slot)
-    core.slots.append(slot)
-    if differentiable:
-        hook_gradient(state.passes, slot)

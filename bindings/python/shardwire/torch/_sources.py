@@ -18,6 +18,12 @@ Weights = Mapping[str, torch.Tensor] | str | os.PathLike[str]
 
 # Pages of a mapped file count as the process's memory until the file is closed.
 _REOPEN_BYTES = 16 << 20
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+}
 _OLD_SPELLINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
 
@@ -25,7 +31,7 @@ class DictSource:
     def __init__(self, weights: Mapping[str, Any]) -> None:
         self.label = "the state dict"
         self._tensors = {k: v for k, v in weights.items() if isinstance(v, torch.Tensor)}
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+        self.outlines = self._tensors
         for name, tensor in self._tensors.items():
             if tensor.is_meta:
                 raise ValueError(f"{name!r} of the state dict is on the meta device")
@@ -37,12 +43,14 @@ class DictSource:
 class FileSource:
     def __init__(self, path: Path) -> None:
         self.label = str(path)
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.outlines: dict[str, torch.Tensor] = {}
         self._paths: dict[str, Path] = {}
         for file in _files(path):
             reader = _open(file)
             for name in reader.keys():  # noqa: SIM118
-                self.shapes[name] = tuple(reader.get_slice(name).get_shape())
+                entry = reader.get_slice(name)
+                dtype = _DTYPES.get(entry.get_dtype(), torch.uint8)
+                self.outlines[name] = torch.empty(entry.get_shape(), dtype=dtype, device="meta")
                 self._paths[name] = file
         self._reader: Any = None
         self._reader_path: Path | None = None
@@ -59,7 +67,8 @@ class FileSource:
 
 class Source(Protocol):
     label: str
-    shapes: dict[str, tuple[int, ...]]
+    # Tensors of the right shapes and types, but that integers and 8-bit floats may show as uint8.
+    outlines: dict[str, torch.Tensor]
 
     def read(self, name: str) -> torch.Tensor: ...
 

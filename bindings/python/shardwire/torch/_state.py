@@ -3,109 +3,204 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable, Sequence
+from types import FrameType
 
 import torch
 from torch import nn
-from torch.utils._mode_utils import no_dispatch
 
-from ._core import Core
-from ._layout import plain_name
-from ._parameters import ShardedParameter, raw_data
+import shardwire as sw
+
+from ._backend import backend_for
+from ._gatherer import Gatherer
+from ._gradients import Gradients
+from ._guards import ReleasedParameter
+from ._layout import Layout, Placement
+from ._memory import GatherMemory, placeholder
+from ._parameters import ShardedParameter, Tag
 from ._passes import Passes
-from ._unit import Unit
+from ._private import (
+    CONVERT_CODE,
+    frames,
+    in_backward,
+    no_dispatch,
+    owner_count,
+    raw_data,
+    swap_tensors,
+    unguarded,
+    version_of,
+)
+from ._tree import Tree
+from ._unit import Member, Unit
+
+# These read every weight, and programs call them on one rank alone.
+_WHOLE_MODEL_CODE = {
+    nn.Module.state_dict.__code__,
+    nn.Module.load_state_dict.__code__,
+    CONVERT_CODE,
+}
+_FUNCTION_CODE = torch.autograd.Function.apply.__code__
 
 
 class State:
     """Owned by the model's hooks and by the optimizer, and by nothing that it refers to."""
 
-    def __init__(self, core: Core) -> None:
-        self.core = core
-        self.comm = core.comm
-        self.device = core.device
-        self.stream = core.stream
-        self.library = core.library
-        self.partition = core.partition
-        self.stage = core.library.config.stage
-        self.units = core.units
-        self.slots = core.slots
-        self.passes = Passes(core)
-        weakref.finalize(self, _let_go, core.units).atexit = False
+    def __init__(
+        self,
+        model: nn.Module,
+        layout: Layout,
+        comm: sw.Communicator,
+        description: sw.Model,
+        config: sw.OptimizerConfig,
+    ) -> None:
+        """Collective. It changes nothing in the model, whose parameters join through adopt()."""
+        self.comm = comm
+        self.backend = backend = backend_for(comm)
+        self.memory = GatherMemory(backend)
+        self.library = library = sw.Optimizer(comm, description, config, memory=self.memory)
+        self.tree = Tree(model, layout)
+        self.units = [Unit(index, name) for index, name in enumerate(layout.unit_names)]
+        self.members: list[Member] = []
+        self.gatherer = Gatherer(library, backend, self.memory, self.units)
+        self.gradients = Gradients(library, backend, self.members)
+        self.passes = Passes(library, backend, self.gatherer, self.gradients)
+        weakref.finalize(self, _let_go, self.units).atexit = False
 
-    @property
-    def ids(self) -> dict[str, int]:
-        """Tensor numbers by every name that they have in the model."""
-        return {name: slot.tensor for slot in self.slots for name in slot.names}
+    def adopt(self, placement: Placement, like: torch.Tensor, trained: bool) -> Member:
+        """Frees the next parameter's memory and points it at the library's. It stays the object."""
+        parameter, unit, tensor = placement.parameter, self.units[placement.unit], len(self.members)
+        info = self.library.partition.tensor_info(tensor)
+        part = None
+        if like.numel() == 0:
+            values = torch.empty_like(like, device=self.backend.device)
+        elif info.resident:
+            values = _as_tensor(self.library.partition.data(tensor), like.dtype)
+        else:
+            values, part = placeholder(like, self.backend.device), self.memory.part(info.buffer)
+        if parameter.is_meta:
+            swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+        else:
+            parameter.grad = None
+            parameter.data = values
+        version = version_of(parameter)
+        parameter.__class__ = ShardedParameter if part is None else ReleasedParameter
+        assert isinstance(parameter, ShardedParameter)
+        names, offset = placement.names, info.offset_bytes
+        parameter._tag = Tag(tensor, names[0], unit.presence, part, weakref.ref(self))
+        member = Member(
+            tensor, parameter, names, trained, unit.index, part, offset, values, version
+        )
+        unit.add(member)
+        self.members.append(member)
+        return member
 
-    @property
-    def has_gradients(self) -> bool:
-        return self.core.gradients.pending
+    def member(self, parameter: ShardedParameter) -> Member:
+        return self.members[parameter._tag.tensor]
 
-    def settle(self) -> None:
-        """Brings the library up to date with what the caller did since the last pass."""
+    def catch_up(self) -> None:
+        """Brings the library up to date with what the caller did between passes. Collective."""
         self.passes.recover()
-        if not self.passes.running:
-            self.core.resolve_dropped_gradients()
-            self.core.recall_moved()
-            self.core.adopt_edits(unit for unit in self.units if unit.resident)
-
-    def weights_changed(self) -> None:
-        self.core.weights_changed(self.slots)
+        if self.library.phase.kind is None:
+            self.gradients.apply_drops()
+            self.gatherer.catch_up()
 
     def zero_grad(self) -> None:
         self.passes.recover()
-        self.core.zero_grad()
+        self.gradients.clear()
 
     def zero_model_grad(self, set_to_none: bool = True) -> None:
-        self.zero_grad()
-        self.core.gradients.discarded.clear()
+        self.passes.recover()
+        self.gradients.clear(discarded_too=True)
+
+    # What parameters ask of their owner.
+
+    def read_grad(self, tensor: int, reader: FrameType) -> None:
+        refusal = self.gradients.refusal(self.members[tensor])
+        if refusal is None or reader.f_code is CONVERT_CODE:
+            return
+        # A module around the model clears gradients one by one, after it has looked at each.
+        clears = reader.f_code is nn.Module.zero_grad.__code__
+        model = self.tree.model()
+        if not (clears and model is not None and self.tree.lies_in(reader.f_locals["self"])):
+            raise RuntimeError(refusal)
+        vars(model)["zero_grad"]()
+
+    def drop_grad(self, tensor: int) -> None:
+        self.gradients.drop(tensor)
+
+    def borrow(self, tensors: Sequence[int]) -> list[torch.Tensor] | None:
+        if not (in_backward() or self._runs_in_step()):
+            return None
+        return self.gatherer.borrow([self.members[tensor] for tensor in tensors])
+
+    def before_reading(self) -> None:
+        self.backend.reading_stream()
+
+    def _runs_in_step(self) -> bool:
+        """Whether the running code belongs to the model or its loss, which all ranks run alike.
+
+        Inside a unit ranks may take different paths, and a second unit would not fit the plan.
+        """
+        passes = self.passes
+        passes.recover()
+        running = {frame.f_code for frame in frames()}
+        if passes.inside_a_unit or running & _WHOLE_MODEL_CODE:
+            return False
+        # An autograd.Function's forward runs with gradients off.
+        in_loss = passes.awaits_backward and (torch.is_grad_enabled() or _FUNCTION_CODE in running)
+        return passes.in_forward or in_loss or self.tree.in_own_method()
+
+
+def _as_tensor(values: object, dtype: torch.dtype) -> torch.Tensor:
+    if dtype.itemsize == 1 and isinstance(values, sw.Array):
+        values = values.view("uint8")  # Older DLPack has no 8-bit floats.
+    return torch.from_dlpack(values).view(dtype)  # type: ignore[attr-defined]
 
 
 def _let_go(units: list[Unit]) -> None:
     """Parts the parameters from the library, which is about to take its memory back."""
     # A collection may start while torch.compile traces another model, with fake tensors.
-    with no_dispatch():
+    with no_dispatch(), unguarded():
         for unit in units:
-            _let_unit_go(unit)
+            unit.presence.entries = unit.presence.holds = 0
+            unit.show()
+            for part in unit.parts:
+                part.forget_aliases()
+            for parameter in (member.parameter for member in unit.members if unit.resident):
+                # A leftover `loss` owns the parameter, and so would own the library's memory.
+                if owner_count(parameter) > 1:
+                    raw_data.__set__(parameter, parameter.detach().clone())
+            unit.members.clear()  # It owns the unit too, through the hooks of its graph.
 
 
-def _let_unit_go(unit: Unit) -> None:
-    unit.count(entries=-unit.presence.entries, holds=-unit.presence.holds)
-    for buffer in unit.buffers:
-        buffer.forget_aliases()
-    for slot in unit.slots if unit.resident else ():
-        # A leftover `loss` owns the parameters, and would own the library through their memory.
-        if slot.parameter._use_count() > 1:  # type: ignore[attr-defined]
-            raw_data.__set__(slot.parameter, slot.parameter.detach().clone())
+def by_state(parameters: Iterable[torch.Tensor]) -> dict[State, list[Member]]:
+    """The sharded ones among some parameters, by the model that each belongs to."""
+    found: dict[State, list[Member]] = {}
+    for parameter in parameters:
+        if isinstance(parameter, ShardedParameter):
+            state = parameter._tag.owner()
+            if not isinstance(state, State):
+                name = parameter._tag.name
+                raise RuntimeError(f"{name!r} belongs to a model that no longer exists")
+            found.setdefault(state, []).append(state.member(parameter))
+    return found
 
 
-def state_of_parameter(parameter: ShardedParameter) -> State:
-    state = parameter._tag.state()
-    if state is None:
-        raise RuntimeError(f"{parameter._tag.name!r} belongs to a model that no longer exists")
-    return state
+def states_of(owner: nn.Module | torch.optim.Optimizer) -> dict[State, list[Member]]:
+    """As by_state, for an optimizer or for any module inside or around sharded models."""
+    if isinstance(owner, torch.optim.Optimizer):
+        found = by_state(p for group in owner.param_groups for p in group["params"])
+    elif isinstance(owner, nn.Module):
+        found = by_state(owner.parameters())
+    else:
+        raise TypeError(f"expected a sharded model or optimizer, not {type(owner).__name__}")
+    if not found:
+        raise ValueError(f"this {type(owner).__name__} is not sharded; call shard() first")
+    return found
 
 
 def state_of(owner: nn.Module | torch.optim.Optimizer) -> State:
-    """The state of a sharded model, of any module inside or around one, or of its optimizer."""
-    if isinstance(owner, torch.optim.Optimizer):
-        parameters = [parameter for group in owner.param_groups for parameter in group["params"]]
-    elif isinstance(owner, nn.Module):
-        parameters = list(owner.parameters())
-    else:
-        raise TypeError(f"expected a sharded model or optimizer, not {type(owner).__name__}")
-    states = {state_of_parameter(p) for p in parameters if isinstance(p, ShardedParameter)}
-    if not states:
-        raise ValueError(f"this {type(owner).__name__} is not sharded; call shard() first")
-    if len(states) > 1:
+    state, *others = states_of(owner)
+    if others:
         raise ValueError(f"this {type(owner).__name__} holds several sharded models; give one")
-    return states.pop()
-
-
-def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The buffers that belong in a state dict, by name."""
-    return {
-        plain_name(f"{prefix}.{name}" if prefix else name): buffer
-        for prefix, module in model.named_modules(remove_duplicate=False)
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
-    }
+    return state

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._parameters import ShardedParameter, unguarded
+from ._parameters import ShardedParameter
+from ._private import has_gradient_hooks, is_transpose, unguarded, will_run
+from ._state import State
 
 # From a linear layer's output to its weight: a reshape, a bias, the product and the transpose.
 _DEPTH = 4
@@ -32,7 +34,7 @@ def _find_transpose(module: nn.Module, _inputs: Any, output: Any) -> None:
     for _ in range(_DEPTH):
         edges = [(node, source) for node in nodes if node for source, _ in node.next_functions]
         for node, source in edges:
-            if getattr(source, "variable", None) is module.weight and node.name() == "TBackward0":
+            if getattr(source, "variable", None) is module.weight and is_transpose(node):
                 node.register_hook(partial(_divert, source))
                 return
         nodes = [source for _, source in edges]
@@ -44,22 +46,18 @@ def _divert(
     (gradient,) = gradients
     if gradient is None or gradient.requires_grad or type(gradient) is not torch.Tensor:
         return None
-    tag = accumulator.variable._tag
-    state = tag.state()
-    if state is not None and state.slots[tag.tensor].trained and _only_accumulates(accumulator):
-        state.passes.add_gradient(tag.tensor, gradient)
+    parameter = accumulator.variable
+    state = parameter._tag.owner()
+    if isinstance(state, State) and state.member(parameter).trained and _is_unseen(accumulator):
+        state.passes.add_gradient(state.member(parameter), gradient)
         return (None,)
     # Autograd adds in place only to a tensor that has its storage to itself, which no view has.
     return (gradient.new_empty(0).set_(gradient),)  # type: ignore[call-overload]
 
 
-def _only_accumulates(accumulator: Any) -> bool:
+def _is_unseen(accumulator: Any) -> bool:
     """Whether the sum would go to the library, with nobody looking at it on the way."""
     parameter = accumulator.variable
     with unguarded():
-        if parameter._backward_hooks or not parameter.requires_grad:
-            return False
-    try:
-        return bool(torch._C._will_engine_execute_node(accumulator))
-    except RuntimeError:
-        return False  # torch.autograd.grad() wants it.
+        is_watched = has_gradient_hooks(parameter)
+        return not is_watched and parameter.requires_grad and will_run(accumulator)

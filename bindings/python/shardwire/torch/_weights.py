@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from ._converted import converted
-from ._core import Core
-from ._layout import plain_name
+from ._layout import persistent_buffers, plain_name
 from ._parameters import ShardedParameter
 from ._sources import DictSource, FileSource, Source, Spellings, Weights, open_source
-from ._state import persistent_buffers, state_of
+from ._state import State, state_of
 from ._transfer import Broadcaster
+from ._unit import Member
+
+_ROUNDED_DTYPES = (torch.float16, torch.bfloat16)
 
 
 @dataclass(eq=False)
@@ -54,26 +58,42 @@ class Loader:
         self.targets = targets_of(model)
         self._source: Source | None = None
 
-        def match() -> list[str | None]:
+        def match() -> dict[str, Any]:
             source, spellings = open_source(weights), Spellings(model)
             if isinstance(source, FileSource):
                 shapes = {name: t.tensor.shape for t in self.targets for name in t.names}
                 wanted = {way: shapes[name] for name in shapes for way in spellings.of(name)}
                 source = converted(source, model, wanted)
             self._source = source
-            keys = _match(source, spellings, self.targets, refuse_unused)
-            pairs = zip(self.targets, keys, strict=True)
+            keys, unused = _match(source, spellings, self.targets)
+            if unused and refuse_unused and isinstance(source, DictSource):
+                raise ValueError(_unused_message(source.label, unused))
+            pairs = list(zip(self.targets, keys, strict=True))
             lacking = [target.names[0] for target, key in pairs if not key and required(target)]
             if lacking:
                 raise ValueError(f"{source.label} lacks {listing(lacking)}")
-            return keys
+            alike = [bool(key) and source.outlines[key].dtype == t.tensor.dtype for t, key in pairs]
+            return {"label": source.label, "keys": keys, "unused": unused, "alike": alike}
 
-        keys = broadcaster.decision(match)
+        found = broadcaster.decision(match)
+        keys, self._label = found["keys"], found["label"]
         if len(keys) != len(self.targets):
             raise ValueError(
                 f"the model has {len(self.targets)} tensors, but {len(keys)} on rank 0"
             )
-        self._keys = {id(t.tensor): key for t, key in zip(self.targets, keys, strict=True) if key}
+        ids = [id(target.tensor) for target in self.targets]
+        self._keys = {tensor: key for tensor, key in zip(ids, keys, strict=True) if key}
+        self._alike = set(itertools.compress(ids, found["alike"]))
+        if found["unused"]:
+            warnings.warn(_unused_message(self._label, found["unused"]), stacklevel=3)
+
+    def warn_of_lacking(self) -> None:
+        if lacking := [target.names[0] for target in self.targets if not self.has(target.tensor)]:
+            message = f"{self._label} lacks tensors, which keep their values: {listing(lacking)}"
+            warnings.warn(message, stacklevel=3)
+
+    def has_in_its_type(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._alike
 
     def has(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._keys
@@ -83,12 +103,17 @@ class Loader:
         return None if self._source is None else self._source.read(self._keys[id(tensor)])
 
 
+def _unused_message(label: str, unused: list[str]) -> str:
+    return f"{label} has tensors that the model lacks: {listing(unused)}"
+
+
 def _match(
-    source: Source, spellings: Spellings, targets: list[Target], refuse_unused: bool
-) -> list[str | None]:
-    keys: list[str | None] = []
+    source: Source, spellings: Spellings, targets: list[Target]
+) -> tuple[list[str], list[str]]:
+    """The source's key for each target, which is empty if it has none, and its other keys."""
+    keys = []
     known = set()
-    saved = {plain_name(key): key for key in source.shapes}
+    saved = {plain_name(key): key for key in source.outlines}
     for target in targets:
         found = [
             key
@@ -96,57 +121,76 @@ def _match(
             if (key := next((saved[way] for way in spellings.of(name) if way in saved), None))
         ]
         known.update(found)
-        keys.append(found[0] if found else None)
-        if found and source.shapes[found[0]] != tuple(target.tensor.shape):
+        keys.append(found[0] if found else "")
+        if found and source.outlines[found[0]].shape != target.tensor.shape:
             raise ValueError(
-                f"{found[0]!r} has the shape {source.shapes[found[0]]} in {source.label},"
-                f" but {tuple(target.tensor.shape)} in the model"
+                f"{found[0]!r} has the shape {tuple(source.outlines[found[0]].shape)} in"
+                f" {source.label}, but {tuple(target.tensor.shape)} in the model"
             )
-    unused = [key for key in source.shapes if key not in known and not spellings.is_leftover(key)]
+    unused = [key for key in source.outlines if key not in known and not spellings.is_leftover(key)]
     if not known:
         raise ValueError(f"{source.label} has none of the model's names; it has {listing(unused)}")
-    if unused:
-        message = f"{source.label} has tensors that the model lacks: {listing(unused)}"
-        if refuse_unused and isinstance(source, DictSource):
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=6)
-    return keys
+    _refuse_quantized(source, {k: t for k, t in zip(keys, targets, strict=True) if k}, unused)
+    return keys, unused
+
+
+def _refuse_quantized(source: Source, targets: dict[str, Target], unused: list[str]) -> None:
+    """Quantized values mean nothing without the scales that lie beside them in their module."""
+    beside = {key.rpartition(".")[0]: key for key in unused}
+    for key, target in targets.items():
+        dtype, other = source.outlines[key].dtype, beside.get(key.rpartition(".")[0])
+        is_narrow = dtype.itemsize == 1 or not dtype.is_floating_point
+        if other and is_narrow and target.tensor.is_floating_point():
+            raise ValueError(
+                f"{key!r} in {source.label} is quantized, and the model has no place for"
+                f" {other!r} beside it. Dequantize the weights first"
+            )
 
 
 def write_tensor(
-    core: Core,
+    state: State,
     broadcaster: Broadcaster,
     tensor: int,
     like: torch.Tensor,
     source: torch.Tensor | None,
 ) -> None:
-    """Sets one of the library's tensors to rank 0's `source`. Collective."""
+    """Sets a tensor of the library, and its master weights, to rank 0's `source`. Collective."""
     # Master weights take the precision that a 16-bit parameter can't.
-    dtype = torch.float32 if like.dtype in (torch.float16, torch.bfloat16) else like.dtype
+    dtype = torch.float32 if like.dtype in _ROUNDED_DTYPES else like.dtype
     for begin, chunk in broadcaster.chunks(source, like.numel(), dtype):
-        core.partition.write(tensor, chunk, begin=begin, stream=core.stream())
+        state.library.partition.write(tensor, chunk, begin=begin, stream=state.backend.stream())
 
 
 def load_weights(model: nn.Module, weights: Weights | None, *, strict: bool = True) -> None:
-    """Sets a sharded model's parameters, master weights and buffers. Collective.
+    """Sets a sharded model's parameters and buffers. Collective.
 
     `weights` is a state dict, a safetensors file or a Hugging Face model folder. Only rank 0's is
     read, so the others may give None. With `strict`, it must have every tensor of the model, and a
     state dict must have no others. Optimizer moments are left as they are.
     """
     state = state_of(model)
-    state.settle()
-    broadcaster = Broadcaster(state.core.backend)
+    state.catch_up()
+    broadcaster = Broadcaster(state.backend)
     loader = Loader(broadcaster, model, weights, required=lambda _: strict, refuse_unused=strict)
-    written = []
-    for target in loader.targets:
-        tensor = target.tensor
-        if not loader.has(tensor):
-            continue
-        if isinstance(tensor, ShardedParameter):
-            slot = state.slots[tensor._tag.tensor]
-            write_tensor(state.core, broadcaster, slot.tensor, tensor, loader.read(tensor))
-            written.append(slot)
-        else:
+    written: list[Member] = []
+    # Values that are no more exact than a 16-bit parameter are an edit of it. Where they are the
+    # ones that it had at the last step, its master weights stay as they are.
+    edits: dict[int, list[Member]] = {}
+    for tensor in filter(loader.has, (target.tensor for target in loader.targets)):
+        if not isinstance(tensor, ShardedParameter):
             broadcaster.copy(tensor, loader.read(tensor))
-    state.core.weights_changed(written)
+            continue
+        member = state.member(tensor)
+        written.append(member)
+        if member.trained and tensor.dtype in _ROUNDED_DTYPES and loader.has_in_its_type(tensor):
+            edits.setdefault(member.unit, []).append(member)
+        else:
+            write_tensor(state, broadcaster, member.tensor, tensor, loader.read(tensor))
+    for index, members in edits.items():
+        state.gatherer.hold([state.units[index]])
+        try:
+            for member in members:
+                broadcaster.copy(member.values(), loader.read(member.parameter))
+        finally:
+            state.gatherer.release([state.units[index]])
+    state.gatherer.weights_changed(written)

@@ -10,45 +10,79 @@ import torch
 from torch import nn
 
 from ._parameters import ShardedParameter
-from ._state import state_of
-from ._unit import Slot
+from ._state import State, state_of, states_of
+from ._unit import Member
 from ._weights import listing
+
+# A change of a weight's norm by a smaller share than this, or than its type's rounding, is no edit.
+_LEAST_EDIT = 1e-4
 
 
 @contextlib.contextmanager
 def gathered(model: nn.Module, write: bool = False) -> Iterator[None]:
-    """Makes the parameters of a sharded model, or of a module in one, whole. Collective.
+    """Makes the parameters of a sharded model, or of a module in or around one, whole. Collective.
 
     While the whole model is gathered, ranks may run it under no_grad as often as each likes. With
     `write`, rank 0's parameters are the value on every rank afterwards.
     """
-    state = state_of(model)
-    state.settle()
-    tags = [p._tag for p in model.parameters() if isinstance(p, ShardedParameter)]
-    indices = {state.slots[tag.tensor].unit for tag in tags}
-    units = [unit for unit in state.units if unit.index in indices or not unit.slots]
-    state.core.hold(units)
-    try:
+    with gathered_members(states_of(model), write):
         yield
-    except BaseException:
-        # Peers may not have failed, so nothing collective can follow.
-        for unit in units:
-            if not unit.resident:
-                unit.accept_versions()
-        raise
-    else:
+
+
+@contextlib.contextmanager
+def gathered_members(members: dict[State, list[Member]], write: bool) -> Iterator[None]:
+    """Its cost grows with the members' units, and not with the rest of their models."""
+    with contextlib.ExitStack() as stack:
+        for state, own in members.items():
+            stack.enter_context(_held(state, own, write))
+        yield
+
+
+@contextlib.contextmanager
+def _held(state: State, members: list[Member], write: bool) -> Iterator[None]:
+    gatherer = state.gatherer
+    units = [state.units[index] for index in sorted({member.unit for member in members})]
+    state.passes.recover()
+    gatherer.hold(units)
+    # After an exception nothing collective can follow, since peers may not have failed.
+    try:
         if write:
-            state.partition.commit([unit.index for unit in units], 0, state.stream())
-        # An enclosing gathered() answers for edits itself.
-        alone = [unit for unit in units if write or unit.presence.holds == 1]
-        edited = [slot.names[0] for unit in alone for slot in unit.edited()]
-        for unit in alone:
-            if write or not unit.resident:
-                unit.accept_versions()
-        if edited and not write:
-            raise RuntimeError(f"{listing(edited)} changed inside gathered() without write=True")
+            gatherer.writing[id(units)] = units
+            yield
+            gatherer.commit(units)
+        else:
+            # An enclosing gathered() answers for edits itself.
+            alone = [member for member in members if state.units[member.unit].presence.holds == 1]
+            revision, norms = gatherer.revision, _norms(alone)
+            yield
+            if gatherer.revision == revision:
+                _refuse_changed(norms)
     finally:
-        state.core.release(units)
+        gatherer.writing.pop(id(units), None)
+        gatherer.release(units)
+
+
+def _norms(members: list[Member]) -> dict[Member, torch.Tensor]:
+    values = {member: member.values() for member in members}
+    return {
+        member: torch.linalg.vector_norm(tensor)
+        for member, tensor in values.items()
+        if tensor.is_floating_point() and tensor.element_size() > 1
+    }
+
+
+def _refuse_changed(before: dict[Member, torch.Tensor]) -> None:
+    """Every edit is kept, but one that is more than rounding shows a forgotten write=True.
+
+    Merging an adapter and unmerging it again leaves such rounding.
+    """
+    changed = []
+    for member, norm in _norms(list(before)).items():
+        share = max(_LEAST_EDIT, 2 * torch.finfo(norm.dtype).eps)
+        if (norm - before[member]).abs() > share * before[member]:
+            changed.append(member.names[0])
+    if changed:
+        raise RuntimeError(f"{listing(changed)} changed inside gathered() without write=True")
 
 
 def full_state_dict(
@@ -60,30 +94,28 @@ def full_state_dict(
     memory for it. With `trained_only`, frozen parameters and buffers are left out.
     """
     state = state_of(model)
-    state.settle()
+    state.catch_up()
+    partition, stream = state.library.partition, state.backend.stream
     wanted = not rank0_only or state.comm.rank == 0
     result = model.state_dict(keep_vars=True)
-    names: dict[Slot, list[str]] = {}
+    names: dict[Member, list[str]] = {}
     for name, value in list(result.items()):
-        slot = state.slots[value._tag.tensor] if isinstance(value, ShardedParameter) else None
-        if trained_only and not (slot and slot.trained):
+        member = state.member(value) if isinstance(value, ShardedParameter) else None
+        if trained_only and not (member and member.trained):
             del result[name]
-        elif slot is not None:
-            names.setdefault(slot, []).append(name)
+        elif member is not None:
+            names.setdefault(member, []).append(name)
         elif wanted and isinstance(value, torch.Tensor):
             result[name] = value.detach().to("cpu", copy=True)
     for unit in state.units:
-        slots = [slot for slot in unit.slots if slot in names]
-        if not slots:
+        members = [member for member in unit.members if member in names]
+        if not members:
             continue
         # Each read would otherwise gather the whole unit again.
-        state.partition.gather([unit.index], state.stream())
-        try:
-            for slot in slots:
-                shape, dtype = slot.parameter.shape, slot.parameter.dtype
+        with partition.gathered([unit.index], stream()):
+            for member in members:
+                shape, dtype = member.parameter.shape, member.parameter.dtype
                 copy = torch.empty(shape, dtype=dtype, device="cpu") if wanted else None
-                state.partition.read(slot.tensor, copy, stream=state.stream())
-                result.update(dict.fromkeys(names[slot], copy))
-        finally:
-            state.partition.release([unit.index], state.stream())
+                partition.read(member.tensor, copy, stream=stream())
+                result.update(dict.fromkeys(names[member], copy))
     return result if wanted else {}

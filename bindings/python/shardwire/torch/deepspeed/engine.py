@@ -9,18 +9,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from ...dsconfig import Batch, Config
 from ...errors import ArgumentError, Error
 from .._optimizer import ShardedOptimizer
+from .._private import tree_leaves, tree_map_only
 from .._state import state_of
 from . import saving
 from .accumulation import Window
+from .saving import Folder
 from .utils import Loader, logger
-
-Folder = str | os.PathLike[str]
 
 
 class DeepSpeedEngine(nn.Module):
@@ -43,7 +42,7 @@ class DeepSpeedEngine(nn.Module):
         self.collate_fn = collate_fn
         self.config = config.tree
         state = state_of(module)
-        self.device: torch.device = state.device
+        self.device: torch.device = state.backend.device
         self.global_rank, self.local_rank = state.comm.rank, state.comm.local_rank
         self.world_size = self.dp_world_size = state.comm.world_size
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
@@ -73,11 +72,11 @@ class DeepSpeedEngine(nn.Module):
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if self.fp16_enabled() and self._settings.get("fp16.auto_cast"):
-            inputs = pytree.tree_map_only(torch.Tensor, _to_half, inputs)
+            inputs = tree_map_only(torch.Tensor, _to_half, inputs)
         dtype = self._settings.autocast_dtype
         with torch.autocast(self.device.type, getattr(torch, dtype)) if dtype else _NOTHING:
             output = self.module(*inputs, **keywords)
-        if self._window.steps > 1 and torch.is_grad_enabled():
+        if torch.is_grad_enabled():
             self._notice_direct_backward(output)
         return output
 
@@ -86,14 +85,14 @@ class DeepSpeedEngine(nn.Module):
         window, module = self._window, self.module
 
         def reached(_gradients: Any) -> None:
-            if not window.in_engine_backward:
+            if window.divisor != 1:
                 window.divide_direct_gradients(module)
 
-        leaves = pytree.tree_leaves(output)
+        leaves = tree_leaves(output)
         nodes = [leaf.grad_fn for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.grad_fn]
         for node in nodes:
             node.register_prehook(reached)
-        if not nodes:
+        if not nodes and window.steps > 1:
             window.divide_direct_gradients(module)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
@@ -107,11 +106,8 @@ class DeepSpeedEngine(nn.Module):
         if scale_wrt_gas and self._window.steps > 1:
             loss = loss / self._window.steps
         scaled = self.scale(loss)
-        self._window.in_engine_backward = True
-        try:
+        with self._window.backward(divided=scale_wrt_gas):
             torch.autograd.backward(scaled, retain_graph=retain_graph)
-        finally:
-            self._window.in_engine_backward = False
         self._passes += 1
         return loss
 
@@ -255,7 +251,7 @@ class DeepSpeedEngine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Writes save_dir/tag in Shardwire's format, and then save_dir/latest. Collective."""
-        if self._window.partly_filled and state_of(self.module).has_gradients:
+        if self._window.partly_filled and state_of(self.module).gradients.pending:
             raise Error(
                 "save_checkpoint() between the micro-batches of an update would lose their "
                 "gradients. Call it when engine.micro_steps % engine.gradient_accumulation_steps() "

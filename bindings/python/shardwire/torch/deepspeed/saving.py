@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import safetensors.torch
 import torch
@@ -17,14 +17,23 @@ from .._state import state_of
 from .._transfer import Broadcaster
 from .._whole import full_state_dict
 
-if TYPE_CHECKING:
-    from .engine import DeepSpeedEngine, Folder
+Folder = str | os.PathLike[str]
 
 _PROGRESS = ("global_steps", "global_samples", "skipped_steps")
 
 
+class Engine(Protocol):
+    """It also has the attributes in _PROGRESS."""
+
+    module: nn.Module
+    lr_scheduler: Any
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer | None: ...
+
+
 def save(
-    engine: DeepSpeedEngine, folder: Folder, tag: str, client_state: dict[str, Any], frozen: bool
+    engine: Engine, folder: Folder, tag: str, client_state: dict[str, Any], frozen: bool
 ) -> None:
     if not os.fspath(folder) or not tag or tag != tag.strip() or tag == "latest":
         raise ArgumentError(f"can't save to the folder {os.fspath(folder)!r} with the tag {tag!r}")
@@ -38,7 +47,7 @@ def save(
 
 
 def load(
-    engine: DeepSpeedEngine,
+    engine: Engine,
     path: str,
     *,
     strict: bool,
@@ -96,7 +105,7 @@ def save_weights(model: nn.Module, path: str, *, frozen: bool) -> None:
 
 def _on_rank_0(model: nn.Module, action: Callable[[], Any]) -> Any:
     """Every rank waits for it, and gets its result or its error."""
-    return Broadcaster(state_of(model).core.backend).decision(action)
+    return Broadcaster(state_of(model).backend).decision(action)
 
 
 def _replace(path: Path, write: Callable[[Path], object]) -> None:

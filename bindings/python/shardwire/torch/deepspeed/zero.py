@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
-from .._parameters import ShardedParameter
-from .._whole import gathered
+from .._state import by_state
+from .._whole import gathered_members
 
 
 @contextlib.contextmanager
@@ -29,9 +29,9 @@ def GatheredParameters(
 ) -> contextlib.AbstractContextManager[None]:
     """Makes parameters whole. With modifier_rank=0, rank 0's edits reach every rank. Collective."""
     tensors = [params] if isinstance(params, torch.Tensor) else params
-    sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedParameter)]
-    if not (enabled and sharded):
+    members = by_state(tensors) if enabled else None
+    if not members:
         return contextlib.nullcontext()
     if modifier_rank not in (None, 0):
         raise NotImplementedError(f"modifier_rank must be 0 or None, not {modifier_rank}")
-    return gathered(nn.ParameterList(sharded), write=modifier_rank == 0)
+    return gathered_members(members, write=modifier_rank == 0)

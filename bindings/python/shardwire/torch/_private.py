@@ -1,0 +1,309 @@
+"""Every private name of PyTorch that the adapter uses, and a test that they behave as it expects.
+
+PyTorch promises nothing about them, and a change could give wrong weights instead of an error.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import Node
+from torch.utils._mode_utils import no_dispatch as no_dispatch
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+_C: Any = torch._C
+
+# Tensors.
+
+# Inside it, operations on a subclass skip its __torch_function__.
+unguarded = _C.DisableTorchFunctionSubclass
+# The stock properties, which subclasses hide. Use them under `unguarded`.
+raw_data = _C.TensorBase.data
+raw_grad = _C.TensorBase.grad
+# How often a tensor, or an alias other than its .data, was changed in place.
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+# Private functions that describe a tensor or its storage, by name.
+DESCRIBING = frozenset(["_is_view", "_use_count", "_has_compatible_shallow_copy_type"])
+STORAGE_GETTERS = frozenset(["_typed_storage"])
+
+
+def is_alias_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(_C._is_alias_of(tensor, other))
+
+
+def owner_count(tensor: Any) -> int:
+    """The Python object is one owner, and so is each view and each autograd node that holds it."""
+    return int(tensor._use_count())
+
+
+def revive(tensor: Any) -> None:
+    """Call it on a tensor from a weak reference, which only C++ may have kept alive."""
+    tensor._fix_weakref()
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def swap_tensors(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchanges all but the Python objects. Unlike .data, it can leave the meta device."""
+    _C._swap_tensor_impl(tensor, other)
+
+
+# Storages.
+
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(storage: Any, other: torch.UntypedStorage) -> None:
+    storage._swap_data_ptr_(other)
+
+
+def lies_in(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
+    return bool(tensor.untyped_storage()._cdata == storage._cdata)
+
+
+def forbid_reading(storage: torch.UntypedStorage, message: str) -> None:
+    """Does nothing in the CPU builds of PyTorch before 2.14."""
+    if forbid := getattr(_C, "_set_storage_data_ptr_access_error_msg", None):
+        forbid(storage._cdata, message)
+
+
+# Autograd.
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the innermost running backward ends. If that fails, it is dropped."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_node_number() -> int:
+    """Each thread numbers its own nodes, and on a GPU autograd has a thread of its own."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def is_transpose(node: Node) -> bool:
+    return node.name() == "TBackward0"
+
+
+def will_run(accumulator: Node) -> bool:
+    """Whether the running backward adds to this .grad. torch.autograd.grad() does not."""
+    try:
+        return bool(_C._will_engine_execute_node(accumulator))
+    except RuntimeError:
+        return False
+
+
+def in_func_transform() -> bool:
+    """Whether torch.func's grad, jvp, vmap or their like is running."""
+    return bool(_C._are_functorch_transforms_active())
+
+
+outside_func_transforms = _C._DisableFuncTorch
+
+# The compiler.
+
+# Unlike torch.compiler.disable, it puts off importing the compiler until the first call.
+never_compiled = torch._compile._disable_dynamo
+
+
+def compiler_is_looking() -> bool:
+    """Whether torch.compile is building a graph on this thread, and so not running the model."""
+    return getattr(torch._guards._TLS, "compile_context", None) is not None
+
+
+def hidden_from_compiler(guard: Callable[..., Any]) -> Any:
+    """A __torch_function__ that is there when the model runs, but not while it is compiled.
+
+    `guard` gets three arguments of no use before the usual ones. PyTorch swallows an exception in
+    looking the attribute up, so a run does that with built-in code alone, which Ctrl-C can't enter.
+    """
+    getters = {
+        False: functools.partial(functools.partial, guard),
+        True: lambda *_: _C._disabled_torch_function_impl,
+    }
+    contexts = itertools.starmap(
+        getattr, itertools.repeat((torch._guards._TLS, "compile_context", None))
+    )
+    chosen = map(getters.__getitem__, map(bool, contexts))
+    getter = type("Getter", (), {"__call__": property(functools.partial(next, chosen))})
+    return type("HiddenGuard", (), {"__get__": getter()})()
+
+
+def watch_function_nodes(note: Callable[[Node], None]) -> None:
+    """From now on, `note` gets the node of each autograd.Function as it is made."""
+    node_class: Any = torch.autograd.function.BackwardCFunction
+    node_class.__init__ = never_compiled(note)
+
+
+def wrap_compiled_graphs(wrap: Callable[[Any, list[Any], list[Any]], Any]) -> None:
+    """From now on, wrap(graph, its parameters, its example inputs) runs in each graph's place."""
+    graph_class = importlib.import_module("torch._dynamo.output_graph").OutputGraph
+    compile_graph = graph_class.call_user_compiler
+
+    def compile_and_wrap(graph: Any, module: nn.Module, *arguments: Any) -> Any:
+        parameters, inputs = list(module.parameters()), list(graph.example_inputs())
+        return wrap(compile_graph(graph, module, *arguments), parameters, inputs)
+
+    graph_class.call_user_compiler = compile_and_wrap
+
+
+# Modules.
+
+# Where torch.compile and checkpoint_wrapper keep the module that they wrap.
+WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
+# A module's own tables, with the entries that are None or repeat another.
+child_table: Callable[[nn.Module], dict[str, nn.Module | None]] = operator.attrgetter("_modules")
+parameter_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+buffer_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+unsaved_buffers: Callable[[nn.Module], set[str]] = operator.attrgetter(
+    "_non_persistent_buffers_set"
+)
+# The code that runs a module and its hooks, and the code behind Module.to() and its like.
+CALL_CODE = nn.Module._call_impl.__code__
+CONVERT_CODE = nn.Module._apply.__code__
+
+
+def frames() -> Iterator[FrameType]:
+    """This thread's stack, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def running_calls(module_id: int) -> int:
+    """How many calls of a module are on this thread's stack."""
+    calls = (frame for frame in frames() if frame.f_code is CALL_CODE)
+    return sum(id(frame.f_locals["self"]) == module_id for frame in calls)
+
+
+def run_forward_hook_last(module: Any, hook_id: int) -> None:
+    module._forward_hooks.move_to_end(hook_id)
+
+
+# Optimizers and torch.distributed.
+
+
+def wrap_step_in_hooks(optimizer: Any) -> None:
+    optimizer._patch_step_function()
+
+
+def seen_by_schedulers(step: Any) -> None:
+    """A scheduler warns unless it finds its mark on the method `step`."""
+    step._wrapped_by_lr_sched = True
+
+
+def tell_schedulers_of_step(optimizer: Any) -> None:
+    optimizer._opt_called = True
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def running_ddp() -> nn.Module | None:
+    """The DistributedDataParallel whose forward is running."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def is_flattened_by_fsdp(parameter: torch.Tensor) -> bool:
+    return bool(getattr(parameter, "_fsdp_flattened", False))
+
+
+# The self-test. Each check yields pairs of a behaviour and whether it holds.
+
+_Findings = Iterator[tuple[str, bool]]
+
+
+def _check_tensors() -> _Findings:
+    class Refusing(torch.Tensor):
+        __torch_function__: Any = classmethod(lambda *_: NotImplemented)
+
+    weight, values = nn.Parameter(torch.zeros(2)), torch.ones(4)
+    yield "counting owners", owner_count(weight) == 1 and base_of(weight[1:]) is weight
+    before = version_of(weight)
+    raw_data.__set__(weight, values[2:])
+    yield "repointing", is_alias_of(weight, values) and lies_in(weight, values.untyped_storage())
+    weight.detach().add_(1)
+    yield "counting edits", version_of(weight) == before + 1
+    revive(weight)
+    values.__class__ = Refusing
+    with unguarded():
+        yield "skipping guards", values.tolist() == [1, 1, 2, 2]
+    blank = torch.zeros(1, device="meta")
+    swap_tensors(blank, torch.ones(1))
+    yield "leaving the meta device", blank.tolist() == [1]
+    if CAN_SWAP_MEMORY:
+        empty = torch.zeros(0).untyped_storage()
+        swap_memory(blank.untyped_storage(), empty)
+        yield "swapping memory", (blank.untyped_storage().nbytes(), empty.nbytes()) == (0, 4)
+
+
+def _check_autograd() -> _Findings:
+    weight, events = nn.Parameter(torch.ones(2, 2)), []
+    first = next_node_number()
+    turned: Any = weight.t()
+    loss: Any = (weight * 2).sum() + turned.sum()
+    yield "numbering nodes", first == node_number(turned.grad_fn) < node_number(loss.grad_fn)
+    yield "naming nodes", is_transpose(turned.grad_fn)
+    yield "counting owners", owner_count(weight) > 2 and not has_gradient_hooks(weight)
+
+    def started(_gradients: Any) -> None:
+        events.append(in_backward() and will_run(turned.grad_fn.next_functions[0][0]))
+        after_this_backward(lambda: events.append(raw_grad.__get__(weight) is not None))
+
+    loss.grad_fn.register_prehook(started)
+    loss.backward()
+    yield "following backward", events == [True, True] and not in_backward()
+
+
+def _check_modules() -> _Findings:
+    module, events = nn.Identity(), []
+    hook = module.register_forward_hook(lambda *_: events.append(running_calls(id(module))))
+    module.register_forward_hook(lambda *_: events.append(0))
+    run_forward_hook_last(module, hook.id)
+    module(None)
+    yield "following a module's call", events == [0, 1] and not running_calls(id(module))
+    module.register_buffer("table", None)
+    yield "listing buffers", set(buffer_table(module)) - unsaved_buffers(module) == {"table"}
+    with torch._guards.compile_context(torch._guards.CompileContext(None)):
+        yield "noticing the compiler", compiler_is_looking()
+    yield "telling what is running", not (compiler_is_looking() or in_func_transform())
+    yield "finding DistributedDataParallel", isinstance(running_ddp(), nn.Module | None)
+
+
+@functools.cache
+def self_test() -> None:
+    """Raises unless this PyTorch behaves as the adapter expects. It draws no random numbers."""
+    cause = None
+    try:
+        with torch.device("cpu"), torch.inference_mode(False), torch.enable_grad():
+            findings = [*_check_tensors(), *_check_autograd(), *_check_modules()]
+        fault = ", ".join(behaviour for behaviour, holds in findings if not holds)
+    except Exception as error:
+        fault, cause = f"{type(error).__name__}: {error}", error
+    if fault:
+        raise RuntimeError(
+            f"PyTorch {torch.__version__} has changed something that Shardwire relies on ({fault})."
+            " Use a version that docs/pytorch.md lists, or a newer Shardwire"
+        ) from cause
