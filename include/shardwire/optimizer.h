@@ -63,7 +63,7 @@ typedef struct sw_optimizer_config {
 
   /** Nonzero: the caller may edit resident and gathered tensors in place, alike on every rank, with
    *  no further call. Each step and save then reads them once more, to find the edits. Ranks whose
-   *  tensors differ get SW_ERROR_MISMATCH. */
+   *  tensors differ get SW_ERROR_MISMATCH; for frozen tensors, within 16 steps. */
   int64_t follow_edits;
 } sw_optimizer_config;
 
@@ -164,6 +164,10 @@ typedef struct sw_phase {
 
 /** Where this rank is between two steps. The caller has `size` bytes at `phase`. */
 SW_API sw_status sw_optimizer_get_phase(sw_optimizer* optimizer, sw_phase* phase, size_t size);
+
+/** Makes the check that a save makes: SW_ERROR_MISMATCH if ranks have edited weights differently.
+ *  Collective; blocks. */
+SW_API sw_status sw_optimizer_compare_weights(sw_optimizer* optimizer, sw_stream* stream);
 
 /** What to multiply the loss by before backward. The step divides it out again. */
 SW_API sw_status sw_optimizer_loss_scale(sw_optimizer* optimizer, double* scale);

@@ -81,7 +81,7 @@ SW_API sw_status sw_partition_read(sw_partition* partition, int32_t tensor, void
 SW_API sw_status sw_partition_shard(sw_partition* partition, int32_t tensor, sw_shard* shard);
 
 /** Brings every whole copy up to date with the ranks' shards. Collective. An optimizer's master
- *  weights follow wherever a shard was edited. */
+ *  weights follow wherever a shard was edited; if it has any, the call blocks. */
 SW_API sw_status sw_partition_publish(sw_partition* partition, sw_stream* stream);
 
 /** Starts gathering `count` units in one call. Collective; returns before the data has arrived.
@@ -100,10 +100,11 @@ SW_API sw_status sw_partition_commit(sw_partition* partition, const int32_t* uni
                                      int32_t root, sw_stream* stream);
 
 /** Takes this rank's shard from its own whole copy of gathered or entered units, after every rank
- *  has made the same edit. Local; blocks. If the copies differed, an optimizer's next step or save
- *  fails with SW_ERROR_MISMATCH (for a resident unit, only with `follow_edits`). */
-SW_API sw_status sw_partition_keep(sw_partition* partition, const int32_t* units, int32_t count,
-                                   sw_stream* stream);
+ *  has made the same edit. Local; blocks. If the copies differed, an optimizer's steps and saves
+ *  fail with SW_ERROR_MISMATCH until the units are committed or a checkpoint is loaded (for a
+ *  resident unit, only with `follow_edits`). */
+SW_API sw_status sw_partition_write_back(sw_partition* partition, const int32_t* units,
+                                         int32_t count, sw_stream* stream);
 
 /** Ends a gather. The memory is reused after the work that is on `stream` now. */
 SW_API sw_status sw_partition_release(sw_partition* partition, const int32_t* units, int32_t count,

@@ -155,6 +155,12 @@ sw_status sw_optimizer_get_phase(sw_optimizer* optimizer, sw_phase* phase, size_
   });
 }
 
+sw_status sw_optimizer_compare_weights(sw_optimizer* optimizer, sw_stream* stream) {
+  return call(optimizer, Refusal::numbered, stream, [&](Stream& on) {
+    optimizer->optimizer->require_same_weights("they no longer have one model", on);
+  });
+}
+
 sw_status sw_optimizer_loss_scale(sw_optimizer* optimizer, double* scale) {
   return guard([&] { output(scale, "scale") = optimizer_of(optimizer).loss_scale().scale; });
 }

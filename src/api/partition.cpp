@@ -107,6 +107,7 @@ sw_status sw_partition_publish(sw_partition* partition, sw_stream* stream) {
     ShardStore& store = partition->partition->store();
     for (Id part = 0; part < store.model().parts().size(); ++part) store.mark_edited(part);
     partition->partition->publish(on);
+    if (store.find(kMaster) != nullptr) store.comm().synchronize(on);
   });
 }
 
@@ -127,10 +128,10 @@ sw_status sw_partition_commit(sw_partition* partition, const int32_t* units, int
               [&](Stream& on) { partition->partition->commit(to_units(units, count), root, on); });
 }
 
-sw_status sw_partition_keep(sw_partition* partition, const int32_t* units, int32_t count,
-                            sw_stream* stream) {
+sw_status sw_partition_write_back(sw_partition* partition, const int32_t* units, int32_t count,
+                                  sw_stream* stream) {
   return call(partition, Refusal::local, stream,
-              [&](Stream& on) { partition->partition->keep(to_units(units, count), on); });
+              [&](Stream& on) { partition->partition->write_back(to_units(units, count), on); });
 }
 
 sw_status sw_partition_release(sw_partition* partition, const int32_t* units, int32_t count,

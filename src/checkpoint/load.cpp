@@ -46,7 +46,7 @@ class Loader {
 
   void apply() {
     optimizer_.store().count_overwrite();
-    if (!request_.partial) optimizer_.partition().forget_kept_edits();
+    if (!request_.partial) optimizer_.partition().forget_written_back();
     try {
       for_moves(cpu_copies_, [&](std::span<const Move> moves) {
         for (const Move& move : moves) carry_out(move);

@@ -27,7 +27,7 @@ EditWatch::EditWatch(Partition& partition, bool enabled)
 void EditWatch::inspect(Partition::Scope scope, Stream& stream) {
   scope_ = scope;
   if (!enabled_) return;
-  partition_.keep(partition_.held_units(), stream);
+  partition_.write_back(partition_.held_units(), stream);
   Device& device = store_.comm().device();
   std::vector<ByteSpan> wholes;
   if (store_.map().group().size > 1) {
@@ -44,16 +44,15 @@ void EditWatch::inspect(Partition::Scope scope, Stream& stream) {
 }
 
 std::uint64_t EditWatch::digest() const {
-  const std::vector<std::uint64_t>& kept = partition_.kept_edits();
-  return hash_bytes(kept.data(), kept.size() * sizeof kept[0],
-                    enabled_ ? fingerprints().wholes : 0);
+  const auto copies = partition_.written_back();
+  return hash_bytes(copies.data(), copies.size_bytes(), enabled_ ? fingerprints().wholes : 0);
 }
 
 void EditWatch::refuse(const char* outcome, Stream& stream) {
   Communicator& comm = store_.comm();
   const Model& model = store_.model();
-  std::vector<std::uint64_t> mine = partition_.kept_edits();
-  partition_.forget_kept_edits();  // Their shards are mixed for good, so once is enough to say so.
+  std::vector<std::uint64_t> mine;
+  for (const Partition::WrittenBack& copies : partition_.written_back()) mine.push_back(copies.all);
   std::vector<std::string> names;
   for (const UnitSpec& unit : model.units()) {
     names.push_back(cat("the weights of unit \"", unit.name, "\""));

@@ -14,12 +14,12 @@ class EditWatch {
   // The pinned memory that it takes when `enabled`.
   static constexpr std::size_t kHostBytes = 3 * sizeof(std::uint64_t);
 
-  // Unless `enabled`, it knows only of the edits that the partition was told to keep.
+  // Unless `enabled`, it knows only of the edits that were written back.
   EditWatch(Partition& partition, bool enabled);
 
   [[nodiscard]] bool enabled() const { return enabled_; }
 
-  // Keeps the edits of held units, and starts to take fingerprints of the resident ones. The next
+  // Writes held units back, and starts to take fingerprints of the resident ones. The next
   // three calls need `stream` to be synchronized after it.
   void inspect(Partition::Scope scope, Stream& stream);
   // Equal on ranks whose whole weights are equal.

@@ -12,6 +12,12 @@ namespace {
 
 constexpr double kClipEpsilon = 1e-6;
 
+// Frozen weights may be most of a model, so few steps read them. The first one does.
+Partition::Scope scope_of_step(std::size_t step) {
+  constexpr std::size_t kFrozenPeriod = 16;
+  return step % kFrozenPeriod == 0 ? Partition::Scope::all : Partition::Scope::trained;
+}
+
 // What each rank brings to a step.
 struct StepSummary {
   double sum_of_squares;
@@ -102,7 +108,7 @@ StepResult Optimizer::step(Stream& stream) {
   require_updates();
   pass_.require_between_passes(Track::gradients, "a step");
   reducer_.finish(stream);
-  edits_.inspect(Partition::Scope::trained, stream);
+  edits_.inspect(scope_of_step(steps_), stream);
   local_norm(stream);
   return agree_and_update(std::nullopt, stream);
 }
@@ -120,7 +126,7 @@ StepResult Optimizer::apply(double scale, Stream& stream) {
   require_updates();
   reducer_.require_finished("applying an update");
   pass_.require_between_passes(Track::gradients, "applying an update");
-  edits_.inspect(Partition::Scope::trained, stream);
+  edits_.inspect(scope_of_step(steps_), stream);
   if (norm_revision_ != reducer_.revision()) {
     local_norm(stream);
   } else {

@@ -11,7 +11,7 @@ struct StepResult {
   bool skipped = false;
 };
 
-// One engine for every stage, made of the public primitives.
+// One engine for every stage.
 // include/shardwire/optimizer.h gives the contract of the calls that it shares.
 class Optimizer {
  public:

@@ -64,7 +64,7 @@ double Updater::sum_of_squares(Stream& stream) {
 }
 
 void Updater::update(Coefficients coefficients, Stream& stream) {
-  follow_edits(stream);
+  refresh_masters(stream);
   // The stream is synchronized, so the copies need not wait for the device's update behind them.
   update_device(coefficients, stream);
   if (store_.map().offloads()) {
@@ -75,12 +75,12 @@ void Updater::update(Coefficients coefficients, Stream& stream) {
   copies_.track_use(stream);
 }
 
-void Updater::follow_edits(Stream& stream) {
+void Updater::refresh_masters(Stream& stream) {
   const std::vector<Id> edited = store_.take_edited();
   for (const Id part : edited) {
     for (const Tier tier : kTiers) {
       const SlotPlan::Place& place = master_->plan().parts[part][tier];
-      if (place.offset) follow_edits({part, place.range}, tier, stream);
+      if (place.offset) refresh_masters({part, place.range}, tier, stream);
     }
   }
   if (edited.empty() || !store_.map().offloads()) return;
@@ -89,7 +89,7 @@ void Updater::follow_edits(Stream& stream) {
 }
 
 // `tier` is that of the run's master weights.
-void Updater::follow_edits(Run run, Tier tier, Stream& stream) {
+void Updater::refresh_masters(Run run, Tier tier, Stream& stream) {
   Device& device = comm_.device();
   const auto refine = [&](Run some, const void* shown) {
     return refinement(shown, type_of(some), master(some), some.range.size());

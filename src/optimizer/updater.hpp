@@ -35,8 +35,8 @@ class Updater {
   [[nodiscard]] std::byte* weights(Run run) const { return weights_.at(run.part, run.range.begin); }
   [[nodiscard]] float* master(Run run) const { return master_->floats(run.part, run.range.begin); }
 
-  void follow_edits(Stream& stream);
-  void follow_edits(Run run, Tier tier, Stream& stream);
+  void refresh_masters(Stream& stream);
+  void refresh_masters(Run run, Tier tier, Stream& stream);
   void update_device(Coefficients coefficients, Stream& stream);
   void update_host(Coefficients coefficients, Stream& copies);
 

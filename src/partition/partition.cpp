@@ -23,7 +23,7 @@ Partition::Partition(ShardStore& store, const PartitionOptions& options)
       pool_(comm_, plan_.pool),
       wholes_(model_.parts().size()),
       units_(plan_.units.size()),
-      kept_edits_(plan_.units.size()),
+      written_back_(plan_.units.size()),
       copy_stream_(comm_, "parameter copies", options.overlap && plan_.footprint.bytes.host > 0),
       gather_stream_(comm_, "gathers", options.overlap && plan_.gathered_bytes > 0) {
   for (const Id part : resident_parts(Scope::all)) {
@@ -152,14 +152,16 @@ void Partition::copy_to_shard(Id part, Stream& stream) {
   store_.mark_edited(part);
 }
 
-void Partition::keep(std::span<const Id> units, Stream& stream) {
-  for (const Id part : readable_parts(units)) {
-    copy_to_shard(part, stream);
+void Partition::write_back(std::span<const Id> units, Stream& stream) {
+  for (const Id part : readable_parts(units)) copy_to_shard(part, stream);
+  for (const Id unit : units) {
     // A resident copy lasts, so ranks can compare it later. Any other is about to be released.
-    const Id unit = model_.parts()[part].unit;
     if (resident(unit) || map().group().size == 1) continue;
-    const ByteSpan values = whole(part);
-    kept_edits_[unit] = hash_value(fingerprint_now(comm_, {&values, 1}, stream), kept_edits_[unit]);
+    std::vector<ByteSpan> wholes;
+    for (const Id part : readable_parts({&unit, 1})) wholes.push_back(whole(part));
+    const std::uint64_t found = fingerprint_now(comm_, wholes, stream);
+    WrittenBack& known = written_back_[unit];
+    if (found != known.last) known = {found, hash_value(found, known.all)};
   }
 }
 
@@ -179,7 +181,7 @@ void Partition::commit(std::span<const Id> units, int root, Stream& stream) {
   }
   if (!group.empty()) comm_.submit(group, stream, {model_.name_units(units)});
   for (const Id part : parts) copy_to_shard(part, stream);
-  for (const Id unit : units) kept_edits_[unit] = 0;
+  for (const Id unit : units) written_back_[unit] = {};
   comm_.synchronize(stream);
 }
 

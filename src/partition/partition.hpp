@@ -45,10 +45,15 @@ class Partition {
 
   // The two ways in which edits to whole copies reach the shards.
   void commit(std::span<const Id> units, int root, Stream& stream);
-  void keep(std::span<const Id> units, Stream& stream);
-  // For each unit, a hash of all the whole copies that were kept since its last commit.
-  [[nodiscard]] const std::vector<std::uint64_t>& kept_edits() const { return kept_edits_; }
-  void forget_kept_edits() { std::ranges::fill(kept_edits_, 0); }
+  void write_back(std::span<const Id> units, Stream& stream);
+
+  // Fingerprints of the whole copies that were written back since a unit's last commit.
+  struct WrittenBack {
+    std::uint64_t last = 0;
+    std::uint64_t all = 0;  // It leaves out a copy that equals the one before.
+  };
+  [[nodiscard]] std::span<const WrittenBack> written_back() const { return written_back_; }
+  void forget_written_back() { std::ranges::fill(written_back_, WrittenBack{}); }
 
   // The steps of a gather. A unit is present from its first fetch to its last drop. `purpose`
   // follows the units' names in the call's label.
@@ -92,7 +97,7 @@ class Partition {
   Pool pool_;
   std::vector<std::byte*> wholes_;  // For each part; null while its unit is not present.
   std::vector<Unit> units_;
-  std::vector<std::uint64_t> kept_edits_;
+  std::vector<WrittenBack> written_back_;
   std::size_t units_unheld_ = 0;
   Gauge gathered_;
   std::size_t gathers_ = 0;

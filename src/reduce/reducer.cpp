@@ -85,7 +85,7 @@ bool Reducer::agree_on_gradients(Stream& stream) {
   flags.push_back(state_ == Gradients::local || reductions_ == 0 ? 1 : 0);
   // The maximum of a byte's complement tells its minimum, and so whether ranks differ.
   for (const std::size_t count :
-       {reductions_, std::exchange(clears_, 0), std::exchange(losses_, 0)}) {
+       {reductions_, std::exchange(clears_, 0), std::exchange(discards_, 0)}) {
     flags.push_back(static_cast<std::uint8_t>(count));
     flags.push_back(static_cast<std::uint8_t>(~count));
   }
@@ -93,8 +93,11 @@ bool Reducer::agree_on_gradients(Stream& stream) {
                         {"finishing the gradients", kSamePasses});
   const std::span<const std::uint8_t> agreed = std::span(flags).subspan(used_.size());
   const auto differs = [&](std::size_t at) { return (agreed[at] ^ agreed[at + 1]) != 0xFF; };
+  const bool reductions_differ = differs(1);
+  const bool clears_differ = differs(3);
+  const bool discards_differ = differs(5);
   // One rank may clear when it has nothing to lose, and all may clear when only some have.
-  if (differs(1) || (differs(3) && differs(5))) {
+  if (reductions_differ || (clears_differ && discards_differ)) {
     discard(stream);
     fail(SW_ERROR_MISMATCH,
          "some ranks cleared their gradients (zero_grad) and others did not, so all gradients were "
@@ -107,7 +110,7 @@ bool Reducer::agree_on_gradients(Stream& stream) {
 void Reducer::clear(Stream& stream) {
   pass_.require_between_passes(Track::gradients, "clearing the gradients");
   ++clears_;
-  if (state_ == Gradients::local || state_ == Gradients::reduced) ++losses_;
+  if (state_ == Gradients::local || state_ == Gradients::reduced) ++discards_;
   discard(stream);
 }
 

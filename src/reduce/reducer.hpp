@@ -81,9 +81,9 @@ class Reducer {
   std::vector<std::uint8_t> used_;
   std::size_t passes_ = 0;
   std::size_t reductions_ = 0;
-  // Since they were finished: the calls to clear them, and those that lost unfinished gradients.
+  // Since they were finished: the calls to clear them, and those that hit unfinished gradients.
   std::size_t clears_ = 0;
-  std::size_t losses_ = 0;
+  std::size_t discards_ = 0;
 
   std::size_t launches_ = 0;
   std::size_t bytes_sent_ = 0;

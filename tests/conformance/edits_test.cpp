@@ -35,7 +35,7 @@ class Editor : public Trainer {
     step();
   }
   void hold() { ok(sw_partition_gather(partition(), kUnits.data(), 2, stream())); }
-  void keep() { ok(sw_partition_keep(partition(), kUnits.data(), 2, stream())); }
+  void write_back() { ok(sw_partition_write_back(partition(), kUnits.data(), 2, stream())); }
   void release() { ok(sw_partition_release(partition(), kUnits.data(), 2, stream())); }
 
   // Flips the signs of `count` elements from `first` on, in both tensors' whole copies.
@@ -98,7 +98,7 @@ TEST(Edits, TheNextStepStartsFromThemAndOtherWeightsKeepTheirPrecision) {
         edited.hold();
         edited.negate(3000, 5900);
         if (!step_while_held) {
-          if (placement.stage == 3) edited.keep();
+          if (placement.stage == 3) edited.write_back();
           edited.release();
           EXPECT_EQ(edited.bits(), written.bits());
         }
@@ -152,11 +152,31 @@ TEST(Edits, ThoseThatDifferBetweenRanksStopTheStepAndTheSaveUntilOneIsCommitted)
   });
 }
 
-TEST(Edits, OnlyWholeUnitsCanBeKept) {
+TEST(Edits, ShardsThatWereMixedStayRefusedAfterTheRelease) {
+  run_ranks(2, [](const Rank& rank) {
+    Editor editor(rank, {SW_BFLOAT16, 3});
+    editor.hold();
+    editor.write_back();
+    if (rank.rank == 1) editor.write_back();  // The same copy again is no difference.
+    ok(sw_optimizer_compare_weights(editor.get(), editor.stream()));
+    if (rank.rank == 1) editor.negate(0, kCount);
+    editor.write_back();
+    editor.release();
+    editor.give({{0, Floats(kCount, 1)}});
+    for (int attempt = 0; attempt < 2; ++attempt) {
+      EXPECT_FAILS(sw_optimizer_step(editor.get(), nullptr, 0, editor.stream()), SW_ERROR_MISMATCH,
+                   "differently");
+      EXPECT_FAILS(sw_optimizer_compare_weights(editor.get(), editor.stream()), SW_ERROR_MISMATCH,
+                   "differently");
+    }
+  });
+}
+
+TEST(Edits, OnlyWholeUnitsCanBeWrittenBack) {
   run_ranks(1, [](const Rank& rank) {
     const Editor editor(rank, {SW_FLOAT32, 3});
-    EXPECT_FAILS(sw_partition_keep(editor.partition(), kUnits.data(), 1, nullptr), SW_ERROR_STATE,
-                 "not gathered");
+    EXPECT_FAILS(sw_partition_write_back(editor.partition(), kUnits.data(), 1, nullptr),
+                 SW_ERROR_STATE, "not gathered");
   });
 }
 

@@ -181,16 +181,49 @@ def test_an_embedding_with_max_norm_trains_on_one_rank_and_is_refused_on_several
     at_each_stage(body, world_size)
 
 
-def test_an_edit_through_an_alias_that_outlived_its_gather_is_refused(tmp_path):
-    def body(rank):
-        model, optimizer = shard()
-        for call in (lambda: squares(model, rank, 0), lambda: swt.save(tmp_path, model)):
-            with swt.gathered(model):
-                kept = model.state_dict()
-            kept["blocks.1.up.bias"].zero_()
-            with pytest.raises(RuntimeError, match=r"'blocks\.1\.up\.bias' was edited after"):
+def test_mixed_shards_are_refused_until_the_weights_are_loaded_again(tmp_path):
+    def body(rank, stage):
+        model, optimizer = shard(stage=stage)
+        with contextlib.suppress(ZeroDivisionError), swt.gathered(model, write=True):
+            model.blocks[1].up.weight.data.add_(rank)
+            raise ZeroDivisionError
+        for call in (optimizer.step, lambda: swt.save(tmp_path, model)) * 2:
+            with pytest.raises(sw.Error, match="differently"):
                 call()
+        with pytest.raises(sw.Error, match="differently"):
+            swt.full_state_dict(model)
+        swt.load_weights(model, build().state_dict())
         assert_trains_like(build(), model, optimizer)
+
+    at_each_stage(body)
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_a_frozen_weight_that_one_rank_edits_is_found_within_16_steps(steps_before):
+    def body(rank):
+        model = build()
+        model.last.requires_grad_(False)
+        model, optimizer = swt.shard(model, sgd(model), stage=2)
+        for step in range(steps_before):
+            sharded_step(model, optimizer, squares, step)
+        model.last.bias.data.add_(rank)
+        with pytest.raises(sw.Error, match=r'edited tensor "last\.bias" differently'):
+            for step in range(1 + 15 * steps_before):
+                sharded_step(model, optimizer, squares, step)
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_reading_gather_refuses_an_edit_that_keeps_the_norm(dtype):
+    def body(rank):
+        model, _ = shard(optimizer=None, dtype=dtype)
+        refusal = pytest.raises(RuntimeError, match="without write=True")
+        with refusal if rank == 0 else contextlib.nullcontext(), swt.gathered(model):
+            if rank == 0:
+                model.blocks[1].up.weight.data.neg_()
+        with pytest.raises(sw.Error, match=r'unit "blocks\.1" differently'):
+            swt.full_state_dict(model)
 
     run_ranks(2, body)
 

@@ -4,7 +4,6 @@ import copy
 import io
 import itertools
 import json
-import pickle
 import warnings
 from functools import partial
 
@@ -376,7 +375,12 @@ def test_reading_the_loss_scale_is_not_scaling_the_loss(tmp_path):
         squares(model, rank, 0).backward()
         logged = {"scale": optimizer.loss_scale, "half": float(optimizer.loss_scale / 2)}
         assert json.dumps(logged) == '{"scale": 64.0, "half": 32.0}'
-        assert pickle.loads(pickle.dumps(logged)) == logged
+        assert type(logged["scale"]) is float
+        with pytest.raises(RuntimeError, match="the loss was not scaled"):
+            optimizer.step()
+        loss = squares(model, rank, 0)
+        assert loss.detach() * optimizer.loss_scale > loss
+        (loss / 4 + 0.01 * loss).backward()
         with pytest.raises(RuntimeError, match="the loss was not scaled"):
             optimizer.step()
         optimizer.zero_grad()
@@ -389,11 +393,17 @@ def test_reading_the_loss_scale_is_not_scaling_the_loss(tmp_path):
                 lambda loss: loss * optimizer.loss_scale,
                 lambda loss: 2 * optimizer.loss_scale / 4 * loss * 2,
                 lambda loss: loss.mul_(other=optimizer.loss_scale),
+                lambda loss: (torch.tensor(optimizer.loss_scale) * loss[None]).float().sum(),
+                lambda loss: loss / (1 / logged["scale"]),
             ]
         ):
             scale(squares(model, rank, step)).backward()
             optimizer.step()
             reference_step(reference, plain, squares, step)
+        loss = squares(model, rank, 9)
+        loss.backward(torch.full_like(loss, optimizer.loss_scale))
+        optimizer.step()
+        reference_step(reference, plain, squares, 9)
         assert_same_weights(model, reference.half(), tolerance=3e-3)
 
     at_each_stage(body)
@@ -475,3 +485,23 @@ def test_a_gather_that_runs_out_of_memory_on_one_rank_is_named_on_all(failing_ca
             sharded_step(model, optimizer, squares, 0)
 
     run_ranks(2, body)
+
+
+def test_changes_to_the_optimizer_that_the_library_would_miss_are_refused():
+    def body(_rank):
+        model, optimizer = shard()
+        optimizer.state.clear()  # There is nothing to lose yet.
+        sharded_step(model, optimizer, squares, 0)
+        for reset in (optimizer.state.clear, lambda: optimizer.state.pop(model.last.bias, None)):
+            with pytest.raises(RuntimeError, match="can't be reset"):
+                reset()
+        optimizer.state = {}
+        with pytest.raises(RuntimeError, match="can't be reset"):
+            optimizer.step()
+        dropped = optimizer.param_groups[0]["params"].pop()
+        with pytest.raises(RuntimeError, match="the parameters of group 0 have changed"):
+            optimizer.step()
+        dropped.requires_grad = False
+        sharded_step(model, optimizer, squares, 1)
+
+    run_ranks(1, body)

@@ -40,6 +40,7 @@ def assert_next_step_is_plain(model, optimizer, reference, folder=None):
     reference.load_state_dict(swt.full_state_dict(model))
     reference_step(reference, plain_sgd(reference), squares, 1)
     sharded_step(model, optimizer, squares, 1)
+    assert optimizer.stats()["gathered_bytes"] == 0
     assert_same_weights(model, reference, tolerance=1e-6)
 
 

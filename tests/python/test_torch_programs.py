@@ -29,12 +29,14 @@ class Plain:
         self.gradients = {}
 
     def backward(self, seed):
-        world_size = ranks()[1]
+        world_size, sums = ranks()[1], {}
         for rank in range(world_size):
             squares(self.model, rank, seed).backward()
             for name, p in self.model.named_parameters():
-                self.gradients[name] = self.gradients.get(name, 0) + p.grad.float() / world_size
+                sums[name] = sums.get(name, 0) + p.grad.float()
                 p.grad = None
+        for name, total in sums.items():
+            self.gradients[name] = self.gradients.get(name, 0) + total / world_size
 
     def exact_weights(self):
         return {
@@ -52,8 +54,13 @@ class Plain:
         self.model.load_state_dict(weights)
 
 
+class Editable(Net):
+    def edit(self, name, edit):
+        return edit(self.get_parameter(name))
+
+
 def small():
-    return Net(depth=2)
+    return Editable(depth=2)
 
 
 def scaled_in_place(p):
@@ -116,6 +123,7 @@ class Program:
     def run(self, length):
         moves = [self.step, self.backward, self.edit, self.edit_in_forward, self.gather]
         moves += [self.step, self.save, self.load, self.load_weights, self.interrupt, self.clear]
+        moves += [self.edit_in_method, self.swap_around_a_save, self.edit_through_kept_alias]
         for _ in range(length):
             move = self.random.choice(moves)
             self.history.append(move.__name__)
@@ -164,6 +172,35 @@ class Program:
             assert "released" in str(error) and not self.gathers
         else:
             edit(self.plain.model.get_parameter(name))
+
+    def edit_in_method(self):
+        name, edit = self.pick_edit()
+        for model in (self.model, self.plain.model):
+            model.edit(name, edit)
+
+    def swap_around_a_save(self):
+        name = self.random.choice(list(self.plain.masters))
+        alias = self.random.choice([lambda p: p.data, lambda p: p.detach().view(-1)])
+        models = self.model, self.plain.model
+        backups = [model.edit(name, alias) for model in models]
+        for model in models:
+            model.edit(name, assigned)
+        self.save()
+        for model, old in zip(models, backups, strict=True):
+            model.edit(name, lambda p, old=old: setattr(p, "data", old.view(p.shape)))
+
+    def edit_through_kept_alias(self):
+        """It is either made or refused."""
+        name = self.random.choice(list(self.plain.masters))
+        with swt.gathered(self.model):
+            kept = self.model.get_parameter(name)[:1].data
+        kept.add_(1)
+        try:
+            swt.full_state_dict(self.model)
+        except RuntimeError as error:
+            assert "was edited after it was released" in str(error)
+        else:
+            self.plain.model.get_parameter(name)[:1].data.add_(1)
 
     def edit_in_forward(self):
         name, edit = self.pick_edit()

@@ -193,6 +193,10 @@ class Optimizer(Sharded):
         queue = pointer_of(stream)
         check(lib.sw_optimizer_end_recompute(self._pointer, integer(unit, "unit"), queue))
 
+    def compare_weights(self, stream: Stream | None = None) -> None:
+        """Raises on every rank if they have edited weights differently. Collective."""
+        check(lib.sw_optimizer_compare_weights(self._pointer, pointer_of(stream)))
+
     def add_gradient(self, tensor: int, gradient: Any, stream: Stream | None = None) -> None:
         """Adds a whole gradient, at any time in a backward pass. Never communicates."""
         check(lib.sw_optimizer_add_gradient(*self._gradient(tensor, gradient, stream)))

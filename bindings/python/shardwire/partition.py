@@ -164,9 +164,9 @@ class Partition(Sharded):
         arguments = (*_units(units), integer(root, "root"), pointer_of(stream))
         check(lib.sw_partition_commit(self._pointer, *arguments))
 
-    def keep(self, units: Iterable[int], stream: Stream | None = None) -> None:
+    def write_back(self, units: Iterable[int], stream: Stream | None = None) -> None:
         """Takes this rank's shards from its whole copies, which every rank has edited alike."""
-        check(lib.sw_partition_keep(self._pointer, *_units(units), pointer_of(stream)))
+        check(lib.sw_partition_write_back(self._pointer, *_units(units), pointer_of(stream)))
 
     def release(self, units: Iterable[int], stream: Stream | None = None) -> None:
         check(lib.sw_partition_release(self._pointer, *_units(units), pointer_of(stream)))

@@ -14,8 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._loss_scale import LossScale
-
 MAX_DEPTH = 100
 
 _MAGIC = b"shardwire.torch 1\n"
@@ -53,8 +51,8 @@ class _Encoder:
             return value
         if kind is torch.torch_version.TorchVersion:
             return str(value)
-        if kind in (float, LossScale):
-            return float(value) if math.isfinite(value) else {"float": str(value)}
+        if kind is float:
+            return value if math.isfinite(value) else {"float": str(value)}
         if kind in (list, deque) or kind in _SEQUENCES.values():
             items = [self.encode(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
             if kind is deque:

@@ -9,53 +9,67 @@ So wherever Ctrl-C arrives, no parameter is left pointing at memory that is gone
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
 import shardwire as sw
 
+from ._aliases import Leftovers
 from ._backend import Backend
 from ._memory import GatherMemory
-from ._private import outside_func_transforms, unguarded, version_of
-from ._unit import Member, Unit
+from ._private import outside_func_transforms, unguarded
+from ._unit import Member, Unit, recall
+
+
+@dataclass(eq=False)
+class Hold:
+    units: list[Unit]
+    # Rank 0's edits are to reach every rank.
+    writes: bool = False
 
 
 class Gatherer:
+    """The library holds a unit for it once, however many holds and borrowers the unit has."""
+
     def __init__(
-        self, library: sw.Optimizer, backend: Backend, memory: GatherMemory, units: list[Unit]
+        self, library: sw.Optimizer, backend: Backend, memory: GatherMemory, names: list[str]
     ) -> None:
         self._library = library
         self._partition = library.partition
         self._backend = backend
         self._memory = memory
-        self._units = units
+        self.leftovers = Leftovers()
+        self.units = [Unit(index, name, self.leftovers) for index, name in enumerate(names)]
         self._entered: set[Unit] = set()
+        self._holds: dict[Hold, None] = {}
+        # The units that may have been gathered for a borrower, and whether it has had them.
         self._borrowed: list[Unit] = []
+        self._lent = False
         # The units whose parameters may not yet follow their presence.
         self._changing: Sequence[Unit] = ()
-        # The units of each open gathered(write=True), by the id of their list.
-        self.writing: dict[int, list[Unit]] = {}
         # Counts the times that something other than an edit has set weights.
-        self.revision = 0
+        self.overwrites = 0
 
     def enter(self, unit: Unit, recompute: bool) -> None:
         """Collective."""
         if self._borrowed:
             self.give_back()
-        if unit.exposed:
-            self._refuse_lost_edits([unit])
+        if unit.parts and not unit.presence.whole:
+            unit.accept_versions()
         enter = self._library.begin_recompute if recompute else self._library.enter
         enter(unit.index, self._backend.stream())
         self._entered.add(unit)
-        self._count([unit], entries=1)
+        self._count([unit], 1)
 
     def leave(self, units: list[Unit], recompute: bool) -> None:
         try:
-            self._keep_edits(u for u in units if not u.presence.holds)
+            self._write_back_edits(units)
         finally:
             # Every parameter lets go first: a failing library may still take its memory back.
-            self._count(units, entries=-1)
+            self._count(units, -1)
         leave = self._library.end_recompute if recompute else self._library.leave
         for unit in units:
             leave(unit.index, self._backend.stream())
@@ -65,77 +79,105 @@ class Gatherer:
         self.finish_change()
         entered = [unit for unit in self._entered if unit.presence.entries]
         try:
-            self._keep_edits(unit for unit in entered if not unit.presence.holds)
+            self._write_back_edits(entered)
         finally:
             for unit in entered:
                 unit.presence.watch = None
-                self._count([unit], entries=-unit.presence.entries)
+                self._count([unit], -unit.presence.entries)
             self._entered.clear()
         self.give_back()
 
-    def hold(self, units: list[Unit]) -> None:
+    def watch(self, member: Member) -> None:
+        """Takes a snapshot of an entered member's part, before something that may edit it."""
+        if member.part is not None and not member.part.watched:
+            self._write_back_edits([self.units[member.unit]])
+            with outside_func_transforms():
+                member.part.watch()
+
+    @contextlib.contextmanager
+    def holding(self, hold: Hold) -> Iterator[None]:
+        try:
+            try:
+                self.hold(hold)
+                yield
+            finally:
+                self.release(hold)
+        except KeyboardInterrupt:
+            with contextlib.suppress(sw.Error):
+                self.release(hold)  # Ctrl-C may have cut the first release short.
+            raise
+
+    def hold(self, hold: Hold) -> None:
         """Makes units whole until they are released. Collective."""
         self.give_back()
-        self._refuse_lost_edits(units)
-        self._partition.gather(_indices(units), self._backend.stream())
-        self._count(units, holds=1)
+        self.leftovers.check_if_grown()
+        self._holds[hold] = None
+        self._gather(hold.units)
+        self._change(hold.units)
+        for unit in hold.units:
+            unit.presence.holds.add(hold)
+        self.finish_change()
 
-    def release(self, units: list[Unit]) -> None:
-        if not units:
+    def release(self, hold: Hold) -> None:
+        """It can be run again, and after a hold() that was cut short."""
+        if hold not in self._holds:
             return
         try:
+            self.give_back()
+            self.finish_change()
             # Plain tensors can be edited in ways that nothing counts.
-            self._keep([unit for unit in units if unit.presence.holds == 1 and not unit.resident])
-        finally:
-            self._count(units, holds=-1)
-        self._partition.release(_indices(units), self._backend.stream())
-        self._memory.drop_spares()
+            self._write_back([u for u in hold.units if u.presence.holds == {hold}])
+        except Exception:
+            self._end_hold(hold)
+            raise
+        self._end_hold(hold)
 
     def commit(self, units: list[Unit]) -> None:
         """Makes rank 0's copy of held units the value everywhere. Collective."""
-        _recall(member for unit in units for member in unit.members)
+        recall(member for unit in units for member in unit.members)
         self._partition.commit(_indices(units), 0, self._backend.stream())
-        self.revision += 1
+        self._overwritten(units)
 
-    def borrow(self, members: list[Member]) -> list[torch.Tensor]:
+    def borrow(self, members: list[Member]) -> None:
         """Gives the members their values until give_back(). Collective, unless they have them."""
-        units = [self._units[index] for index in sorted({member.unit for member in members})]
-        if not set(units) <= set(self._borrowed):
+        units = [self.units[index] for index in sorted({member.unit for member in members})]
+        if not (self._lent and set(units) <= set(self._borrowed)):
             self.give_back()
-            self._refuse_lost_edits(units)
-            self._partition.gather(_indices(units), self._backend.stream())
+            self.leftovers.check_if_grown()
             self._borrowed = units
+            self._gather(units)
+            self._lent = True
         with outside_func_transforms():
-            return [self._units[member.unit].lend(member) for member in members]
+            for member in members:
+                self.units[member.unit].lend(member)
 
     def give_back(self) -> None:
-        units = self._borrowed
-        if not units:
+        if not self._borrowed:
             return
         try:
-            self._keep_edits(unit for unit in units if not unit.presence.whole)
-        finally:
-            self._count(units)
-            self._borrowed = []
-        self._partition.release(_indices(units), self._backend.stream())
+            if self._lent:
+                self._write_back([unit for unit in self._borrowed if not unit.presence.holds])
+        except Exception:
+            self._end_loan()
+            raise
+        self._end_loan()
 
     def catch_up(self) -> None:
         """Puts all that the parameters show where the library reads it. Collective."""
         self.give_back()
-        self._refuse_lost_edits(self._units)
-        whole = (unit for unit in self._units if unit.resident or unit.presence.whole)
-        _recall(member for unit in whole for member in unit.members)
-        for units in self.writing.values():
-            self.commit(units)
+        self.leftovers.check()
+        whole = (unit for unit in self.units if unit.resident or unit.presence.whole)
+        recall(member for unit in whole for member in unit.members)
+        for hold in self._holds:
+            if hold.writes:
+                self.commit(hold.units)
 
     def weights_changed(self, members: Iterable[Member]) -> None:
         """Has autograd refuse graphs that saved the old values, as after any change in place."""
-        self.revision += 1
+        self._overwritten(self.units if self.leftovers else [])
         with unguarded():
             for member in members:
-                member.version = None
                 torch.autograd.graph.increment_version(member.parameter)
-                member.version = version_of(member.parameter)
 
     def finish_change(self) -> None:
         for unit in self._changing:
@@ -144,51 +186,69 @@ class Gatherer:
                     unit.show()
         self._changing = ()
 
-    def _count(self, units: list[Unit], entries: int = 0, holds: int = 0) -> None:
+    def _change(self, units: list[Unit]) -> None:
         if self._changing:
             self.finish_change()
         self._changing = units
+
+    def _count(self, units: list[Unit], entries: int) -> None:
+        self._change(units)
         for unit in units:
             unit.presence.entries += entries
-            unit.presence.holds += holds
         self.finish_change()
 
-    def _keep_edits(self, units: Iterable[Unit]) -> None:
-        self._keep([unit for unit in units if not unit.resident and _seems_edited(unit)])
+    def _gather(self, units: list[Unit]) -> None:
+        absent = [unit.index for unit in units if not unit.presence.holds]
+        self._partition.gather(absent, self._backend.stream())
 
-    def _keep(self, units: list[Unit]) -> None:
+    def _release_unheld(self, units: list[Unit]) -> None:
+        self.finish_change()
+        try:
+            unheld = [unit.index for unit in units if not unit.presence.holds]
+            self._partition.release(unheld, self._backend.stream())
+        except sw.Error as error:
+            # Ctrl-C came before the gather, or after an earlier release.
+            if error.status != sw.Status.STATE:
+                raise
+
+    def _end_hold(self, hold: Hold) -> None:
+        hold.writes = False
+        self._change(hold.units)
+        for unit in hold.units:
+            unit.presence.holds.discard(hold)
+        self._release_unheld(hold.units)
+        self._memory.drop_spares()
+        del self._holds[hold]
+
+    def _end_loan(self) -> None:
+        self._change(self._borrowed)
+        self._lent = False
+        self._release_unheld(self._borrowed)
+        self._borrowed = []
+
+    def _overwritten(self, units: list[Unit]) -> None:
+        self.overwrites += 1
+        _accept(units)
+
+    def _write_back_edits(self, entered: list[Unit]) -> None:
+        if edited := [u for u in entered if u.parts and not u.presence.holds and u.edited()]:
+            self._write_back(edited)
+
+    def _write_back(self, units: list[Unit]) -> None:
         """Copies this rank's shards from the whole weights. The library compares ranks later."""
-        if not units:
-            return
-        for unit in units:
-            _recall(m for m in unit.transient if unit.presence.whole or m.saved is m.values())
-        self._partition.keep(_indices(units), self._backend.stream())
-        for unit in units:
-            unit.accept_versions()
-
-    def _refuse_lost_edits(self, units: Iterable[Unit]) -> None:
-        lost = []
-        for unit in units:
-            if unit.exposed and not unit.presence.whole and (edited := unit.edited()):
-                lost += [m for m in edited if m.version is not None and not m.parameter._tag.parted]
-                unit.accept_versions()
-        if lost:
-            raise RuntimeError(
-                f"{lost[0].names[0]!r} was edited after it was released, through a view or a state"
-                " dict that was kept, so the edit did not reach the model. Edit it inside `with"
-                " shardwire.torch.gathered(model, write=True):`, or clone() what you keep"
-            )
+        if units := [unit for unit in units if not unit.resident]:
+            recall(m for u in units for m in u.transient if u.presence.whole or m.exposure)
+            self._partition.write_back(_indices(units), self._backend.stream())
+            _accept(units)
 
 
 def _indices(units: list[Unit]) -> list[int]:
     return [unit.index for unit in units]
 
 
-def _seems_edited(unit: Unit) -> bool:
-    return bool(unit.edited()) or any(part.changed_since_escape() for part in unit.parts)
-
-
-def _recall(members: Iterable[Member]) -> None:
-    with unguarded(), outside_func_transforms():
-        for member in members:
-            member.recall()
+def _accept(units: list[Unit]) -> None:
+    with outside_func_transforms():
+        for unit in units:
+            unit.accept_versions()
+            for part in unit.parts:
+                part.accept()

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ._parameters import Owner, Presence, ShardedParameter, Tag
+from ._parameters import Owner, Presence, ShardedParameter, Tag, require_like
 from ._private import (
     DESCRIBING,
     STORAGE_GETTERS,
@@ -22,7 +22,6 @@ from ._private import (
     hidden_from_compiler,
     is_alias_of,
     never_compiled,
-    raw_data,
     unguarded,
 )
 
@@ -52,6 +51,21 @@ _ESCAPES = STORAGE_GETTERS | frozenset(
     """numpy __array__ __dlpack__ __cuda_array_interface__ untyped_storage storage set_ __set__
     as_subclass""".split()
 )
+# These may edit their first argument, as do those with one underscore at the end of the name.
+_EDITS = _ESCAPES | frozenset(
+    "data __setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__".split()
+)
+
+
+def _may_edit(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    """PyTorch counts most edits, but not all, and also those that change nothing."""
+    if name in _EDITS or (name.endswith("_") and not name.endswith("__")):
+        return args[:1] if name != "set_" else args
+    if name in ("batch_norm", "instance_norm"):
+        return args[1:3] if len(args) <= 3 else args[3:5]  # The running statistics.
+    if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+        return (*args, *kwargs.values())
+    return ()
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
@@ -81,10 +95,8 @@ def _guard(
         if name in _CONVERSIONS and weights and _stays(func, args, kwargs):
             return args[0]
         prepare_to_read(weights)
-        if name in _ESCAPES:
-            for weight in weights:
-                if (part := weight._tag.part) is not None:
-                    part.escape()
+        if edited := _may_edit(func, name, args, kwargs):
+            _prepare_to_edit(edited, escapes=name in _ESCAPES)
         # The first run of a compiled graph refuses any subclass that is not a parameter.
         views: list[Any] = [weight for weight in weights if isinstance(weight, WeightView)]
         try:
@@ -119,18 +131,27 @@ def prepare_to_read(weights: Sequence[Any]) -> None:
         owner.before_reading()
 
 
+def _prepare_to_assign(parameter: Any, value: Any) -> None:
+    if value is not parameter:
+        require_like(parameter, value, parameter._tag.name)
+        prepare_to_read([tensor for tensor in (parameter, value) if isinstance(tensor, Guarded)])
+        with unguarded():
+            _prepare_to_edit([parameter])
+
+
+def _prepare_to_edit(values: Sequence[Any], escapes: bool = False) -> None:
+    for tag in (tensor._tag for tensor in _tensors(values) if isinstance(tensor, Guarded)):
+        if tag.part is not None and tag.presence.whole and (owner := tag.owner()) is not None:
+            owner.before_editing(tag.tensor)
+            tag.part.escaped |= escapes
+
+
 def _borrow(owner: Owner | None, weights: list[Any]) -> None:
     # A view from an earlier call of the unit stays parked until the next.
     refused = [weight for weight in weights if type(weight) in (WeightView, ReleasedView)]
     tensors = [weight._tag.tensor for weight in weights]
-    values = None if owner is None or refused else owner.borrow(tensors)
-    if values is None:
+    if owner is None or refused or not owner.borrow(tensors):
         raise RuntimeError(_released_message((refused or weights)[0]._tag))
-    for weight, value in zip(weights, values, strict=True):
-        if isinstance(weight, Outline):
-            with unguarded():
-                raw_data.__set__(weight, value)
-            weight.__class__ = torch.Tensor  # type: ignore[assignment]
 
 
 def follow(result: torch.Tensor, weight: Any) -> None:
@@ -183,32 +204,26 @@ class Released(Guarded):
 
 
 class GuardedParameter(Guarded, ShardedParameter):  # type: ignore[misc]
-    pass
+    def _assign(self, value: torch.Tensor) -> None:
+        _prepare_to_assign(self, value)
+        super()._assign(value)
 
 
 class ReleasedParameter(Released, ShardedParameter):  # type: ignore[misc]
     @property
     def data(self) -> torch.Tensor:
         with unguarded():
-            outline = self.detach()
+            outline = super().data
         absent = replace(self._tag, presence=Presence(self._tag.presence.name))
         return _as_view(outline, Outline, absent)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
+        _prepare_to_assign(self, value)
         self._assign(value)
 
 
 class WeightView(Guarded, torch.Tensor):  # type: ignore[misc]
-    @property
-    def data(self) -> torch.Tensor:
-        """Unlike the stock .data, it shares PyTorch's count of edits."""
-        return self.detach()
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        raw_data.__set__(self, value)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.detach().clone()
 
@@ -221,4 +236,4 @@ class ReleasedView(Released, WeightView):  # type: ignore[misc]
 
 
 class Outline(ReleasedView):
-    """A released weight's .data. It gets values only if a read can borrow them."""
+    """A released weight's .data. It becomes a plain alias when the weight is borrowed or held."""

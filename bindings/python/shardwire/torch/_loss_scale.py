@@ -1,47 +1,78 @@
-"""The loss scale as a number that notices when a tensor is multiplied by it.
+"""Finds out whether a loss was multiplied by the loss scale.
 
 A step divides by the scale, so it must refuse a loss that was not scaled. That the scale was read
-proves nothing, since scripts also log it.
+proves nothing, since scripts also log it. So once it was read, each loss's graph is searched.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ._private import tree_leaves, tree_map_only
+import torch
+
+from ._private import before_each_backward, in_backward, saved_operand
+from ._weak import WeakList
+
+# The nodes that may lie between the scaling and the loss that is differentiated.
+_LINEAR = ("Mul", "Div", "Add", "Sub", "Neg", "Sum", "Mean", "ToCopy", "Stack", "Squeeze", "View")
+# Loops may divide the scale by this many micro-batches before they apply it.
+_MAX_PASSES = 1024
+
+_watched = WeakList["Scaling"]()
 
 
-def _carried(operation: Callable[[float, Any], Any]) -> Callable[[LossScale, Any], Any]:
-    """Loops divide the scale by the number of micro-batches before they apply it."""
+class Scaling:
+    def __init__(self) -> None:
+        self.applied = False  # Since the last step.
+        self._scale: float | None = None
 
-    def method(scale: LossScale, other: Any) -> Any:
-        result = operation(scale, other)
-        return result if result is NotImplemented else LossScale(result, scale.on_use)
+    def note_read(self, scale: float) -> None:
+        """The caller has the number, and may apply it to any later loss."""
+        if self._scale is None:
+            _watched.add(self)
+            _watch_backward()
+        self._scale = scale
 
-    return method
+    def search(self, losses: Sequence[Any], gradients: Sequence[Any]) -> None:
+        if self._scale is not None and not self.applied:
+            least = min(1, self._scale / _MAX_PASSES)
+            self.applied = any(
+                factor == self._scale or least < factor != 1
+                for factor in _factors(losses, gradients)
+            )
 
 
-class LossScale(float):
-    on_use: Callable[[], None]
+@functools.cache
+def _watch_backward() -> None:
+    def search(losses: Sequence[Any], gradients: Sequence[Any]) -> None:
+        if not in_backward():
+            for scaling in _watched.alive():
+                scaling.search(losses, gradients)
 
-    def __new__(cls, value: float, on_use: Callable[[], None]) -> LossScale:
-        scale = super().__new__(cls, value)
-        scale.on_use = on_use
-        return scale
+    before_each_backward(search)
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        for value in tree_leaves((args, kwargs)):
-            if isinstance(value, LossScale):
-                value.on_use()
-        args, kwargs = tree_map_only(LossScale, float, (args, kwargs))
-        return func(*args, **(kwargs or {}))
 
-    __mul__ = __rmul__ = _carried(float.__mul__)
-    __truediv__ = _carried(float.__truediv__)
+def _factors(losses: Sequence[Any], gradients: Sequence[Any]) -> Iterator[float]:
+    """The constants that the losses were multiplied by."""
+    yield from map(_size, gradients)
+    nodes = [getattr(loss, "grad_fn", None) for loss in losses]
+    seen = set()
+    for node in nodes:
+        kind = "" if node is None or node in seen else node.name().partition("Backward")[0]
+        if node is None or kind not in _LINEAR:
+            continue
+        seen.add(node)
+        inputs = [source for source, _ in node.next_functions]
+        nodes += inputs
+        if kind == "Mul" and None in inputs:
+            yield _size(saved_operand(node, inputs.index(None)))
+        elif kind == "Div" and None in inputs[1:]:
+            divisor = _size(saved_operand(node, 1))
+            yield 1 / divisor if 0 < divisor < 1 else 1
 
-    def __reduce__(self) -> tuple[type[float], tuple[float]]:
-        return float, (float(self),)
+
+def _size(value: Any) -> float:
+    is_number = isinstance(value, torch.Tensor) and value.numel() == 1
+    return abs(float(value.detach())) if is_number else 1

@@ -11,8 +11,9 @@ from __future__ import annotations
 
 import torch
 
+from ._aliases import Leftover, on_storage
 from ._backend import Backend
-from ._private import forbid_reading, lies_in, revive, swap_memory
+from ._private import forbid_reading, lies_in, raw_data, revive, swap_memory
 from ._weak import WeakList
 
 _RELEASED = "this weight is released; use it inside `with shardwire.torch.gathered(model):`"
@@ -41,8 +42,10 @@ class Part:
         self.storage = _new_storage(device)
         # Set when an alias that no guard watches may outlive the gather.
         self.escaped = False
-        # The bytes as they were when such an alias was made, to tell whether it edited them.
+        # The bytes as they were before something that may edit them, to tell whether it did.
         self._snapshot: torch.Tensor | None = None
+        # Those that lie in the present storage.
+        self.leftovers: list[Leftover] = []
         self._views: dict[int, torch.Tensor] = {}
         # The views that the caller made. Parked ones have their offset and strides beside them.
         self._aliases = WeakList[torch.Tensor]()
@@ -58,14 +61,28 @@ class Part:
             self._views[tensor] = view
         return view
 
-    def escape(self) -> None:
-        """Call it before giving out an alias whose edits PyTorch does not count, as NumPy's."""
-        self.escaped = True
-        if self._snapshot is None:
-            self._snapshot = self._as(torch.uint8).clone()
+    @property
+    def watched(self) -> bool:
+        return self._snapshot is not None
 
-    def changed_since_escape(self) -> bool:
+    def watch(self) -> None:
+        self._snapshot = self._as(torch.uint8).clone()
+
+    def changed(self) -> bool:
         return self._snapshot is not None and not self._snapshot.equal(self._as(torch.uint8))
+
+    def accept(self) -> None:
+        """The library has the bytes as they are now."""
+        if self.watched:
+            self.watch()
+        for leftover in self.leftovers:
+            leftover.accept()
+
+    def aliases(self) -> list[torch.Tensor]:
+        alive = self._aliases.alive()
+        for alias in alive:
+            revive(alias)
+        return [alias for alias in alive if lies_in(alias, self.storage)]
 
     def track(self, alias: torch.Tensor) -> None:
         self._aliases.add(alias)
@@ -73,11 +90,9 @@ class Part:
     def park_aliases(self) -> list[torch.Tensor]:
         """Takes the caller's views off the storage, since reading an emptied one would crash."""
         self._snapshot = None
-        for alias in self._aliases.alive():
-            revive(alias)
-            if lies_in(alias, self.storage):
-                self._parked[id(alias)] = alias, int(alias.storage_offset()), alias.stride()
-                alias.data = placeholder(alias, alias.device)
+        for alias in self.aliases():
+            self._parked[id(alias)] = alias, int(alias.storage_offset()), alias.stride()
+            raw_data.__set__(alias, placeholder(alias, alias.device))
         self._aliases.clear()
         return [alias for alias, _, _ in self._parked.values()]
 
@@ -85,8 +100,7 @@ class Part:
         """Puts them back, on a storage that may be new. The part must be gathered."""
         restored = []
         for alias, offset, strides in self._parked.values():
-            with torch.inference_mode(False):
-                alias.data = alias.new_empty(0).set_(self.storage, offset, alias.shape, strides)
+            raw_data.__set__(alias, on_storage(self.storage, alias, offset, strides))
             self.track(alias)
             restored.append(alias)
         self._parked.clear()
@@ -99,6 +113,7 @@ class Part:
     def abandon(self) -> None:
         """Leaves the storage and its values to whoever still refers to them."""
         self._views.clear()
+        self.leftovers.clear()
         self.storage = _new_storage(self.storage.device)
         self.escaped = False
 

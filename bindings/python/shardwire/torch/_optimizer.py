@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
 import shardwire as sw
 
-from ._loss_scale import LossScale
+from ._loss_scale import Scaling
 from ._private import seen_by_schedulers, tell_schedulers_of_step, wrap_step_in_hooks
 from ._state import State
 
 _ELSEWHERE = (
     "the optimizer's state is sharded over the ranks; use shardwire.torch.save() and load()"
+)
+_NO_RESET = (
+    "the optimizer's state is sharded over the ranks, so it can't be reset here. Load a checkpoint"
+    " that was saved before the first step, and then the weights"
 )
 
 
@@ -70,8 +74,23 @@ def push_groups(optimizer: torch.optim.Optimizer, library: sw.Optimizer) -> None
 
 
 class _NoState(dict[torch.Tensor, Any]):
+    """Emptying it would not reset the library's moments, so that raises once there are any."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
     def __missing__(self, parameter: torch.Tensor) -> NoReturn:
         raise RuntimeError(_ELSEWHERE)
+
+    def clear(self) -> None:
+        library = self._state.library
+        steps = (library.steps(member.tensor) for member in self._state.members if member.trained)
+        if library.config.algorithm != "sgd" and any(steps):
+            raise RuntimeError(_NO_RESET)
+
+    def pop(self, *arguments: Any) -> Any:
+        self.clear()
+        return super().pop(*arguments)
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
@@ -84,8 +103,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
     grad_norm: float | None
     step_skipped: bool
     _state: State
-    # It has an entry once the loss scale was applied to a tensor since the last step.
-    _scale_uses: set[bool]
+    _scaling: Scaling
+    # The parameters of each group, as they were sharded.
+    _grouped: list[list[torch.Tensor]]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Clips and applies all gradients since the last step, and clears them. Collective."""
@@ -97,13 +117,17 @@ class ShardedOptimizer(torch.optim.Optimizer):
         state.tree.refuse_replaced(state.members)
         state.catch_up()
         state.passes.forget_graphs()
-        if not self._scale_uses and state.library.loss_scale != 1 and state.gradients.pending:
+        if not self._scaling.applied and state.library.loss_scale != 1 and state.gradients.pending:
             raise RuntimeError(
                 f"the step divides gradients by the loss scale, {state.library.loss_scale:g}, but"
                 " the loss was not scaled. Call optimizer.scale(loss).backward(), or give shard()"
                 " loss_scale=1 and loss_scale_window=0"
             )
         push_groups(self, state.library)
+        self._refuse_regrouping()
+        if not isinstance(self.state, _NoState):  # Replacing it is another way to empty it.
+            vars(self)["state"] = _NoState(state)
+            self.state.clear()
         tell_schedulers_of_step(self)
         try:
             result = state.library.step(state.backend.stream())
@@ -116,9 +140,20 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     seen_by_schedulers(step)  # One that was made before shard() has marked the stock step.
 
+    def _refuse_regrouping(self) -> None:
+        for index, (group, before) in enumerate(zip(self.param_groups, self._grouped, strict=True)):
+            now = group["params"]
+            if len(now) == len(before) and all(map(operator.is_, now, before)):
+                continue
+            if any(parameter.requires_grad for parameter in set(now) ^ set(before)):
+                raise RuntimeError(
+                    f"the parameters of group {index} have changed since shard(). To stop training"
+                    " one, set its requires_grad to False"
+                )
+
     def _finish_step(self, result: sw.StepResult) -> None:
         self.grad_norm, self.step_skipped = result.grad_norm, result.skipped
-        self._scale_uses.clear()
+        self._scaling.applied = False
         if not result.skipped:
             self._state.gatherer.weights_changed(m for m in self._state.members if m.trained)
 
@@ -130,11 +165,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def loss_scale(self) -> float:
         """What to multiply the loss by before backward. The step divides it out again."""
         scale = self._state.library.loss_scale
-        return scale if scale == 1 else LossScale(scale, partial(self._scale_uses.add, True))
+        if scale != 1:
+            self._scaling.note_read(scale)
+        return scale
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to call backward() on, so that fp16 gradients don't underflow."""
-        self._scale_uses.add(True)
+        self._scaling.applied = True
         scale = self._state.library.loss_scale
         return loss if scale == 1 else loss.float() * scale
 
@@ -201,10 +238,11 @@ def take_over(optimizer: Any, state: State) -> ShardedOptimizer:
     optimizer.__class__ = _SHARDED_CLASSES[type(optimizer)]
     vars(optimizer).pop("step", None)  # A scheduler's wrapper of the stock step.
     wrap_step_in_hooks(optimizer)
-    optimizer.state = _NoState()
+    optimizer.state = _NoState(state)
     optimizer.grad_norm = None
     optimizer.step_skipped = False
     optimizer._state = state
-    optimizer._scale_uses = set()
+    optimizer._scaling = Scaling()
+    optimizer._grouped = [list(group["params"]) for group in optimizer.param_groups]
     assert isinstance(optimizer, ShardedOptimizer)
     return optimizer

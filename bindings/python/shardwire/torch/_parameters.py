@@ -10,13 +10,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import nn
 
 from ._memory import Part
-from ._private import compiler_is_looking, is_alias_of, revive, unguarded
+from ._private import compiler_is_looking, raw_data, unguarded
 from ._weak import WeakList
 
 
@@ -28,11 +28,14 @@ class Owner(Protocol):
 
     def drop_grad(self, tensor: int) -> None: ...
 
-    def borrow(self, tensors: Sequence[int]) -> list[torch.Tensor] | None:
-        """Gives released tensors their values for a while. None where that is not allowed."""
+    def borrow(self, tensors: Sequence[int]) -> bool:
+        """Gives released tensors their values for a while, unless that is not allowed here."""
 
     def before_reading(self) -> None:
         """Makes the current stream wait for the weights."""
+
+    def before_editing(self, tensor: int) -> None:
+        """An entered tensor may be about to change."""
 
 
 @dataclass(eq=False)
@@ -41,13 +44,13 @@ class Presence:
 
     name: str
     entries: int = 0
-    holds: int = 0
+    holds: set[object] = field(default_factory=set)
     # It is told each result that forward computes from the unit's weights.
     watch: Callable[[torch.Tensor], None] | None = None
 
     @property
     def whole(self) -> bool:
-        return self.entries > 0 or self.holds > 0
+        return self.entries > 0 or bool(self.holds)
 
 
 @dataclass(eq=False)
@@ -62,8 +65,6 @@ class Tag:
     owner: weakref.ref[Owner]
     # What .data and detach() gave out.
     detached: WeakList[torch.Tensor] = field(default_factory=WeakList)
-    # One of those has since got memory of its own, but its edits still count as the parameter's.
-    parted: bool = False
 
 
 class ShardedParameter(nn.Parameter):
@@ -90,10 +91,6 @@ class ShardedParameter(nn.Parameter):
 
     @property
     def data(self) -> torch.Tensor:
-        # The library finds edits to resident values by itself. The others are found by PyTorch's
-        # count of edits, which the stock .data does not share.
-        if self._tag.part is not None:
-            return self.detach()
         alias = super().data
         self._tag.detached.add(alias)
         return alias
@@ -108,20 +105,22 @@ class ShardedParameter(nn.Parameter):
         return alias
 
     def _assign(self, value: torch.Tensor) -> None:
-        """Copies, where PyTorch would switch to other memory and leave `old = p.data` as it is."""
+        """Switches to the value's memory, as PyTorch does, until the library needs the weights."""
         if value is self:
             return
-        tag = self._tag
-        require_like(self, value, tag.name)
-        values = super().data if tag.part is None else super().detach()
+        require_like(self, value, self._tag.name)
+        if hasattr(value, "_tag"):
+            value = value.detach()  # A guard gives a released weight its values, or refuses.
+        if (other := getattr(value, "_tag", self._tag)) is not self._tag:
+            raise tie_refusal(self._tag.name, other.name)
         with unguarded():
-            for alias in tag.detached.alive():
-                revive(alias)
-                if alias is not value and is_alias_of(alias, values):
-                    tag.parted = True
-                    alias.data = alias.clone()
-        with torch.no_grad():
-            values.copy_(value)
+            raw_data.__set__(self, value)
+
+    def share_memory_(self) -> NoReturn:
+        raise RuntimeError(
+            f"{self._tag.name!r} is sharded, so it can't move to shared memory."
+            " Give other processes a copy, such as shardwire.torch.full_state_dict(model)"
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return nn.Parameter(self.detach().clone(), self.requires_grad)
@@ -134,5 +133,12 @@ def require_like(values: torch.Tensor, other: torch.Tensor, name: str) -> None:
     if (other.shape, other.dtype, other.device) != (values.shape, values.dtype, values.device):
         raise RuntimeError(
             f"{name!r} is sharded, so its shape, type and device are fixed."
-            " Convert the model before shard(), or give shard() dtype= and device="
+            " Resize or convert the model before shard(), or give shard() dtype= and device="
         )
+
+
+def tie_refusal(name: str, other: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name!r} was given the memory of {other!r} after shard(). To tie them, give both modules"
+        " one parameter before shard(); to take the values, use copy_() or clone()"
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ import shardwire as sw
 
 from ._backend import Backend
 from ._calls import Call
-from ._gatherer import Gatherer
+from ._gatherer import Gatherer, Hold
 from ._gradients import Gradients
 from ._layout import ROOT
 from ._private import after_this_backward, in_backward, in_func_transform, running_calls
@@ -62,7 +63,9 @@ class Passes:
         # It lives as long as the result of the last forward pass, until backward begins.
         self._result: Callable[[], object] | None = None
         self._builds_graph = False
-        self._held_for_graph: list[Unit] = []
+        self._held_for_graph: dict[Unit, Hold] = {}
+        # The one that ran the model last. Another can't tell whether a pass was cut short.
+        self.thread = threading.get_ident()
 
     @property
     def awaits_backward(self) -> bool:
@@ -100,6 +103,8 @@ class Passes:
         elif self._ending or not self._frames or self._frames[0].module_id == id(module):
             self.recover(module)
             if not self._frames:
+                self.thread = threading.get_ident()
+                self._gatherer.leftovers.check()
                 self._begin("forward" if torch.is_grad_enabled() else "evaluate")
         frame = _Frame(id(module))
         self._frames.append(frame)
@@ -173,8 +178,9 @@ class Passes:
     def forget_graphs(self) -> None:
         """No graph that was built so far will be differentiated."""
         self._result = None
-        held, self._held_for_graph = self._held_for_graph, []
-        self._gatherer.release(held)
+        for hold in self._held_for_graph.values():
+            self._gatherer.release(hold)
+        self._held_for_graph = {}
 
     def _in_use(self, unit: Unit) -> bool:
         return unit.presence.entries > self._lingering.count(unit)
@@ -274,9 +280,10 @@ class Passes:
 
     def _hold_for_graph(self, unit: Unit) -> None:
         """torch.func, and backward with create_graph=True, make nodes that no hook gathers for."""
-        if not unit.resident and unit not in self._held_for_graph:
-            self._gatherer.hold([unit])
-            self._held_for_graph.append(unit)
+        hold = self._held_for_graph.setdefault(unit, Hold([unit]))
+        if not unit.resident and hold not in unit.presence.holds:
+            self._gatherer.release(hold)  # Ctrl-C may have cut an earlier hold short.
+            self._gatherer.hold(hold)
 
 
 def _entered(frames: list[_Frame]) -> list[Unit]:

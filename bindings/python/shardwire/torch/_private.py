@@ -74,6 +74,11 @@ def lies_in(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
     return bool(tensor.untyped_storage()._cdata == storage._cdata)
 
 
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """Each tensor that lies in it is one, and so is the Python object."""
+    return int(_C._storage_Use_Count(storage._cdata))
+
+
 def forbid_reading(storage: torch.UntypedStorage, message: str) -> None:
     """Does nothing in the CPU builds of PyTorch before 2.14."""
     if forbid := getattr(_C, "_set_storage_data_ptr_access_error_msg", None):
@@ -111,6 +116,23 @@ def will_run(accumulator: Node) -> bool:
         return bool(_C._will_engine_execute_node(accumulator))
     except RuntimeError:
         return False
+
+
+def before_each_backward(note: Callable[[Any, Any], None]) -> None:
+    """From now on, note(outputs, their gradients) runs before each backward."""
+    autograd: Any = torch.autograd
+    run = autograd._engine_run_backward
+
+    def note_and_run(outputs: Any, gradients: Any, *arguments: Any, **options: Any) -> Any:
+        note(outputs, gradients)
+        return run(outputs, gradients, *arguments, **options)
+
+    autograd._engine_run_backward = note_and_run
+
+
+def saved_operand(node: Node, index: int) -> Any:
+    """An operand of a product or a quotient, which autograd keeps if the other has a gradient."""
+    return getattr(node, ("_saved_self", "_saved_other")[index])
 
 
 def in_func_transform() -> bool:
@@ -250,6 +272,9 @@ def _check_tensors() -> _Findings:
     values.__class__ = Refusing
     with unguarded():
         yield "skipping guards", values.tolist() == [1, 1, 2, 2]
+    piece = torch.ones(2).untyped_storage()[4:]
+    alias = torch.empty(0).set_(piece)
+    yield "counting aliases", storage_users(piece) == 2 and alias.untyped_storage() is piece
     blank = torch.zeros(1, device="meta")
     swap_tensors(blank, torch.ones(1))
     yield "leaving the meta device", blank.tolist() == [1]
@@ -266,6 +291,7 @@ def _check_autograd() -> _Findings:
     loss: Any = (weight * 2).sum() + turned.sum()
     yield "numbering nodes", first == node_number(turned.grad_fn) < node_number(loss.grad_fn)
     yield "naming nodes", is_transpose(turned.grad_fn)
+    yield "reading operands", saved_operand(torch.mul(loss, 3).grad_fn, 1) == 3  # type: ignore[arg-type]
     yield "counting owners", owner_count(weight) > 2 and not has_gradient_hooks(weight)
 
     def started(_gradients: Any) -> None:

@@ -32,10 +32,10 @@ def check_modules(model: nn.Module, trained: Container[torch.Tensor]) -> None:
             raise NotImplementedError(f"{name!r} has sparse gradients; build it with sparse=False")
 
 
-def check_for_several_ranks(model: nn.Module, trained: Container[torch.Tensor]) -> None:
+def check_for_several_ranks(model: nn.Module) -> None:
     for name, module in model.named_modules():
         is_embedding = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
-        if is_embedding and module.max_norm is not None and module.weight in trained:
+        if is_embedding and module.max_norm is not None:
             raise NotImplementedError(
                 f"{repr(name) if name else 'the model'} has max_norm, so each rank would edit the"
                 " rows that it looks up, and no others. Build it with max_norm=None, and limit the"
@@ -60,7 +60,7 @@ def check_parameter(parameter: nn.Parameter, name: str, dtype: torch.dtype, trai
         raise NotImplementedError(f"{name!r} is {dtype}, which a {role} parameter can't be")
 
 
-def check_shared_memory(layout: Layout, trained: Container[torch.Tensor]) -> None:
+def check_shared_memory(model: nn.Module, layout: Layout, trained: Container[torch.Tensor]) -> None:
     """Each parameter is about to get memory of its own, which would undo such a tie."""
     owners: dict[int, Placement] = {}
     for placement in layout.placements:
@@ -72,4 +72,11 @@ def check_shared_memory(layout: Layout, trained: Container[torch.Tensor]) -> Non
                 f"{first.names[0]!r} and {placement.names[0]!r} are two parameters in the same"
                 " memory, which is not supported. To tie them, give both modules one parameter;"
                 " otherwise clone() one"
+            )
+    for name, buffer in model.named_buffers():
+        owner = owners.get(buffer.data_ptr()) if buffer.layout is torch.strided else None
+        if owner is not None and buffer.data_ptr() and owner.parameter in trained:
+            raise NotImplementedError(
+                f"the buffer {name!r} lies in the memory of {owner.names[0]!r}, which is not"
+                " supported. Use the parameter in its place, or clone() it"
             )

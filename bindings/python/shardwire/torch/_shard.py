@@ -125,7 +125,7 @@ def shard(  # type: ignore[misc]
     trained = {parameter: group for parameter, group in groups.items() if parameter.requires_grad}
     _refusals.check_modules(model, trained)
     description = _describe(layout, trained, dtype)
-    _refusals.check_shared_memory(layout, trained)
+    _refusals.check_shared_memory(model, layout, trained)
     device = _choose_device(layout, device, comm)
     if weights is not None:
         compute_meta_buffers(model)
@@ -133,7 +133,7 @@ def shard(  # type: ignore[misc]
     return_freed_memory(device)
     comm = comm or connect(device, timeout)
     if comm.world_size > 1:
-        _refusals.check_for_several_ranks(model, trained)
+        _refusals.check_for_several_ranks(model)
     state = State(model, layout, comm, description, config)
     state.gradients.accumulation_steps = accumulation_steps
     if optimizer is not None:

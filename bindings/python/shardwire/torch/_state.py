@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from types import FrameType
@@ -28,7 +29,6 @@ from ._private import (
     raw_data,
     swap_tensors,
     unguarded,
-    version_of,
 )
 from ._tree import Tree
 from ._unit import Member, Unit
@@ -59,9 +59,9 @@ class State:
         self.memory = GatherMemory(backend)
         self.library = library = sw.Optimizer(comm, description, config, memory=self.memory)
         self.tree = Tree(model, layout)
-        self.units = [Unit(index, name) for index, name in enumerate(layout.unit_names)]
         self.members: list[Member] = []
-        self.gatherer = Gatherer(library, backend, self.memory, self.units)
+        self.gatherer = Gatherer(library, backend, self.memory, layout.unit_names)
+        self.units = self.gatherer.units
         self.gradients = Gradients(library, backend, self.members)
         self.passes = Passes(library, backend, self.gatherer, self.gradients)
         weakref.finalize(self, _let_go, self.units).atexit = False
@@ -82,14 +82,13 @@ class State:
         else:
             parameter.grad = None
             parameter.data = values
-        version = version_of(parameter)
         parameter.__class__ = ShardedParameter if part is None else ReleasedParameter
         assert isinstance(parameter, ShardedParameter)
         names, offset = placement.names, info.offset_bytes
         parameter._tag = Tag(tensor, names[0], unit.presence, part, weakref.ref(self))
-        member = Member(
-            tensor, parameter, names, trained, unit.index, part, offset, values, version
-        )
+        member = Member(tensor, parameter, names, trained, unit.index, part, offset, values)
+        if part is None:
+            raw_data.__set__(parameter, member.expose())
         unit.add(member)
         self.members.append(member)
         return member
@@ -128,10 +127,14 @@ class State:
     def drop_grad(self, tensor: int) -> None:
         self.gradients.drop(tensor)
 
-    def borrow(self, tensors: Sequence[int]) -> list[torch.Tensor] | None:
-        if not (in_backward() or self._runs_in_step()):
-            return None
-        return self.gatherer.borrow([self.members[tensor] for tensor in tensors])
+    def borrow(self, tensors: Sequence[int]) -> bool:
+        allowed = in_backward() or self._runs_in_step()
+        if allowed:
+            self.gatherer.borrow([self.members[tensor] for tensor in tensors])
+        return allowed
+
+    def before_editing(self, tensor: int) -> None:
+        self.gatherer.watch(self.members[tensor])
 
     def before_reading(self) -> None:
         self.backend.reading_stream()
@@ -142,6 +145,8 @@ class State:
         Inside a unit ranks may take different paths, and a second unit would not fit the plan.
         """
         passes = self.passes
+        if passes.thread != threading.get_ident():
+            return False
         passes.recover()
         running = {frame.f_code for frame in frames()}
         if passes.inside_a_unit or running & _WHOLE_MODEL_CODE:
@@ -162,7 +167,8 @@ def _let_go(units: list[Unit]) -> None:
     # A collection may start while torch.compile traces another model, with fake tensors.
     with no_dispatch(), unguarded():
         for unit in units:
-            unit.presence.entries = unit.presence.holds = 0
+            unit.presence.entries = 0
+            unit.presence.holds.clear()
             unit.show()
             for part in unit.parts:
                 part.forget_aliases()

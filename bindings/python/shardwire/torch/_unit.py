@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
-from ._guards import GuardedParameter, ReleasedParameter, ReleasedView, WeightView
+from ._aliases import Exposure, Leftover, Leftovers
+from ._guards import GuardedParameter, Outline, ReleasedParameter, ReleasedView, WeightView
 from ._memory import Part
-from ._parameters import Presence, ShardedParameter, require_like
-from ._private import owner_count, raw_data, unguarded, version_of
+from ._parameters import Presence, ShardedParameter, require_like, tie_refusal
+from ._private import outside_func_transforms, owner_count, raw_data, revive, unguarded, version_of
 
 
 @dataclass(eq=False)
@@ -24,12 +27,18 @@ class Member:
     # None where the values are resident, as an empty tensor's always are.
     part: Part | None
     offset_bytes: int
-    # What the parameter points at while its unit is not gathered: the values, or a placeholder.
+    # The resident values, or the placeholder that stands in while the unit is not gathered.
     resting: torch.Tensor
-    # PyTorch's count of its edits when the library last had them all. None while that changes.
-    version: int | None
+    # PyTorch's count of its edits when it was entered, or when the library last had them all.
+    version: int = 0
     # Takes the placeholder's part while a graph that no hook gathers for may need the values.
     saved: torch.Tensor | None = None
+    # Set while the caller may have the values as plain tensors.
+    exposure: Exposure | None = None
+
+    def __post_init__(self) -> None:
+        # torch.utils.swap_tensors() would put another tensor in its place, but refuses with this.
+        self._pin = weakref.ref(self.parameter)
 
     def values(self) -> torch.Tensor:
         """The library's memory for it, which must be whole."""
@@ -37,29 +46,74 @@ class Member:
             return self.resting
         return self.part.view(self.tensor, self.offset_bytes, self.resting)
 
-    def recall(self) -> None:
-        """Points a whole parameter back at the library's memory, with the values that it shows.
+    # Use the methods below under `unguarded`.
 
-        set_(), share_memory() and cuDNN's flatten_parameters() give it memory of its own. Use it
-        under `unguarded`.
+    def expose(self) -> torch.Tensor:
+        if self.exposure is None:
+            self.exposure = Exposure(self.values(), self.names[0])
+        for alias in self._detached():
+            if isinstance(alias, Outline):
+                raw_data.__set__(alias, self.exposure.tensor)
+                alias.__class__ = torch.Tensor  # type: ignore[assignment]
+        return self.exposure.tensor
+
+    def strayed(self) -> bool:
+        """Whether the whole parameter has left the library's memory.
+
+        Assigning to .data does that, as do set_() and cuDNN's flatten_parameters().
         """
-        parameter, values = self.parameter, self.values()
-        if parameter.data_ptr() != values.data_ptr() or not parameter.is_contiguous():
-            require_like(values, parameter, self.names[0])
-            values.copy_(raw_data.__get__(parameter).clone())
-            raw_data.__set__(parameter, values)
+        parameter = self.parameter
+        return parameter.data_ptr() != self.values().data_ptr() or not parameter.is_contiguous()
+
+    def part_from_aliases(self) -> None:
+        """Leaves the old values with the tensors that still lie in the library's memory."""
+        if self.exposure is not None:
+            if self.exposure.tensor.data_ptr() == self.values().data_ptr():
+                self.exposure.move_aliases(self._detached())
+            self.exposure.end()
+        for view in self.part.aliases() if self.part is not None else ():
+            if getattr(view, "_tag", None) is self.parameter._tag:
+                raw_data.__set__(view, view.clone())
+                view.__class__ = torch.Tensor
+
+    def take_back(self) -> None:
+        """Points the parameter at the library's memory again, with the values that it shows."""
+        parameter, values, name = self.parameter, self.values(), self.names[0]
+        require_like(values, parameter, name)
+        if (other := Exposure.name_under(parameter)) is not None:
+            raise tie_refusal(name, other)
+        values.copy_(raw_data.__get__(parameter).clone())
+        if self.exposure is not None:
+            self.exposure = Exposure(values, name)
+        raw_data.__set__(parameter, values if self.exposure is None else self.exposure.tensor)
+
+    def _detached(self) -> list[torch.Tensor]:
+        aliases = self.parameter._tag.detached.alive()
+        for alias in aliases:
+            revive(alias)
+        return aliases
+
+
+def recall(members: Iterable[Member]) -> None:
+    """Puts what whole parameters show into the library's memory."""
+    with unguarded(), outside_func_transforms():
+        strayed = [member for member in members if member.strayed()]
+        # Two of them may have exchanged their memory.
+        for member in strayed:
+            member.part_from_aliases()
+        for member in strayed:
+            member.take_back()
 
 
 class Unit:
-    def __init__(self, index: int, name: str) -> None:
+    def __init__(self, index: int, name: str, leftovers: Leftovers) -> None:
         self.index = index
+        self._leftovers = leftovers
         self.presence = Presence(name)
         self.members: list[Member] = []
         # The members whose memory comes and goes, and that memory.
         self.transient: list[Member] = []
         self.parts: set[Part] = set()
-        # The caller has had its weights as plain tensors, and may have kept aliases of them.
-        self.exposed = False
         # The class of the transient parameters. None while it changes.
         self._shown: type[ShardedParameter] | None = ReleasedParameter
 
@@ -75,43 +129,63 @@ class Unit:
 
     def show(self) -> None:
         """Has the parameters follow `presence`. After Ctrl-C, a second call finishes the first."""
-        whole, held = self.presence.whole, self.presence.holds > 0
+        whole, held = self.presence.whole, bool(self.presence.holds)
         # Held weights are plain tensors, and what the caller keeps of them stays valid.
         kind = ShardedParameter if held else GuardedParameter if whole else ReleasedParameter
         if kind is self._shown:
             return
-        was_held, self._shown = self._shown is ShardedParameter, None
-        self.exposed |= held
+        self._shown = None
         with unguarded():
             for part in self.parts:
                 part.escaped |= held
                 for alias in part.restore_aliases() if whole else part.park_aliases():
                     alias.__class__ = WeightView if whole else ReleasedView
             for member in self.transient:
-                if was_held:
+                ending = None if held else member.exposure
+                if ending is not None:
                     member.saved = member.values()
                 if member.saved is not None:
                     _forget_unless_in_a_graph(member)
-                unused = member.resting if member.saved is None else member.saved
-                raw_data.__set__(member.parameter, member.values() if whole else unused)
+                if whole:
+                    target = member.expose() if held else member.values()
+                else:
+                    target = member.resting if member.saved is None else member.saved
+                raw_data.__set__(member.parameter, target)
                 member.parameter.__class__ = kind
+                if ending is not None:
+                    self._end_exposure(member, ending)
         self._shown = kind
 
-    def lend(self, member: Member) -> torch.Tensor:
+    def lend(self, member: Member) -> None:
         """Points one parameter at its values, which the library must hold, until show()."""
         assert member.part is not None
-        self.exposed = member.part.escaped = True
-        if not self.presence.whole and member.saved is not member.values():
-            self._shown = None
-            with unguarded():
-                raw_data.__set__(member.parameter, member.values())
-            member.saved = member.values()
-        return member.values()
-
-    def edited(self) -> list[Member]:
-        """The transient members that were changed in place since accept_versions()."""
+        member.part.escaped = True
         with unguarded():
-            return [m for m in self.transient if version_of(m.parameter) != m.version]
+            if member.exposure is None:
+                self._shown = None
+                raw_data.__set__(member.parameter, member.expose())
+            member.expose()
+
+    def _end_exposure(self, member: Member, exposure: Exposure) -> None:
+        exposure.end()
+        if exposure.aliased and member.part is not None:
+            leftover = Leftover(exposure)
+            member.part.leftovers.append(leftover)
+            self._leftovers.add(leftover)
+        member.exposure = None
+
+    def edited(self) -> bool:
+        """Whether the entered unit has changed since the library last had all its edits."""
+        with unguarded():
+            counted = [m for m in self.transient if version_of(m.parameter) != m.version]
+        if not (watched := {part for part in self.parts if part.watched}):
+            return bool(counted)
+        recall(self.transient)
+        with outside_func_transforms():
+            if any(m.part not in watched for m in counted) or any(p.changed() for p in watched):
+                return True
+        self.accept_versions()
+        return False
 
     def accept_versions(self) -> None:
         with unguarded():

@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+import shardwire as sw
+
 from ._converted import converted
+from ._gatherer import Hold
 from ._layout import persistent_buffers, plain_name
 from ._parameters import ShardedParameter
 from ._sources import DictSource, FileSource, Source, Spellings, Weights, open_source
@@ -121,6 +124,8 @@ def _match(
             if (key := next((saved[way] for way in spellings.of(name) if way in saved), None))
         ]
         known.update(found)
+        if isinstance(source, DictSource):
+            found.reverse()  # Of a tied weight's names, load_state_dict() leaves the last's values.
         keys.append(found[0] if found else "")
         if found and source.outlines[found[0]].shape != target.tensor.shape:
             raise ValueError(
@@ -172,7 +177,7 @@ def load_weights(model: nn.Module, weights: Weights | None, *, strict: bool = Tr
     state.catch_up()
     broadcaster = Broadcaster(state.backend)
     loader = Loader(broadcaster, model, weights, required=lambda _: strict, refuse_unused=strict)
-    written: list[Member] = []
+    written: set[Member] = set()
     # Values that are no more exact than a 16-bit parameter are an edit of it. Where they are the
     # ones that it had at the last step, its master weights stay as they are.
     edits: dict[int, list[Member]] = {}
@@ -181,16 +186,22 @@ def load_weights(model: nn.Module, weights: Weights | None, *, strict: bool = Tr
             broadcaster.copy(tensor, loader.read(tensor))
             continue
         member = state.member(tensor)
-        written.append(member)
+        written.add(member)
         if member.trained and tensor.dtype in _ROUNDED_DTYPES and loader.has_in_its_type(tensor):
             edits.setdefault(member.unit, []).append(member)
         else:
             write_tensor(state, broadcaster, member.tensor, tensor, loader.read(tensor))
     for index, members in edits.items():
-        state.gatherer.hold([state.units[index]])
-        try:
+        with state.gatherer.holding(Hold([state.units[index]])):
             for member in members:
                 broadcaster.copy(member.values(), loader.read(member.parameter))
-        finally:
-            state.gatherer.release([state.units[index]])
+    try:
+        state.library.compare_weights(state.backend.stream())
+    except sw.Error as error:
+        if error.status != sw.Status.MISMATCH:
+            raise
+        # Ranks had edited weights differently. That is mended in the units that are now all new.
+        for unit in filter(lambda unit: written.issuperset(unit.members), state.units):
+            with state.gatherer.holding(Hold([unit])):
+                state.gatherer.commit([unit])
     state.gatherer.weights_changed(written)

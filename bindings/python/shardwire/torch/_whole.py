@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._aliases import fold
+from ._gatherer import Hold
 from ._parameters import ShardedParameter
+from ._private import unguarded
+from ._refusals import TRAINED_DTYPES
 from ._state import State, state_of, states_of
 from ._unit import Member
 from ._weights import listing
 
-# A change of a weight's norm by a smaller share than this, or than its type's rounding, is no edit.
+# A change of a weight by a smaller share than this, or than its type's rounding, is no edit.
 _LEAST_EDIT = 1e-4
 
 
@@ -41,48 +45,45 @@ def gathered_members(members: dict[State, list[Member]], write: bool) -> Iterato
 @contextlib.contextmanager
 def _held(state: State, members: list[Member], write: bool) -> Iterator[None]:
     gatherer = state.gatherer
-    units = [state.units[index] for index in sorted({member.unit for member in members})]
+    hold = Hold([state.units[index] for index in sorted({m.unit for m in members})], write)
     state.passes.recover()
-    gatherer.hold(units)
     # After an exception nothing collective can follow, since peers may not have failed.
-    try:
+    with gatherer.holding(hold):
         if write:
-            gatherer.writing[id(units)] = units
             yield
-            gatherer.commit(units)
-        else:
-            # An enclosing gathered() answers for edits itself.
-            alone = [member for member in members if state.units[member.unit].presence.holds == 1]
-            revision, norms = gatherer.revision, _norms(alone)
-            yield
-            if gatherer.revision == revision:
-                _refuse_changed(norms)
-    finally:
-        gatherer.writing.pop(id(units), None)
-        gatherer.release(units)
+            gatherer.commit(hold.units)
+            return
+        # An enclosing gathered() answers for edits itself.
+        alone = [member for member in members if state.units[member.unit].presence.holds == {hold}]
+        overwrites, sums = gatherer.overwrites, _sums(alone)
+        yield
+        if gatherer.overwrites == overwrites and (changed := _changed(sums)):
+            raise RuntimeError(
+                f"{listing(changed)} changed inside gathered() without write=True, or inside"
+                " GatheredParameters without modifier_rank=0"
+            )
 
 
-def _norms(members: list[Member]) -> dict[Member, torch.Tensor]:
-    values = {member: member.values() for member in members}
-    return {
-        member: torch.linalg.vector_norm(tensor)
-        for member, tensor in values.items()
-        if tensor.is_floating_point() and tensor.element_size() > 1
-    }
+def _sums(members: list[Member]) -> dict[Member, torch.Tensor]:
+    with unguarded(), torch.no_grad():
+        return {
+            member: fold(member.parameter, torch.float32)
+            for member in members
+            if member.parameter.dtype in TRAINED_DTYPES
+        }
 
 
-def _refuse_changed(before: dict[Member, torch.Tensor]) -> None:
-    """Every edit is kept, but one that is more than rounding shows a forgotten write=True.
+def _changed(before: dict[Member, torch.Tensor]) -> list[str]:
+    """An edit that is more than rounding shows a forgotten write=True. Every edit is kept.
 
     Merging an adapter and unmerging it again leaves such rounding.
     """
     changed = []
-    for member, norm in _norms(list(before)).items():
-        share = max(_LEAST_EDIT, 2 * torch.finfo(norm.dtype).eps)
-        if (norm - before[member]).abs() > share * before[member]:
+    for member, sums in _sums(list(before)).items():
+        share = max(_LEAST_EDIT, 4 * torch.finfo(member.parameter.dtype).eps)
+        if torch.dist(sums, before[member]) > share * torch.linalg.vector_norm(before[member]):
             changed.append(member.names[0])
-    if changed:
-        raise RuntimeError(f"{listing(changed)} changed inside gathered() without write=True")
+    return changed
 
 
 def full_state_dict(
@@ -96,6 +97,7 @@ def full_state_dict(
     state = state_of(model)
     state.catch_up()
     partition, stream = state.library.partition, state.backend.stream
+    state.library.compare_weights(stream())
     wanted = not rank0_only or state.comm.rank == 0
     result = model.state_dict(keep_vars=True)
     names: dict[Member, list[str]] = {}

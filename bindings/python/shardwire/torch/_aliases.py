@@ -1,0 +1,123 @@
+"""Plain tensors that the caller has of the library's memory, whose edits nothing reports."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterable
+
+import torch
+
+from ._private import is_alias_of, raw_data, storage_users
+
+# A prime, so that the rows of a weight don't line up in it.
+_COLUMNS = 1021
+
+
+def fold(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A few sums that change with almost any edit, also one that only moves values."""
+    flat = values.flatten()
+    rest = len(flat) % _COLUMNS
+    sums = flat[rest:].view(-1, _COLUMNS).sum(0, dtype=dtype)
+    sums[:rest] += flat[:rest]
+    return sums
+
+
+def on_storage(
+    storage: torch.UntypedStorage, like: torch.Tensor, offset: int, strides: tuple[int, ...]
+) -> torch.Tensor:
+    with torch.inference_mode(False):
+        blank = torch.empty(0, dtype=like.dtype, device=like.device)
+        return blank.set_(storage, offset, like.shape, strides)
+
+
+class Exposure:
+    """One tensor's memory, under a storage of its own, which is all that the caller gets.
+
+    The storage's users are then that tensor's aliases. And when PyTorch moves a storage, as it does
+    to send it to another process, the library's memory stays where it is.
+    """
+
+    def __init__(self, values: torch.Tensor, name: str) -> None:
+        begin = int(values.storage_offset()) * values.element_size()
+        self.storage = values.untyped_storage()[begin : begin + values.nbytes]
+        self.tensor = on_storage(self.storage, values, 0, values.stride())
+        self.name = name
+        vars(self.storage)["exposes"] = name
+
+    @staticmethod
+    def name_under(tensor: torch.Tensor) -> str | None:
+        """The sharded parameter whose memory a tensor lies in."""
+        return vars(tensor.untyped_storage()).get("exposes")
+
+    def end(self) -> None:
+        vars(self.storage).pop("exposes", None)
+
+    @property
+    def aliased(self) -> bool:
+        return storage_users(self.storage) > 2  # Its two attributes are users too.
+
+    def move_aliases(self, known: Iterable[torch.Tensor]) -> None:
+        """Puts the aliases on a copy, before the memory gets other values. Use it `unguarded`."""
+        if self.aliased:
+            copy = self.storage.clone()
+            self._move(known, copy)
+            if self.aliased:  # Views of views are known to nobody, so this is slow but rare.
+                self._move((o for o in gc.get_objects() if issubclass(type(o), torch.Tensor)), copy)
+
+    def _move(self, tensors: Iterable[torch.Tensor], copy: torch.UntypedStorage) -> None:
+        for tensor in tensors:
+            with contextlib.suppress(RuntimeError):  # Some kinds of tensor have no storage.
+                if tensor is not self.tensor and is_alias_of(tensor, self.tensor):
+                    offset = int(tensor.storage_offset())
+                    raw_data.__set__(tensor, on_storage(copy, tensor, offset, tensor.stride()))
+
+
+class Leftover:
+    """An exposure whose aliases have outlived its gather, so that their edits reach nothing."""
+
+    def __init__(self, exposure: Exposure) -> None:
+        self.exposure = exposure
+        self.accept()
+
+    def accept(self) -> None:
+        self._sums = self._fold()
+
+    def edited(self) -> bool:
+        return not self._fold().equal(self._sums)
+
+    def _fold(self) -> torch.Tensor:
+        return fold(self.exposure.tensor.view(-1).view(torch.uint8), torch.uint8)
+
+
+class Leftovers:
+    """It holds them until they were checked, since an alias may be edited just before it dies."""
+
+    def __init__(self) -> None:
+        self._all: list[Leftover] = []
+        self._checked = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def add(self, leftover: Leftover) -> None:
+        self._all.append(leftover)
+
+    def check(self) -> None:
+        """Raises if one was edited, and frees those that have no aliases left."""
+        edited = [leftover for leftover in self._all if leftover.edited()]
+        for leftover in edited:
+            leftover.accept()
+        self._all = [leftover for leftover in self._all if leftover.exposure.aliased]
+        self._checked = len(self._all)
+        if edited:
+            raise RuntimeError(
+                f"{edited[0].exposure.name!r} was edited after it was released, through a view or a"
+                " state dict that was kept, so the edit did not reach the model. Edit it inside"
+                " `with shardwire.torch.gathered(model, write=True):`, or clone() what you keep"
+            )
+
+    def check_if_grown(self) -> None:
+        """A loop of gathers then takes linear time, and does not collect the whole model."""
+        if len(self._all) > 2 * self._checked:
+            self.check()
