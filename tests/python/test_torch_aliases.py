@@ -24,6 +24,7 @@ from unsharded import (
     run,
     sgd,
     shard,
+    sharded_step,
     squares,
 )
 
@@ -219,3 +220,24 @@ def test_a_read_from_another_thread_is_refused_and_leaves_the_pass_alone():
         assert errors and all("is released" in error for error in errors)
 
     run_ranks(1, body)
+
+
+class Caching(Block):
+    row = None
+
+    def forward(self, x):
+        if self.row is None:
+            self.row = self.up.weight.detach()[0]
+        return super().forward(x) * self.row
+
+
+def test_a_view_that_a_module_cached_inside_a_gather_is_refused_once_it_is_outdated():
+    def body(rank):
+        model, optimizer = shard(lambda: Net(Caching))
+        with swt.gathered(model), torch.no_grad():
+            squares(model, rank, 0)
+        sharded_step(model, optimizer, squares, 0)
+        with pytest.raises(RuntimeError, match=r"'blocks\.0\.row' is a view of 'blocks\.0\.up"):
+            sharded_step(model, optimizer, squares, 1)
+
+    run_ranks(2, body)

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwire.torch as swt
 from ranks import run_ranks
+from shardwire.torch._gatherer import Hold
 from unsharded import (
     RELEASING,
     WIDTH,
@@ -269,7 +270,7 @@ def test_a_model_may_be_collected_while_another_is_compiled(stage):
         sys.unraisablehook = errors.append
         model, optimizer = shard(stage=stage)
         loss = squares(model, 0, 0)
-        optimizer._state.gatherer.hold(optimizer._state.units)
+        optimizer._state.gatherer.hold(Hold(optimizer._state.units))
         state = weakref.ref(optimizer._state)
         with FakeTensorMode():
             del model, optimizer

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
+from typing import Any
 
 import torch
 
@@ -74,10 +75,14 @@ class Exposure:
 
 
 class Leftover:
-    """An exposure whose aliases have outlived its gather, so that their edits reach nothing."""
+    """An exposure whose aliases have outlived its gather."""
 
-    def __init__(self, exposure: Exposure) -> None:
+    def __init__(self, exposure: Exposure, unit: int) -> None:
         self.exposure = exposure
+        self.unit = unit
+        # The library still uses this memory, as it may between a forward and a backward pass.
+        self.present = True
+        self.outdated = False  # A step has changed the weight since.
         self.accept()
 
     def accept(self) -> None:
@@ -103,21 +108,39 @@ class Leftovers:
     def add(self, leftover: Leftover) -> None:
         self._all.append(leftover)
 
-    def check(self) -> None:
-        """Raises if one was edited, and frees those that have no aliases left."""
+    def outdate(self, names: Container[str]) -> None:
+        for leftover in self._all:
+            leftover.outdated |= leftover.exposure.name in names and not leftover.present
+
+    def refuse_outdated(self, attributes: Iterable[tuple[str, Any]]) -> None:
+        """A module that cached a view inside a gather would go on computing with old values."""
+        outdated = [leftover.exposure for leftover in self._all if leftover.outdated]
+        names = {id(exposure.storage): exposure.name for exposure in outdated}
+        for path, value in attributes if names else ():
+            is_plain = type(value) is torch.Tensor and value.layout is torch.strided
+            if is_plain and (name := names.get(id(value.untyped_storage()))):
+                raise RuntimeError(
+                    f"{path!r} is a view of {name!r} from an earlier gather, so it has missed the"
+                    " steps since. Take the view anew in each forward, or clone() it"
+                )
+
+    @property
+    def grown(self) -> bool:
+        """A loop of gathers that checks only then is linear, and does not collect the model."""
+        return len(self._all) > 2 * self._checked
+
+    def check(self, write_back: Callable[[int], None]) -> None:
+        """Saves the edits that it can, and raises for others. Frees those with no aliases left."""
         edited = [leftover for leftover in self._all if leftover.edited()]
         for leftover in edited:
+            if leftover.present:
+                write_back(leftover.unit)
             leftover.accept()
         self._all = [leftover for leftover in self._all if leftover.exposure.aliased]
         self._checked = len(self._all)
-        if edited:
+        if lost := [leftover.exposure.name for leftover in edited if not leftover.present]:
             raise RuntimeError(
-                f"{edited[0].exposure.name!r} was edited after it was released, through a view or a"
-                " state dict that was kept, so the edit did not reach the model. Edit it inside"
-                " `with shardwire.torch.gathered(model, write=True):`, or clone() what you keep"
+                f"{lost[0]!r} was edited after it was released, through a view or a state dict that"
+                " was kept, so the edit did not reach the model. Edit it inside `with"
+                " shardwire.torch.gathered(model, write=True):`, or clone() what you keep"
             )
-
-    def check_if_grown(self) -> None:
-        """A loop of gathers then takes linear time, and does not collect the whole model."""
-        if len(self._all) > 2 * self._checked:
-            self.check()

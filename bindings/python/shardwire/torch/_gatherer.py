@@ -10,7 +10,7 @@ So wherever Ctrl-C arrives, no parameter is left pointing at memory that is gone
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -110,7 +110,8 @@ class Gatherer:
     def hold(self, hold: Hold) -> None:
         """Makes units whole until they are released. Collective."""
         self.give_back()
-        self.leftovers.check_if_grown()
+        if self.leftovers.grown:
+            self.check_leftovers()
         self._holds[hold] = None
         self._gather(hold.units)
         self._change(hold.units)
@@ -136,14 +137,16 @@ class Gatherer:
         """Makes rank 0's copy of held units the value everywhere. Collective."""
         recall(member for unit in units for member in unit.members)
         self._partition.commit(_indices(units), 0, self._backend.stream())
-        self._overwritten(units)
+        self.overwrites += 1
+        _accept(units)
 
     def borrow(self, members: list[Member]) -> None:
         """Gives the members their values until give_back(). Collective, unless they have them."""
         units = [self.units[index] for index in sorted({member.unit for member in members})]
         if not (self._lent and set(units) <= set(self._borrowed)):
             self.give_back()
-            self.leftovers.check_if_grown()
+            if self.leftovers.grown:
+                self.check_leftovers()
             self._borrowed = units
             self._gather(units)
             self._lent = True
@@ -165,16 +168,28 @@ class Gatherer:
     def catch_up(self) -> None:
         """Puts all that the parameters show where the library reads it. Collective."""
         self.give_back()
-        self.leftovers.check()
+        self.check_leftovers()
         whole = (unit for unit in self.units if unit.resident or unit.presence.whole)
         recall(member for unit in whole for member in unit.members)
         for hold in self._holds:
             if hold.writes:
                 self.commit(hold.units)
 
-    def weights_changed(self, members: Iterable[Member]) -> None:
+    def check_leftovers(self) -> None:
+        def write_back(index: int) -> None:
+            stream = self._backend.stream()
+            with self._partition.gathered([index], stream):  # It is present, so nothing is sent.
+                self._partition.write_back([index], stream)
+
+        with outside_func_transforms():
+            self.leftovers.check(write_back)
+
+    def weights_changed(self, members: Collection[Member]) -> None:
         """Has autograd refuse graphs that saved the old values, as after any change in place."""
-        self._overwritten(self.units if self.leftovers else [])
+        self.overwrites += 1
+        if self.leftovers:
+            _accept(self.units)
+            self.leftovers.outdate({member.names[0] for member in members})
         with unguarded():
             for member in members:
                 torch.autograd.graph.increment_version(member.parameter)
@@ -198,6 +213,7 @@ class Gatherer:
         self.finish_change()
 
     def _gather(self, units: list[Unit]) -> None:
+        self._write_back_edits([unit for unit in units if unit.presence.entries])
         absent = [unit.index for unit in units if not unit.presence.holds]
         self._partition.gather(absent, self._backend.stream())
 
@@ -225,10 +241,6 @@ class Gatherer:
         self._lent = False
         self._release_unheld(self._borrowed)
         self._borrowed = []
-
-    def _overwritten(self, units: list[Unit]) -> None:
-        self.overwrites += 1
-        _accept(units)
 
     def _write_back_edits(self, entered: list[Unit]) -> None:
         if edited := [u for u in entered if u.parts and not u.presence.holds and u.edited()]:

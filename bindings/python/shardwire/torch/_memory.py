@@ -113,6 +113,8 @@ class Part:
     def abandon(self) -> None:
         """Leaves the storage and its values to whoever still refers to them."""
         self._views.clear()
+        for leftover in self.leftovers:
+            leftover.present = False
         self.leftovers.clear()
         self.storage = _new_storage(self.storage.device)
         self.escaped = False

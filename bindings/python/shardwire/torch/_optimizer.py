@@ -116,6 +116,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         state = self._state
         state.tree.refuse_replaced(state.members)
         state.catch_up()
+        state.gatherer.leftovers.refuse_outdated(state.tree.attributes())
         state.passes.forget_graphs()
         if not self._scaling.applied and state.library.loss_scale != 1 and state.gradients.pending:
             raise RuntimeError(
@@ -155,7 +156,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self.grad_norm, self.step_skipped = result.grad_norm, result.skipped
         self._scaling.applied = False
         if not result.skipped:
-            self._state.gatherer.weights_changed(m for m in self._state.members if m.trained)
+            self._state.gatherer.weights_changed([m for m in self._state.members if m.trained])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients that no step has used. Every rank must do so at the same point."""

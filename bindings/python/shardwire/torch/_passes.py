@@ -104,7 +104,7 @@ class Passes:
             self.recover(module)
             if not self._frames:
                 self.thread = threading.get_ident()
-                self._gatherer.leftovers.check()
+                self._gatherer.check_leftovers()
                 self._begin("forward" if torch.is_grad_enabled() else "evaluate")
         frame = _Frame(id(module))
         self._frames.append(frame)

@@ -88,7 +88,7 @@ class State:
         parameter._tag = Tag(tensor, names[0], unit.presence, part, weakref.ref(self))
         member = Member(tensor, parameter, names, trained, unit.index, part, offset, values)
         if part is None:
-            raw_data.__set__(parameter, member.expose())
+            member.expose()
         unit.add(member)
         self.members.append(member)
         return member

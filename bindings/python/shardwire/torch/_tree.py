@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
 
 from torch import nn
 
 from ._layout import ROOT, Layout, plain_name
-from ._private import child_table, frames, parameter_table
+from ._private import buffer_table, child_table, frames, parameter_table
 from ._unit import Member
 
 
@@ -35,6 +36,13 @@ class Tree:
                 ):
                     return True
         return False
+
+    def attributes(self) -> Iterator[tuple[str, object]]:
+        """What the modules keep beside their parameters and children, by name."""
+        model = self.model()
+        for path, module in model.named_modules() if model is not None else ():
+            for name, value in (vars(module) | buffer_table(module)).items():
+                yield f"{path}.{name}".lstrip("."), value
 
     def refuse_replaced(self, members: list[Member]) -> None:
         """A parameter that took a sharded one's name would be neither trained nor saved."""

@@ -48,14 +48,16 @@ class Member:
 
     # Use the methods below under `unguarded`.
 
-    def expose(self) -> torch.Tensor:
+    def expose(self) -> None:
+        """Points the parameter and its outlines at plain values."""
         if self.exposure is None:
-            self.exposure = Exposure(self.values(), self.names[0])
+            exposure = Exposure(self.values(), self.names[0])
+            raw_data.__set__(self.parameter, exposure.tensor)
+            self.exposure = exposure
         for alias in self._detached():
             if isinstance(alias, Outline):
-                raw_data.__set__(alias, self.exposure.tensor)
+                raw_data.__set__(alias, raw_data.__get__(self.parameter))
                 alias.__class__ = torch.Tensor  # type: ignore[assignment]
-        return self.exposure.tensor
 
     def strayed(self) -> bool:
         """Whether the whole parameter has left the library's memory.
@@ -141,38 +143,37 @@ class Unit:
                 for alias in part.restore_aliases() if whole else part.park_aliases():
                     alias.__class__ = WeightView if whole else ReleasedView
             for member in self.transient:
-                ending = None if held else member.exposure
-                if ending is not None:
-                    member.saved = member.values()
-                if member.saved is not None:
-                    _forget_unless_in_a_graph(member)
-                if whole:
-                    target = member.expose() if held else member.values()
+                if held:
+                    member.expose()
                 else:
-                    target = member.resting if member.saved is None else member.saved
-                raw_data.__set__(member.parameter, target)
+                    self._withdraw(member, whole)
                 member.parameter.__class__ = kind
-                if ending is not None:
-                    self._end_exposure(member, ending)
         self._shown = kind
 
     def lend(self, member: Member) -> None:
         """Points one parameter at its values, which the library must hold, until show()."""
         assert member.part is not None
         member.part.escaped = True
+        self._shown = None
         with unguarded():
-            if member.exposure is None:
-                self._shown = None
-                raw_data.__set__(member.parameter, member.expose())
             member.expose()
 
-    def _end_exposure(self, member: Member, exposure: Exposure) -> None:
-        exposure.end()
-        if exposure.aliased and member.part is not None:
-            leftover = Leftover(exposure)
-            member.part.leftovers.append(leftover)
-            self._leftovers.add(leftover)
-        member.exposure = None
+    def _withdraw(self, member: Member, whole: bool) -> None:
+        """Ends the member's exposure, and points it at guarded values or at none."""
+        exposure = member.exposure
+        if exposure is not None:
+            member.saved = member.values()
+        if member.saved is not None:
+            _forget_unless_in_a_graph(member)
+        unused = member.resting if member.saved is None else member.saved
+        raw_data.__set__(member.parameter, member.values() if whole else unused)
+        if exposure is not None:
+            exposure.end()
+            if exposure.aliased and member.part is not None:
+                leftover = Leftover(exposure, self.index)
+                member.part.leftovers.append(leftover)
+                self._leftovers.add(leftover)
+            member.exposure = None
 
     def edited(self) -> bool:
         """Whether the entered unit has changed since the library last had all its edits."""
