@@ -7,13 +7,13 @@ of them. It runs as an autograd.Function, whose node reads them again in backwar
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ._calls import note_function_node
-from ._guards import Guarded, follow, prepare_to_read
+from ._guards import follow, guarded_among, prepare_to_read
 from ._private import is_alias_of, unguarded, watch_function_nodes, wrap_compiled_graphs
 
 
@@ -24,18 +24,14 @@ def watch_compiled_graphs() -> None:
     wrap_compiled_graphs(_with_guard)
 
 
-def _guarded(values: Iterable[Any]) -> list[Any]:
-    return [value for value in values if isinstance(value, Guarded)]
-
-
 def _with_guard(compiled: Callable[..., Any], parameters: list[Any], examples: list[Any]) -> Any:
     # PyTorch 2.4 keeps the weights in the graph's module, and later versions make them inputs.
-    own = _guarded(parameters)
-    if not (own or _guarded(examples)):
+    own = guarded_among(parameters)
+    if not (own or guarded_among(examples)):
         return compiled
 
     def run(*inputs: Any) -> Any:
-        weights = _guarded((*own, *inputs))
+        weights = guarded_among((*own, *inputs))
         prepare_to_read(weights)
         results = compiled(*inputs)
         with unguarded():
@@ -51,7 +47,7 @@ def _follow_view(result: torch.Tensor, weights: list[Any]) -> None:
     # A unit's weights share one storage, so a view belongs to the last that starts at or before it.
     aliased = [weight for weight in weights if is_alias_of(result, weight)]
     if earlier := [weight for weight in aliased if _start(weight) <= _start(result)] or aliased:
-        follow(result, max(earlier, key=_start))
+        follow(result, [max(earlier, key=_start)])
 
 
 def _start(tensor: torch.Tensor) -> int:

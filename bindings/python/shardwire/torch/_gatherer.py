@@ -20,7 +20,7 @@ import shardwire as sw
 from ._aliases import Leftovers
 from ._backend import Backend
 from ._memory import GatherMemory
-from ._private import outside_func_transforms, unguarded
+from ._private import in_func_transform, outside_func_transforms, unguarded
 from ._unit import Member, Unit, recall
 
 
@@ -57,8 +57,6 @@ class Gatherer:
         """Collective."""
         if self._borrowed:
             self.give_back()
-        if unit.parts and not unit.presence.whole:
-            unit.accept_versions()
         enter = self._library.begin_recompute if recompute else self._library.enter
         enter(unit.index, self._backend.stream())
         self._entered.add(unit)
@@ -196,9 +194,11 @@ class Gatherer:
 
     def finish_change(self) -> None:
         for unit in self._changing:
-            if not unit.resident:
+            if unit.parts and in_func_transform():  # Asking costs less than stepping outside.
                 with outside_func_transforms():
                     unit.show()
+            elif unit.parts:
+                unit.show()
         self._changing = ()
 
     def _change(self, units: list[Unit]) -> None:

@@ -8,7 +8,8 @@ for the values, or refuses. It tells the running call about the results of the o
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -57,23 +58,24 @@ _EDITS = _ESCAPES | frozenset(
 )
 
 
-def _may_edit(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
-    """PyTorch counts most edits, but not all, and also those that change nothing."""
+@functools.cache
+def _may_edit(name: str, module: str | None) -> slice | None:
+    """Which arguments. PyTorch counts most edits, but not all, and also those of no effect."""
     if name in _EDITS or (name.endswith("_") and not name.endswith("__")):
-        return args[:1] if name != "set_" else args
-    if name in ("batch_norm", "instance_norm"):
-        return args[1:3] if len(args) <= 3 else args[3:5]  # The running statistics.
-    if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
-        return (*args, *kwargs.values())
-    return ()
+        return slice(2 if name == "set_" else 1)
+    if name in ("batch_norm", "instance_norm"):  # Their running statistics.
+        return slice(1, 3) if module == "torch.nn.functional" else slice(3, 5)
+    return slice(None) if (module or "").startswith("torch.distributed") else None
 
 
-def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+def guarded_among(values: Iterable[Any]) -> list[Any]:
+    found = []
     for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
+        if isinstance(value, Guarded):
+            found.append(value)
         elif isinstance(value, (list, tuple)):
-            yield from _tensors(value)
+            found += guarded_among(value)
+    return found
 
 
 def _guard(
@@ -91,12 +93,12 @@ def _guard(
         if not needs_values or compiler_is_looking():
             return func(*args, **kwargs)
         read = args[:1] if name in _READS_FIRST_ONLY else (*args, *kwargs.values())
-        weights = [tensor for tensor in _tensors(read) if isinstance(tensor, Guarded)]
+        weights = guarded_among(read)
         if name in _CONVERSIONS and weights and _stays(func, args, kwargs):
             return args[0]
         prepare_to_read(weights)
-        if edited := _may_edit(func, name, args, kwargs):
-            _prepare_to_edit(edited, escapes=name in _ESCAPES)
+        if edited := _may_edit(name, getattr(func, "__module__", None)):
+            _prepare_to_edit(read[edited], escapes=name in _ESCAPES)
         # The first run of a compiled graph refuses any subclass that is not a parameter.
         views: list[Any] = [weight for weight in weights if isinstance(weight, WeightView)]
         try:
@@ -106,9 +108,7 @@ def _guard(
         finally:
             for view in views:
                 view.__class__ = WeightView
-        for tensor in _tensors((result,)):
-            for weight in weights:
-                follow(tensor, weight)
+        follow(result, weights)
         return result
 
 
@@ -134,13 +134,13 @@ def prepare_to_read(weights: Sequence[Any]) -> None:
 def _prepare_to_assign(parameter: Any, value: Any) -> None:
     if value is not parameter:
         require_like(parameter, value, parameter._tag.name)
-        prepare_to_read([tensor for tensor in (parameter, value) if isinstance(tensor, Guarded)])
+        prepare_to_read(guarded_among((parameter, value)))
         with unguarded():
             _prepare_to_edit([parameter])
 
 
 def _prepare_to_edit(values: Sequence[Any], escapes: bool = False) -> None:
-    for tag in (tensor._tag for tensor in _tensors(values) if isinstance(tensor, Guarded)):
+    for tag in (tensor._tag for tensor in guarded_among(values)):
         if tag.part is not None and tag.presence.whole and (owner := tag.owner()) is not None:
             owner.before_editing(tag.tensor)
             tag.part.escaped |= escapes
@@ -154,17 +154,23 @@ def _borrow(owner: Owner | None, weights: list[Any]) -> None:
         raise RuntimeError(_released_message((refused or weights)[0]._tag))
 
 
-def follow(result: torch.Tensor, weight: Any) -> None:
-    """Takes note of a result of a weight. Use it under `unguarded`."""
-    tag = weight._tag
-    if not tag.presence.whole:
-        return  # It was borrowed, so its memory stays for whoever refers to it.
-    if tag.presence.watch is not None:
-        tag.presence.watch(result)
-    if type(result) is torch.Tensor and is_alias_of(result, weight):
-        _as_view(result, WeightView, tag)
-        if tag.part is not None:
-            tag.part.track(result)
+def follow(result: Any, weights: Sequence[Any]) -> None:
+    """Takes note of what an operation made of some weights. Use it under `unguarded`."""
+    if not isinstance(result, torch.Tensor):
+        for item in result if isinstance(result, (list, tuple)) else ():
+            follow(item, weights)
+        return
+    told = None
+    for weight in weights:
+        tag = weight._tag
+        if not tag.presence.whole:
+            continue  # It was borrowed, so its memory stays for whoever refers to it.
+        if (watch := tag.presence.watch) is not None and watch is not told:
+            (told := watch)(result)
+        if type(result) is torch.Tensor and is_alias_of(result, weight):
+            _as_view(result, WeightView, tag)
+            if tag.part is not None:
+                tag.part.track(result)
 
 
 def _as_view(tensor: torch.Tensor, kind: type[WeightView], tag: Tag) -> torch.Tensor:

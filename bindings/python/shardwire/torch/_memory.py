@@ -90,7 +90,7 @@ class Part:
     def park_aliases(self) -> list[torch.Tensor]:
         """Takes the caller's views off the storage, since reading an emptied one would crash."""
         self._snapshot = None
-        for alias in self.aliases():
+        for alias in self.aliases() if self._aliases else ():
             self._parked[id(alias)] = alias, int(alias.storage_offset()), alias.stride()
             raw_data.__set__(alias, placeholder(alias, alias.device))
         self._aliases.clear()
@@ -133,6 +133,7 @@ class GatherMemory:
         self._device = backend.device
         self._parts: dict[int, Part] = {}
         self._spares: list[torch.UntypedStorage] = []
+        self._emptied: list[torch.UntypedStorage] = []  # A new one costs more than a small gather.
         self._bytes_in_use = 0
         self._bytes_peak = 0
 
@@ -151,6 +152,7 @@ class GatherMemory:
             else:
                 self._spares.remove(spare)
                 swap_memory(storage, spare)
+                self._emptied.append(spare)
             self._bytes_in_use += size
         return storage.data_ptr()
 
@@ -162,7 +164,7 @@ class GatherMemory:
         if part.escaped or not part.storage.resizable():
             part.abandon()
         elif self._backend.recycles:
-            spare = _new_storage(self._device)
+            spare = self._emptied.pop() if self._emptied else _new_storage(self._device)
             swap_memory(part.storage, spare)
             self._spares.append(spare)
         else:

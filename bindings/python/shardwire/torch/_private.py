@@ -38,8 +38,7 @@ DESCRIBING = frozenset(["_is_view", "_use_count", "_has_compatible_shallow_copy_
 STORAGE_GETTERS = frozenset(["_typed_storage"])
 
 
-def is_alias_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
-    return bool(_C._is_alias_of(tensor, other))
+is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
 
 
 def owner_count(tensor: Any) -> int:
@@ -97,13 +96,9 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def next_node_number() -> int:
-    """Each thread numbers its own nodes, and on a GPU autograd has a thread of its own."""
-    return int(_C._autograd._get_sequence_nr())
-
-
-def node_number(node: Node) -> int:
-    return node._sequence_nr()
+# Each thread numbers its own nodes, and on a GPU autograd has a thread of its own.
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 
 
 def is_transpose(node: Node) -> bool:
@@ -135,11 +130,8 @@ def saved_operand(node: Node, index: int) -> Any:
     return getattr(node, ("_saved_self", "_saved_other")[index])
 
 
-def in_func_transform() -> bool:
-    """Whether torch.func's grad, jvp, vmap or their like is running."""
-    return bool(_C._are_functorch_transforms_active())
-
-
+# Whether torch.func's grad, jvp, vmap or their like is running.
+in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 outside_func_transforms = _C._DisableFuncTorch
 
 # The compiler.

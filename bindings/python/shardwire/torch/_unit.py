@@ -143,11 +143,16 @@ class Unit:
                 for alias in part.restore_aliases() if whole else part.park_aliases():
                     alias.__class__ = WeightView if whole else ReleasedView
             for member in self.transient:
+                parameter = member.parameter
                 if held:
                     member.expose()
+                elif member.exposure is None and member.saved is None:
+                    raw_data.__set__(parameter, member.values() if whole else member.resting)
                 else:
                     self._withdraw(member, whole)
-                member.parameter.__class__ = kind
+                # Kept aliases count their edits on the parameter, but those were dealt with.
+                member.version = version_of(parameter)
+                parameter.__class__ = kind
         self._shown = kind
 
     def lend(self, member: Member) -> None:

@@ -18,6 +18,10 @@ class WeakList(Generic[Item]):
         self._entries: list[tuple[int, weakref.ref[Item]]] = []
         self._limit = 0
 
+    def __bool__(self) -> bool:
+        """False only if it surely has no item."""
+        return bool(self._entries)
+
     def add(self, item: Item) -> None:
         if len(self._entries) > self._limit:
             self._entries = [entry for entry in self._entries if entry[1]() is not None]
