@@ -52,6 +52,8 @@ STATE = Codes("state", _abi.STATES)
 
 def integer(value: Any, name: str, bits: int = 32) -> int:
     """A signed integer of `bits` bits. A whole float, such as 5e8, is one too."""
+    if type(value) is int and 0 <= value < 1 << 31:  # As nearly all are.
+        return value
     try:
         whole = isinstance(value, float) and value.is_integer()
         number = int(value) if whole else operator.index(value)

@@ -201,6 +201,11 @@ class Optimizer(Sharded):
         """Adds a whole gradient, at any time in a backward pass. Never communicates."""
         check(lib.sw_optimizer_add_gradient(*self._gradient(tensor, gradient, stream)))
 
+    def _add_gradient_at(self, tensor: int, at: int, dtype: Any, stream: Stream | None) -> None:
+        """For a caller that vouches for the memory. The checks take longer than a small add."""
+        arguments = (tensor, at, DTYPE[dtype], pointer_of(stream))
+        check(lib.sw_optimizer_add_gradient(self._pointer, *arguments))
+
     def end_pass(self, stream: Stream | None = None) -> None:
         check(lib.sw_optimizer_end_pass(self._pointer, pointer_of(stream)))
 

@@ -49,7 +49,10 @@ class Gradients:
             name = member.names[0]
             raise NotImplementedError(f"{name!r} has a sparse gradient, which is not supported")
         stream = self._backend.reading_stream()
-        self._library.add_gradient(member.tensor, gradient.contiguous(), stream)
+        if (gradient.shape, gradient.device) != (member.resting.shape, member.resting.device):
+            raise RuntimeError(f"{member.names[0]!r} is sharded, so its shape and device are fixed")
+        dense = gradient.resolve_neg().contiguous()
+        self._library._add_gradient_at(member.tensor, dense.data_ptr(), dense.dtype, stream)
 
     def discard(self, member: Member) -> None:
         """A tensor that is not trained has got a gradient."""
