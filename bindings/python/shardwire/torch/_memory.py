@@ -30,7 +30,8 @@ def placeholder(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     """
     filler = float("nan") if like.is_floating_point() else 0
     with torch.inference_mode(False):
-        values = torch.full((), filler, dtype=like.dtype, device=device).expand(like.shape)
+        # PyTorch 2.4 can convert to 8-bit floats, but not fill them.
+        values = torch.full((), filler, device=device).to(like.dtype).expand(like.shape)
     forbid_reading(values.untyped_storage(), _RELEASED)
     return values
 
