@@ -114,7 +114,8 @@ def test_weights_are_lent_one_unit_at_a_time_and_never_to_code_that_one_rank_may
         after = optimizer.stats()
         assert after["gathered_bytes_peak"] == before["gathered_bytes_peak"]
         assert after["gathers"] - before["gathers"] <= 10
-        for read in (model.state_dict, model.save_pretrained, torch.no_grad()(model.last.bias.sum)):
+        logging = [mode()(model.last.bias.sum) for mode in (torch.no_grad, torch.inference_mode)]
+        for read in (model.state_dict, model.save_pretrained, *logging):
             with pytest.raises(RuntimeError, match="released"):
                 read()
         loss.backward()

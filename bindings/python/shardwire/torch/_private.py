@@ -91,6 +91,11 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def in_custom_forward() -> bool:
+    """Whether an autograd.Function's forward is running. It turns off both modes of autograd."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def after_this_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` when the innermost running backward ends. If that fails, it is dropped."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -293,6 +298,13 @@ def _check_autograd() -> _Findings:
     loss.grad_fn.register_prehook(started)
     loss.backward()
     yield "following backward", events == [True, True] and not in_backward()
+
+    class Probe(torch.autograd.Function):
+        forward: Any = staticmethod(lambda _context: in_custom_forward())
+
+    probe: Any = Probe
+    with torch.no_grad():
+        yield "noticing custom functions", probe.apply() and not in_custom_forward()
 
 
 def _check_modules() -> _Findings:

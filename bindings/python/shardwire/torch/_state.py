@@ -24,6 +24,7 @@ from ._private import (
     CONVERT_CODE,
     frames,
     in_backward,
+    in_custom_forward,
     no_dispatch,
     owner_count,
     raw_data,
@@ -39,7 +40,6 @@ _WHOLE_MODEL_CODE = {
     nn.Module.load_state_dict.__code__,
     CONVERT_CODE,
 }
-_FUNCTION_CODE = torch.autograd.Function.apply.__code__
 
 
 class State:
@@ -148,11 +148,9 @@ class State:
         if passes.thread != threading.get_ident():
             return False
         passes.recover()
-        running = {frame.f_code for frame in frames()}
-        if passes.inside_a_unit or running & _WHOLE_MODEL_CODE:
+        if passes.inside_a_unit or any(frame.f_code in _WHOLE_MODEL_CODE for frame in frames()):
             return False
-        # An autograd.Function's forward runs with gradients off.
-        in_loss = passes.awaits_backward and (torch.is_grad_enabled() or _FUNCTION_CODE in running)
+        in_loss = passes.awaits_backward and (torch.is_grad_enabled() or in_custom_forward())
         return passes.in_forward or in_loss or self.tree.in_own_method()
 
 
