@@ -45,7 +45,7 @@ add_library(shardwire_cuda_headers INTERFACE)
 target_include_directories(shardwire_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS}
                                                                    ${NCCL_INCLUDE_DIR})
 
-file(GLOB sources CONFIGURE_DEPENDS src/device/cuda/*.cpp src/comm/nccl/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/device/cuda/*.cpp src/comm/transports/nccl/*.cpp)
 target_sources(shardwire_core PRIVATE ${sources})
 set(includes ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 list(REMOVE_ITEM includes ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES})

@@ -14,7 +14,7 @@ if(ucx_version VERSION_LESS 1.13)
   return()
 endif()
 
-file(GLOB ucx_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/comm/ucx/*.cpp)
+file(GLOB ucx_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/comm/transports/ucx/*.cpp)
 target_sources(shardwire_core PRIVATE ${ucx_sources})
 if(NOT UCX_INCLUDE_DIR IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
   set_source_files_properties(${ucx_sources} TARGET_DIRECTORY shardwire_core

@@ -4,7 +4,7 @@ pkg_check_modules(SODIUM REQUIRED IMPORTED_TARGET GLOBAL libsodium)
 
 # The modules in cmake/ add the sources of the optional parts.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp ../kernels/cpu/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/(device/cuda|comm/nccl|comm/ucx)/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/(device/cuda|comm/transports/nccl|comm/transports/ucx)/[^/]*$")
 
 # Tests link the archive, so that they can reach inside and swap the CUDA runtime for the simulator.
 add_library(shardwire_core STATIC ${sources})

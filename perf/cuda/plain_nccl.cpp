@@ -2,7 +2,7 @@
 #include <array>
 
 #include "base/error.hpp"
-#include "comm/nccl/library.hpp"
+#include "comm/transports/nccl/library.hpp"
 #include "perf/collectives/backend.hpp"
 
 namespace sw::perf {

@@ -1,5 +1,5 @@
 #include "api/boundary.hpp"
-#include "comm/checks.hpp"
+#include "comm/calls/checks.hpp"
 
 using sw::Collective;
 using sw::CollectiveKind;

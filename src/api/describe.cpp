@@ -2,13 +2,13 @@
 
 #include "api/boundary.hpp"
 #include "base/config.hpp"
-#include "comm/ucx/availability.hpp"
+#include "comm/transports/ucx/availability.hpp"
 #include "device/limits.hpp"
 #include "device/topology.hpp"
 #include "kernels/cpu/kernels.hpp"
 
 #ifdef SHARDWIRE_WITH_CUDA
-#include "comm/nccl/availability.hpp"
+#include "comm/transports/nccl/availability.hpp"
 #include "device/cuda/cuda_device.hpp"
 #endif
 

@@ -10,7 +10,7 @@
 
 #include "base/counters.hpp"
 #include "base/error.hpp"
-#include "comm/collective.hpp"
+#include "comm/calls/collective.hpp"
 #include "device/device.hpp"
 
 namespace sw {

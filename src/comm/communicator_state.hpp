@@ -5,9 +5,9 @@
 
 #include "base/settings.hpp"
 #include "base/trace.hpp"
-#include "comm/channel.hpp"
+#include "comm/calls/channel.hpp"
+#include "comm/calls/traffic.hpp"
 #include "comm/communicator.hpp"
-#include "comm/traffic.hpp"
 #include "device/host/host_stream.hpp"
 
 namespace sw {

@@ -5,7 +5,7 @@
 
 #include "base/config.hpp"
 #include "comm/communicator_state.hpp"
-#include "comm/launcher.hpp"
+#include "comm/meeting/launcher.hpp"
 #include "device/workers.hpp"
 
 namespace sw {

@@ -1,7 +1,7 @@
 // What the layers above use, and the C API does not reach.
 
 #include "api/boundary.hpp"
-#include "comm/call.hpp"
+#include "comm/calls/call.hpp"
 #include "device/host/host_stream.hpp"
 #include "support/ranks.hpp"
 

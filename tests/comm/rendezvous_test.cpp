@@ -9,8 +9,8 @@
 
 #include "api/boundary.hpp"
 #include "base/hash.hpp"
-#include "comm/launcher.hpp"
-#include "comm/local_socket.hpp"
+#include "comm/meeting/launcher.hpp"
+#include "comm/meeting/local_socket.hpp"
 #include "support/ranks.hpp"
 
 namespace sw::test {

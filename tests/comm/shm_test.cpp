@@ -13,7 +13,7 @@
 #include <deque>
 #include <thread>
 
-#include "comm/shm/arena.hpp"
+#include "comm/transports/shm/arena.hpp"
 #include "device/limits.hpp"
 #include "support/property.hpp"
 #include "support/ranks.hpp"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/nccl/library.hpp"
+#include "comm/transports/nccl/library.hpp"
 #include "support/ranks.hpp"
 
 namespace sw::test {

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
-#include "comm/nccl/availability.hpp"
-#include "comm/nccl/library.hpp"
+#include "comm/transports/nccl/availability.hpp"
+#include "comm/transports/nccl/library.hpp"
 
 namespace sw::nccl {
 namespace {

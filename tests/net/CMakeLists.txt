@@ -20,5 +20,5 @@ endif()
 include(${PROJECT_SOURCE_DIR}/cmake/Fuzz.cmake)
 set(src ${PROJECT_SOURCE_DIR}/src)
 sw_add_fuzzer(frame_fuzzer RUNS 10000 LIBRARIES -lsodium
-              SOURCES frame_fuzzer.cpp ${src}/comm/net/frame.cpp ${src}/comm/net/handshake.cpp
+              SOURCES frame_fuzzer.cpp ${src}/comm/meeting/frame.cpp ${src}/comm/meeting/handshake.cpp
                       ${src}/base/error.cpp)

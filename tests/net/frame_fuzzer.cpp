@@ -2,7 +2,7 @@
 #include <cstdlib>
 #include <vector>
 
-#include "comm/net/handshake.hpp"
+#include "comm/meeting/handshake.hpp"
 
 namespace sw::net {
 namespace {

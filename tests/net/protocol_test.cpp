@@ -1,8 +1,8 @@
 // The parts of the rendezvous that need no socket.
 #include <array>
 
-#include "comm/net/handshake.hpp"
-#include "comm/net/interfaces.hpp"
+#include "comm/meeting/handshake.hpp"
+#include "comm/meeting/interfaces.hpp"
 #include "support/property.hpp"
 #include "support/status.hpp"
 

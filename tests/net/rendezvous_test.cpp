@@ -5,7 +5,7 @@
 #include <atomic>
 
 #include "base/config.hpp"
-#include "comm/net/tcp_bootstrap.hpp"
+#include "comm/meeting/tcp_bootstrap.hpp"
 #include "support/ranks.hpp"
 
 namespace sw::test {

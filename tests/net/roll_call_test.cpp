@@ -4,7 +4,7 @@
 #include <array>
 #include <deque>
 
-#include "comm/net/liveness.hpp"
+#include "comm/health/liveness.hpp"
 #include "support/process.hpp"
 #include "support/status.hpp"
 

@@ -23,7 +23,7 @@ target_link_libraries(simulator PUBLIC simulated_gpus)
 # mutate_waits.py finds a wait by its return address, which takes a line table and a frame for
 # each call.
 get_target_property(waiting shardwire_core SOURCES)
-list(FILTER waiting INCLUDE REGEX "/src/(api/memory|comm/nccl|device/cuda|optimizer|partition|reduce|staging)")
+list(FILTER waiting INCLUDE REGEX "/src/(api/memory|comm/transports/nccl|device/cuda|optimizer|partition|reduce|staging)")
 set_property(SOURCE ${waiting} TARGET_DIRECTORY shardwire_core APPEND PROPERTY COMPILE_OPTIONS
              -g1 -fno-optimize-sibling-calls)
 
@@ -41,7 +41,7 @@ add_test(NAME cuda-sim/mutate-waits
 set_tests_properties(cuda-sim/seeds cuda-sim/mutate-waits PROPERTIES LABELS cuda-sim TIMEOUT 3600)
 
 # The back end's line coverage. Its counted objects go before the archive's.
-file(GLOB back_end ${PROJECT_SOURCE_DIR}/src/device/cuda/*.cpp ${PROJECT_SOURCE_DIR}/src/comm/nccl/*.cpp)
+file(GLOB back_end ${PROJECT_SOURCE_DIR}/src/device/cuda/*.cpp ${PROJECT_SOURCE_DIR}/src/comm/transports/nccl/*.cpp)
 add_library(counted_back_end OBJECT EXCLUDE_FROM_ALL ${back_end} kernels.cpp)
 set_target_properties(counted_back_end PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_compile_options(counted_back_end PRIVATE --coverage)

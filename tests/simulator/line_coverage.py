@@ -12,7 +12,7 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
-BACK_END = re.compile(r"(src/device/cuda|src/comm/nccl|kernels/cuda)/[^/]+$")
+BACK_END = re.compile(r"(src/device/cuda|src/comm/transports/nccl|kernels/cuda)/[^/]+$")
 
 
 def main(binary: str, objects: list[str]) -> None:

@@ -19,7 +19,7 @@ from pathlib import Path
 SOURCES = Path(__file__).resolve().parents[2] / "src"
 # The other folders' waits are those of host threads and host transports.
 FOLDERS = ["api", "checkpoint", "optimizer", "partition", "reduce", "staging"]
-FOLDERS += ["comm/nccl", "device/cuda"]
+FOLDERS += ["comm/transports/nccl", "device/cuda"]
 WAIT = re.compile(r"(\.|->)(wait|follow)\((?!lock\b)")
 # These go first, because they are quick and need most of the waits.
 FIRST = ("CudaOrdering.", "CudaKernels.Norms", "CudaBackend.CallsOn", "Training.Clipping")

@@ -1,0 +1,172 @@
+#include "comm/calls/call.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <type_traits>
+
+#include "base/hash.hpp"
+
+namespace sw {
+namespace {
+
+constexpr std::size_t kCountsShown = 16;
+// Starts the digest of a call with no subject. Zero is a refusal's digest.
+constexpr std::uint64_t kNoSubject = 1;
+
+bool reduces(CollectiveKind kind) {
+  return kind == CollectiveKind::reduce_scatter || kind == CollectiveKind::all_reduce;
+}
+
+// Fields that mean nothing to the kind are left at zero.
+void summarize(const Collective& collective, Signature& signature) {
+  const CollectiveKind kind = collective.kind;
+  signature.kind = static_cast<std::uint8_t>(kind);
+  signature.uneven = !collective.counts.empty();
+  signature.count = signature.uneven
+                        ? offset_of(collective, static_cast<int>(collective.counts.size()))
+                        : collective.count;
+  signature.type = static_cast<std::uint8_t>(collective.type);
+  signature.op = reduces(kind) ? static_cast<std::uint8_t>(collective.op) : 0;
+  signature.root = kind == CollectiveKind::broadcast ? collective.root : 0;
+}
+
+std::uint64_t hash_shape(const Collective& collective, std::uint64_t seed) {
+  struct Shape {
+    std::uint64_t count;
+    std::int32_t root;
+    std::uint8_t kind;
+    std::uint8_t type;
+    std::uint8_t op;
+    std::uint8_t widen;
+  };
+  static_assert(std::has_unique_object_representations_v<Shape>);
+  Signature summary;
+  summarize(collective, summary);
+  const std::uint64_t digest =
+      hash_value(Shape{summary.count, summary.root, summary.kind, summary.type, summary.op,
+                       static_cast<std::uint8_t>(collective.widen)},
+                 seed);
+  const std::span counts(collective.counts);
+  return counts.empty() ? digest : hash_bytes(counts.data(), counts.size_bytes(), digest);
+}
+
+void set_detail(Signature& signature, std::string_view text) {
+  const std::size_t size = std::min(text.size(), signature.detail.size());
+  std::copy_n(text.data(), size, signature.detail.data());
+  if (size < text.size()) std::fill_n(signature.detail.end() - 3, 3, '.');
+  signature.detail_size = static_cast<std::uint32_t>(size);
+}
+
+std::string_view detail_of(const Signature& signature) {
+  return {signature.detail.data(),
+          std::min<std::size_t>(signature.detail_size, signature.detail.size())};
+}
+
+std::string describe_first(const Signature& signature) {
+  if (signature.kind > static_cast<int>(CollectiveKind::barrier) ||
+      signature.type > static_cast<int>(kLastDType) ||
+      signature.op > static_cast<int>(ReduceOp::avg)) {
+    return "an unknown call";
+  }
+  const auto kind = static_cast<CollectiveKind>(signature.kind);
+  if (kind == CollectiveKind::barrier) return name_of(kind);
+  std::string text = cat(name_of(kind), signature.uneven ? "_v(" : "(", signature.count, " x ",
+                         name_of(static_cast<DType>(signature.type)));
+  if (reduces(kind)) text += cat(", ", name_of(static_cast<ReduceOp>(signature.op)));
+  if (kind == CollectiveKind::broadcast) text += cat(", root ", signature.root);
+  return text + ")";
+}
+
+// Describes what a signature's fields leave out: uneven counts, and a group's later members.
+std::string describe_rest(std::span<const Collective> group, std::size_t room) {
+  std::string text;
+  const std::vector<std::size_t>& counts = group.front().counts;
+  for (std::size_t i = 0; i < std::min(counts.size(), kCountsShown); ++i) {
+    text += cat(i == 0 ? " with counts " : ", ", counts[i]);
+  }
+  if (counts.size() > kCountsShown) text += ", ...";
+  for (std::size_t i = 1; i < group.size() && text.size() <= room; ++i) {
+    Signature member;
+    summarize(group[i], member);
+    text += cat(", ", describe_first(member));
+  }
+  return text;
+}
+
+}  // namespace
+
+void Signature::assign(const Signature& other) {
+  std::memcpy(static_cast<void*>(this), &other, offsetof(Signature, detail));
+  const std::string_view text = detail_of(other);
+  if (!text.empty()) std::memcpy(detail.data(), text.data(), text.size());
+}
+
+Signature sign(std::span<const Collective> group, const Label& label) {
+  Signature signature;
+  signature.members = static_cast<std::uint32_t>(group.size());
+  signature.digest = label.subject.empty() ? kNoSubject : hash_text(label.subject);
+  for (const Collective& collective : group)
+    signature.digest = hash_shape(collective, signature.digest);
+  if (!group.empty()) summarize(group.front(), signature);
+  if (!label.subject.empty()) {
+    set_detail(signature, cat(" of \"", label.subject, "\""));
+  } else if (group.size() > 1 || signature.uneven) {
+    set_detail(signature, describe_rest(group, signature.detail.size()));
+  }
+  return signature;
+}
+
+Signature sign_refusal(std::string_view reason) {
+  Signature signature;
+  signature.kind = Signature::kRefused;
+  set_detail(signature, reason);
+  return signature;
+}
+
+std::string describe(const Signature& signature) {
+  const std::string_view detail = detail_of(signature);
+  if (signature.kind == Signature::kRefused) return cat("refused (", detail, ")");
+  if (signature.members == 0) return cat("an empty group", detail);
+  if (signature.members == 1) return cat(describe_first(signature), detail);
+  return cat("a group of ", signature.members, ": ", describe_first(signature),
+             detail.starts_with(" of") ? ", ..." : "", detail);
+}
+
+Error mismatch_error(int rank_a, const Signature& a, int rank_b, const Signature& b,
+                     const char* advice) {
+  const std::uint64_t number = std::min(a.number, b.number);
+  const auto version = [number](int rank, const Signature& signature) {
+    if (signature.number == number) return cat("rank ", rank, " ", describe(signature));
+    return cat("rank ", rank, " refused it and went on to call ", signature.number, ", ",
+               describe(signature));
+  };
+  std::string first = version(rank_a, a);
+  std::string second = version(rank_b, b);
+  if (rank_a > rank_b) first.swap(second);
+  std::string text = cat("call ", number, " differs between ranks: ", first, ", ", second);
+  if (a.number == b.number && describe(a) == describe(b)) {
+    text += "; the difference is in a later part of the call";
+  }
+  if (advice != nullptr) text += cat("; ", advice);
+  return {SW_ERROR_MISMATCH, text};
+}
+
+const char* name_of(CollectiveKind kind) {
+  static constexpr std::array kNames{"all_gather", "reduce_scatter", "all_reduce", "broadcast",
+                                     "barrier"};
+  return kNames.at(static_cast<std::size_t>(kind));
+}
+
+std::size_t count_of(const Collective& collective, int rank) {
+  return collective.counts.empty() ? collective.count
+                                   : collective.counts[static_cast<std::size_t>(rank)];
+}
+
+std::size_t offset_of(const Collective& collective, int rank) {
+  if (collective.counts.empty()) return collective.count * static_cast<std::size_t>(rank);
+  return std::accumulate(collective.counts.begin(), collective.counts.begin() + rank,
+                         std::size_t{0});
+}
+
+}  // namespace sw

@@ -1,0 +1,18 @@
+// What the caller's collectives must satisfy before they are submitted.
+#pragma once
+
+#include <span>
+
+#include "comm/calls/collective.hpp"
+#include "device/device.hpp"
+
+namespace sw {
+
+// Refuses a bad root or reduction, sizes that overflow, null or unreachable buffers, and any
+// overlap but the collective's own way of being in place.
+void check_collective(const Collective& collective, int rank, int size, Device& device);
+
+// Refuses a group of checked collectives if one writes what another reads or writes.
+void check_independent(std::span<const Collective> group, int rank, int size);
+
+}  // namespace sw

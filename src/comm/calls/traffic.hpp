@@ -1,0 +1,33 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <span>
+
+#include "base/counters.hpp"
+#include "comm/calls/collective.hpp"
+
+namespace sw {
+
+// Adds to a count that one thread at a time changes and any may read, with no locked instruction.
+inline std::uint64_t bump(std::atomic<std::uint64_t>& total, std::uint64_t amount = 1) {
+  const std::uint64_t sum = total.load(std::memory_order_relaxed) + amount;
+  total.store(sum, std::memory_order_relaxed);
+  return sum;
+}
+
+// Counts bytes as if each went straight to the ranks that need it, so that transports count alike.
+class TrafficCounters {
+ public:
+  // Only one thread at a time may count.
+  void count(std::span<const Collective> group, int rank, int size, bool control);
+  [[nodiscard]] Counters counters() const;
+
+ private:
+  using Total = std::atomic<std::uint64_t>;
+  Total collectives_{0};
+  std::array<Total, 4> sent_{};  // By kind.
+  Total control_sent_{0};
+};
+
+}  // namespace sw

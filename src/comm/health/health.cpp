@@ -1,0 +1,107 @@
+#include "comm/health/health.hpp"
+
+#include <algorithm>
+
+#include "base/log.hpp"
+
+namespace sw {
+namespace {
+
+std::string describe_call(const Signature& call) {
+  return cat("call ", call.number, ", ", describe(call));
+}
+
+// The error as peers should see it. A failure of the whole job reads the same everywhere, while
+// this rank's own failure gets the rank's name.
+Error error_for_peers(const Error& error, const Roster& roster) {
+  switch (error.status()) {
+    case SW_ERROR_MISMATCH:
+    case SW_ERROR_PEER:
+    case SW_ERROR_TIMEOUT:
+      return error;
+    case SW_ERROR_ABORTED:
+      return {SW_ERROR_ABORTED, cat(roster.describe(roster.rank), ": ", error.what())};
+    default:
+      return {SW_ERROR_PEER, cat(roster.describe(roster.rank), " failed: ", error.what())};
+  }
+}
+
+}  // namespace
+
+void Health::check_slowly() {
+  if (!poisoned()) {
+    try {
+      limits_.check_cancel();
+      return;
+    } catch (const Error& error) {
+      poison(error);
+    }
+  }
+  const std::lock_guard lock(mutex_);
+  throw failure_.value_or(Error(SW_ERROR_MEMORY, "out of host memory"));
+}
+
+bool Health::keep_first(const Error& error) {
+  const std::lock_guard lock(mutex_);
+  if (poisoned()) return false;
+  poisoned_.store(true, std::memory_order_release);
+  std::string report = error.what();
+  if (remembered_ > 0) report += cat("\nlast calls of rank ", roster_.rank, ":");
+  for (std::size_t i = remembered_ - std::min(remembered_, kHistory); i < remembered_; ++i) {
+    report += cat("\n  ", describe_call(history_[i % kHistory]));
+  }
+  failure_.emplace(error.status(), report);
+  log_warn("rank ", roster_.rank, ": ", report);
+  return true;
+}
+
+void Health::poison(const Error& error) noexcept {
+  // Peers are told first: once a call of this rank has thrown, its buffers may change under them.
+  const std::lock_guard lock(messenger_mutex_);
+  try {
+    if (!poisoned() && messenger_) messenger_(error_for_peers(error, roster_));
+    keep_first(error);
+  } catch (const std::bad_alloc&) {
+    poisoned_.store(true, std::memory_order_release);
+  }
+}
+
+void Health::adopt(const Error& error) noexcept {
+  try {
+    keep_first(error);
+  } catch (const std::bad_alloc&) {
+    poisoned_.store(true, std::memory_order_release);
+  }
+}
+
+void Health::raise(const Error& error) {
+  poison(error);
+  check_slowly();
+  throw error;
+}
+
+void Health::set_messenger(std::function<void(const Error&)> messenger) {
+  const std::lock_guard lock(messenger_mutex_);
+  messenger_ = std::move(messenger);
+}
+
+Error Health::peer_error(int rank, const char* fate, const Signature* during) const {
+  std::string text = cat(roster_.describe(rank), " ", fate);
+  if (during != nullptr) text += cat(" during ", describe_call(*during));
+  return {SW_ERROR_PEER, text};
+}
+
+Error Health::timeout_error(std::span<const int> absent, const Signature& during) const {
+  const bool one = absent.size() == 1;
+  return {SW_ERROR_TIMEOUT,
+          cat(roster_.describe(absent), one ? " has" : " have", " not arrived at ",
+              describe_call(during), " after ", limits_.timeout, " s; ", one ? "it is" : "they are",
+              " alive but stalled or busy elsewhere; raise SHARDWIRE_TIMEOUT if that is expected")};
+}
+
+void Health::remember(const Signature& call) {
+  const std::lock_guard lock(mutex_);
+  history_[remembered_++ % kHistory].assign(call);
+}
+
+}  // namespace sw

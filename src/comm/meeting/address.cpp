@@ -1,0 +1,104 @@
+#include "comm/meeting/address.hpp"
+
+#include <arpa/inet.h>
+#include <netdb.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstring>
+#include <memory>
+
+#include "base/error.hpp"
+#include "comm/meeting/local_socket.hpp"
+
+namespace sw::net {
+
+Address::Address(const sockaddr& address) {
+  std::memcpy(&bytes_, &address,
+              address.sa_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in));
+}
+
+Address Address::of(int socket) {
+  Address address;
+  socklen_t size = sizeof address.bytes_;
+  if (getsockname(socket, reinterpret_cast<sockaddr*>(&address.bytes_), &size) != 0) {
+    fail_errno("getsockname");
+  }
+  return address;
+}
+
+bool Address::is_loopback() const {
+  const std::string name = host();
+  return name.starts_with("127.") || name.starts_with("::ffff:127.") || name == "::1";
+}
+
+std::string Address::host() const {
+  std::array<char, NI_MAXHOST> name{};
+  getnameinfo(data(), size(), name.data(), name.size(), nullptr, 0, NI_NUMERICHOST);
+  return name.data();
+}
+
+std::string Address::text() const {
+  const std::uint16_t port = ntohs(bytes_.sin6_port);
+  return is_v6() ? cat("[", host(), "]:", port) : cat(host(), ":", port);
+}
+
+Address Address::wildcard() const {
+  Address any;
+  any.bytes_.sin6_family = bytes_.sin6_family;
+  any.bytes_.sin6_port = bytes_.sin6_port;
+  return any;
+}
+
+HostAndPort parse_address(const std::string& text) {
+  HostAndPort address;
+  const std::size_t colon = text.rfind(':');
+  bool valid = colon != std::string::npos;
+  if (valid) {
+    address.host = text.substr(0, colon);
+    const char* end = text.data() + text.size();
+    const auto [stop, error] = std::from_chars(text.data() + colon + 1, end, address.port);
+    const bool bracketed = address.host.starts_with('[') && address.host.ends_with(']');
+    if (bracketed) address.host = address.host.substr(1, address.host.size() - 2);
+    valid = error == std::errc() && stop == end && address.port != 0 && !address.host.empty() &&
+            (bracketed || address.host.find(':') == std::string::npos);
+  }
+  require(valid, "the address \"", text, "\" (SHARDWIRE_ADDR) must be host:port or [IPv6]:port, ",
+          "with a port from 1 to 65535");
+  return address;
+}
+
+std::vector<Address> resolve(const HostAndPort& address) {
+  addrinfo wanted{};
+  wanted.ai_socktype = SOCK_STREAM;
+  wanted.ai_flags = AI_NUMERICSERV;
+  addrinfo* found = nullptr;
+  const int error =
+      getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &wanted, &found);
+  if (error != 0) {
+    fail(SW_ERROR_ARGUMENT, "can't resolve the host \"", address.host, "\": ", gai_strerror(error));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  std::vector<Address> addresses;
+  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
+    addresses.emplace_back(*entry->ai_addr);
+  }
+  // IPv4 comes first on all machines, whatever their resolvers prefer.
+  std::ranges::stable_sort(addresses, {}, &Address::is_v6);
+  return addresses;
+}
+
+bool is_literal(const std::string& host) {
+  in6_addr ignored{};
+  return host == "localhost" || inet_pton(AF_INET, host.c_str(), &ignored) == 1 ||
+         inet_pton(AF_INET6, host.c_str(), &ignored) == 1;
+}
+
+std::optional<Address> source_for(const Address& remote) {
+  const local::Descriptor probe(socket(remote.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (!probe || connect(probe.get(), remote.data(), remote.size()) != 0) return std::nullopt;
+  return Address::of(probe.get());
+}
+
+}  // namespace sw::net

@@ -1,0 +1,91 @@
+#include "comm/transports/nccl/library.hpp"
+
+#include <dlfcn.h>
+
+#include <memory>
+
+#include "base/error.hpp"
+#include "comm/transports/nccl/availability.hpp"
+
+namespace sw::nccl {
+namespace {
+
+constexpr const char* kFile = "libnccl.so.2";
+constexpr int kOldestVersion = NCCL_VERSION(2, 18, 0);
+
+template <class Function>
+bool find(void* handle, const char* name, Function*& function) {
+  function = reinterpret_cast<Function*>(dlsym(handle, name));
+  return function != nullptr;
+}
+
+template <class Function>
+void need(void* handle, const char* name, Function*& function) {
+  if (!find(handle, name, function)) fail(SW_ERROR_UNAVAILABLE, kFile, " lacks ", name);
+}
+
+void* open_file() {
+  if (void* loaded = dlopen(kFile, RTLD_NOW | RTLD_NOLOAD)) return loaded;
+  if (void* found = dlopen(kFile, RTLD_NOW | RTLD_LOCAL)) return found;
+  fail(SW_ERROR_UNAVAILABLE, "NCCL is not available: ", dlerror(),
+       "; install it, or put the folder of ", kFile, " on LD_LIBRARY_PATH");
+}
+
+Library load(void* handle) {
+  Library nccl;
+  decltype(&ncclGetVersion) get_version = nullptr;
+  need(handle, "ncclGetVersion", get_version);
+  if (get_version(&nccl.version) != ncclSuccess || nccl.version < kOldestVersion) {
+    fail(SW_ERROR_UNAVAILABLE, "NCCL ", nccl.version_text(), " is too old: 2.18 is needed");
+  }
+  need(handle, "ncclGetErrorString", nccl.get_error_string);
+  need(handle, "ncclGetLastError", nccl.get_last_error);
+  need(handle, "ncclGetUniqueId", nccl.get_unique_id);
+  need(handle, "ncclCommInitRankConfig", nccl.init_rank_config);
+  need(handle, "ncclCommGetAsyncError", nccl.get_async_error);
+  need(handle, "ncclCommCount", nccl.count);
+  need(handle, "ncclCommUserRank", nccl.user_rank);
+  need(handle, "ncclCommCuDevice", nccl.cu_device);
+  need(handle, "ncclCommDestroy", nccl.destroy);
+  need(handle, "ncclCommAbort", nccl.abort);
+  need(handle, "ncclGroupStart", nccl.group_start);
+  need(handle, "ncclGroupEnd", nccl.group_end);
+  need(handle, "ncclAllGather", nccl.all_gather);
+  need(handle, "ncclReduceScatter", nccl.reduce_scatter);
+  need(handle, "ncclAllReduce", nccl.all_reduce);
+  need(handle, "ncclBroadcast", nccl.broadcast);
+  need(handle, "ncclReduce", nccl.reduce);
+  if (nccl.version >= NCCL_VERSION(2, 19, 0)) {
+    need(handle, "ncclMemAlloc", nccl.mem_alloc);
+    need(handle, "ncclMemFree", nccl.mem_free);
+    need(handle, "ncclCommRegister", nccl.register_buffer);
+    need(handle, "ncclCommDeregister", nccl.deregister_buffer);
+  }
+  if (nccl.version >= NCCL_VERSION(2, 28, 7)) find(handle, "ncclCommRevoke", nccl.revoke);
+  return nccl;
+}
+
+}  // namespace
+
+const Library& Library::open() {
+  static const Library library = load(open_file());
+  return library;
+}
+
+std::string unavailable_reason() {
+  try {
+    // NCCL is closed again, or it would take the place of a copy that the process loads later.
+    const std::unique_ptr<void, int (*)(void*)> handle(open_file(), dlclose);
+    load(handle.get());
+    return {};
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+std::string Library::version_text() const {
+  const int per_major = version < 10000 ? 1000 : 10000;  // The number has one more digit from 2.9.
+  return cat(version / per_major, ".", version % per_major / 100, ".", version % 100);
+}
+
+}  // namespace sw::nccl

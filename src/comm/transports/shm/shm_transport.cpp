@@ -1,0 +1,79 @@
+// The transport of ranks on one machine.
+#include "comm/transports/shm/exchange.hpp"
+#include "comm/transports/transport.hpp"
+
+namespace sw {
+namespace shm {
+namespace {
+
+class Transport final : public HostTransport {
+ public:
+  Transport(const TransportContext& context, Bootstrap& bootstrap) : health_(context.health) {
+    const Roster& roster = health_.roster();
+    const int size = roster.size();
+    const std::size_t control_bytes = ControlBlock::bytes_for(size);
+    local::Descriptor file = local::share_file(bootstrap, roster.rank, size, health_.limits(), [&] {
+      return Arena::make_file(size, control_bytes);
+    });
+    std::shared_ptr<const Arena> arena;
+    agree_on(bootstrap, size, [&] {
+      arena = std::make_shared<const Arena>(std::move(file), size, control_bytes);
+      heap_ = std::make_shared<Heap>(arena, roster.rank);
+      control_ = std::make_unique<ControlBlock>(*arena, roster.rank, size);
+      presence_ = std::make_unique<Presence>(*control_, health_);
+    });
+    const ProcessReader reader(roster, bootstrap, size > 1 && context.settings.single_copy);
+    rounds_ = std::make_unique<Rounds>(*control_, *presence_, health_);
+    exchange_ =
+        std::make_unique<Exchange>(*rounds_, *heap_, PeerViews(arena, size), reader,
+                                   context.device.workers(), roster, control_->window_bytes());
+  }
+
+  [[nodiscard]] const char* name() const override { return "shm"; }
+
+  void run(const Call& call) override { exchange_->run(call); }
+
+  void announce_refusal(const Signature& refusal) noexcept override {
+    presence_->announce_refusal(refusal);
+  }
+  void spread(const Error& error) noexcept override { presence_->spread(error); }
+
+  void probe() noexcept override {
+    presence_->adopt_failure();
+    for (int rank = 0; rank < health_.roster().size() && !health_.poisoned(); ++rank) {
+      if (presence_->fate_of(rank) == Fate::died) {
+        presence_->adopt_failure();  // The rank may have reported an error before it died.
+        health_.poison(health_.peer_error(rank, "exited", nullptr));
+      }
+    }
+  }
+
+  Buffer allocate(std::size_t bytes) override {
+    // With no peer to read it, private memory is better: it gets huge pages more readily.
+    return health_.roster().size() == 1 ? Buffer() : heap_->allocate(bytes);
+  }
+
+  [[nodiscard]] Counters counters() const override {
+    Counters all = rounds_->counters();
+    for (const Counter& more : exchange_->counters()) all.push_back(more);
+    return all;
+  }
+
+ private:
+  Health& health_;
+  std::shared_ptr<Heap> heap_;
+  std::unique_ptr<ControlBlock> control_;
+  std::unique_ptr<Presence> presence_;
+  std::unique_ptr<Rounds> rounds_;
+  std::unique_ptr<Exchange> exchange_;
+};
+
+}  // namespace
+}  // namespace shm
+
+std::unique_ptr<HostTransport> make_shm_transport(const TransportContext& context,
+                                                  Bootstrap& bootstrap) {
+  return std::make_unique<shm::Transport>(context, bootstrap);
+}
+
+}  // namespace sw

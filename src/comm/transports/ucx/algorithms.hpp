@@ -1,0 +1,73 @@
+// The two ways in which a call's data crosses the network. Both combine values on one rank, in rank
+// order, with the kernel that shared memory uses, and so give the same bits.
+#pragma once
+
+#include <new>
+
+#include "comm/transports/ucx/exchange.hpp"
+#include "device/workers.hpp"
+
+namespace sw::ucx {
+
+// Memory whose pages count only once they are used.
+class Scratch {
+ public:
+  explicit Scratch(std::size_t bytes)
+      : bytes_(bytes), data_(static_cast<std::byte*>(::operator new(bytes, kAlignment))) {}
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() { ::operator delete(data_, kAlignment); }
+
+  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] std::size_t size() const { return bytes_; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+
+  std::size_t bytes_;
+  std::byte* data_;
+};
+
+// Begins every call by gathering signatures: in log2(W) rounds each rank learns that all have made
+// the same call. A small call's data travels in the same messages, and then nothing is left to do.
+class BruckAllGather {
+ public:
+  explicit BruckAllGather(int size);
+  // Returns whether the call is done.
+  bool run(Exchange& exchange, Workers& workers);
+  [[nodiscard]] std::size_t scratch_bytes() const { return blocks_.size() + inbox_.size(); }
+
+ private:
+  void circulate(Exchange& exchange, std::size_t block_bytes);
+
+  std::size_t max_block_bytes_;
+  Scratch blocks_;  // This rank's signature, then each rank's block, starting with its own.
+  Scratch inbox_;
+};
+
+// Larger collectives: each rank sends each peer its part directly, a chunk at a time, and works on
+// one chunk while the next is on its way.
+class ChunkedCollectives {
+ public:
+  explicit ChunkedCollectives(int size);
+  void run(Exchange& exchange, Workers& workers, const Collective& collective);
+  [[nodiscard]] std::size_t scratch_bytes() const { return slots_.size(); }
+
+ private:
+  std::size_t chunk_bytes_;
+  Scratch slots_;
+};
+
+inline cpu::Reduction reduction_of(const Collective& collective,
+                                   std::span<const void* const> sources, void* destination,
+                                   std::size_t count) {
+  return {.sources = sources,
+          .source_type = collective.type,
+          .destination = destination,
+          .destination_type = collective.widen ? DType::float32 : collective.type,
+          .count = count,
+          .op = collective.op,
+          .add = collective.add};
+}
+
+}  // namespace sw::ucx
