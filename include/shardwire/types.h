@@ -64,16 +64,23 @@ enum {
   SW_INT32 = 4,
   SW_INT64 = 5,
   SW_UINT8 = 6,
-  /* These take one byte, and are never reduced or converted. They are gathered, broadcast, and
-   * held in frozen tensors. */
   SW_INT8 = 7,
-  SW_BOOL = 8,
+  SW_BOOL = 8, /**< A byte that is 0 or 1. Sum and max are "or"; product and min are "and". */
+  /* The 8-bit floats are moved and stored, but never reduced or converted. */
   SW_FLOAT8_E4M3 = 9, /**< The kind with no infinities: PyTorch's float8_e4m3fn. */
-  SW_FLOAT8_E5M2 = 10
+  SW_FLOAT8_E5M2 = 10,
+  SW_UINT32 = 11,
+  SW_UINT64 = 12
 };
 
 typedef int32_t sw_op;
-enum { SW_SUM = 0, SW_MIN = 1, SW_MAX = 2, SW_AVG = 3 /**< Floating-point types only. */ };
+enum {
+  SW_SUM = 0,
+  SW_MIN = 1,
+  SW_MAX = 2,
+  SW_AVG = 3, /**< Floating-point types only. */
+  SW_PROD = 4
+};
 
 typedef int32_t sw_device_kind;
 enum { SW_DEVICE_HOST = 0, SW_DEVICE_CUDA = 1 };
@@ -84,6 +91,21 @@ enum { SW_TIER_DEVICE = 0, SW_TIER_HOST = 1 };
 
 /** The message of this thread's last failed call. Valid until its next failed call. */
 SW_API const char* sw_last_error(void);
+
+/** The name of a status, such as "SW_ERROR_PEER", or "unknown status". The text stays valid. */
+SW_API const char* sw_status_name(sw_status status);
+
+typedef int32_t sw_log_level;
+enum { SW_LOG_WARN = 1, SW_LOG_INFO = 2, SW_LOG_DEBUG = 3 };
+
+/** Gets one message, with no newline at its end, which is valid until it returns. It runs on any
+ *  thread, also the library's, but on one at a time. It must not call Shardwire. */
+typedef void (*sw_log_fn)(void* user, sw_log_level level, const char* message);
+
+/** Sends this process's log, from SW_LOG_WARN up to `level`, to `callback` instead of standard
+ *  error, whatever SHARDWIRE_LOG says. NULL undoes that. Any thread; when it returns, the callback
+ *  that it replaced is no longer running. */
+SW_API sw_status sw_set_log_callback(sw_log_fn callback, void* user, sw_log_level level);
 
 /** The version of the loaded library, such as "0.1.0". The library owns the text. */
 SW_API sw_status sw_version(const char** version);

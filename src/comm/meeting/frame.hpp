@@ -26,8 +26,9 @@ enum class FrameType : std::uint8_t {
   overdue,
   roll_call,
   present,
+  inquiry,
 };
-inline constexpr FrameType kLastFrameType = FrameType::present;
+inline constexpr FrameType kLastFrameType = FrameType::inquiry;
 
 // The limits on a frame's payload, before and after its sender has proved that it holds the token.
 inline constexpr std::size_t kMaxStrangerBytes = 8192;
