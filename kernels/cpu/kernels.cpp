@@ -59,6 +59,10 @@ struct CombineLoop {
       for (std::size_t s = 1; s < work.sources.size(); ++s) {
         value = Lanes::add(value, source<Lanes>(s, i));
       }
+    } else if (work.op == ReduceOp::prod) {
+      for (std::size_t s = 1; s < work.sources.size(); ++s) {
+        value = Lanes::mul(value, source<Lanes>(s, i));
+      }
     } else {
       for (std::size_t s = 1; s < work.sources.size(); ++s) {
         value = Lanes::extreme(work.op == ReduceOp::min, value, source<Lanes>(s, i));
@@ -135,8 +139,23 @@ std::size_t combine_native_from(Tag tag, const Reduction& work, float divisor, s
   return i;
 }
 
+// Highway has no product of 8-bit or 64-bit integers. Unsigned arithmetic wraps, with the same bits
+// as signed arithmetic would have.
+template <class T>
+void multiply(const Reduction& work) {
+  using Wrapping = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
+  for (std::size_t i = 0; i < work.count; ++i) {
+    Wrapping product = 1;
+    for (const void* source : work.sources) {
+      product *= static_cast<Wrapping>(static_cast<const T*>(source)[i]);
+    }
+    static_cast<T*>(work.destination)[i] = static_cast<T>(product);
+  }
+}
+
 template <class T>
 void combine_native(const Reduction& work, float divisor) {
+  if (work.op == ReduceOp::prod) return multiply<T>(work);
   const std::size_t done = combine_native_from(hn::ScalableTag<T>(), work, divisor, 0);
   combine_native_from(hn::CappedTag<T, 1>(), work, divisor, done);
 }
@@ -156,10 +175,15 @@ void combine(const Reduction& work, float divisor, bool streaming) {
       return combine_native<std::int32_t>(work, divisor);
     case DType::int64:
       return combine_native<std::int64_t>(work, divisor);
-    case DType::uint8:
-      return combine_native<std::uint8_t>(work, divisor);
+    case DType::uint32:
+      return combine_native<std::uint32_t>(work, divisor);
+    case DType::uint64:
+      return combine_native<std::uint64_t>(work, divisor);
     case DType::int8:
+      return combine_native<std::int8_t>(work, divisor);
+    case DType::uint8:
     case DType::boolean:
+      return combine_native<std::uint8_t>(work, divisor);
     case DType::float8_e4m3:
     case DType::float8_e5m2:
       return;  // check_collective refuses to reduce these.
@@ -322,6 +346,7 @@ void run_combine(const Reduction& work, float divisor, Stores stores) {
 void reduce(const Reduction& work, Stores stores) {
   Reduction plain = work;
   if (work.op == ReduceOp::avg) plain.op = ReduceOp::sum;
+  if (work.source_type == DType::boolean) plain.op = op_on_bytes(work.op);
   run_combine(plain, work.op == ReduceOp::avg ? static_cast<float>(work.sources.size()) : 1,
               stores);
 }

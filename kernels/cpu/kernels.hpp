@@ -28,7 +28,7 @@ struct Reduction {
 // them the read of each line that they overwrite: they pay when the whole job exceeds the cache.
 enum class Stores { cached, streaming };
 
-// min and max keep a NaN. Integer sums wrap.
+// min and max keep a NaN. Integer sums and products wrap.
 void reduce(const Reduction& work, Stores stores = Stores::cached);
 void convert(const Conversion& work, Stores stores = Stores::cached);
 void copy(const void* source, void* destination, std::size_t bytes, Stores stores);

@@ -1,89 +1,40 @@
-#include "api/boundary.hpp"
-#include "comm/calls/checks.hpp"
+#include "api/calls.hpp"
 
-using sw::Collective;
 using sw::CollectiveKind;
 using sw::Communicator;
 using sw::api::checked;
 using sw::api::guard;
 
-struct sw_group : sw::api::Handle {
-  std::shared_ptr<Communicator> comm;
-  std::vector<Collective> members;
-  bool independent = true;  // Known to be, so that launching again needs no second check.
-};
-
 namespace {
 
-constexpr std::size_t kMaxGroup = std::size_t{1} << 24U;
-
-// A collective as the caller gave it.
-struct Arguments {
-  CollectiveKind kind;
-  const void* send = nullptr;
-  void* recv = nullptr;
-  int64_t count = 0;
-  sw_dtype dtype = SW_UINT8;
-  sw_op op = SW_SUM;
-  int32_t root = 0;
-  bool uneven = false;
-  const int64_t* counts = nullptr;
-};
-
-Collective parse(const Arguments& given, const Communicator& comm) {
-  Collective collective{.kind = given.kind,
-                        .send = given.send,
-                        .recv = given.recv,
-                        .count = sw::api::to_size(given.count, "count"),
-                        .type = sw::to_dtype(given.dtype),
-                        .op = sw::to_op(given.op),
-                        .root = given.root};
-  if (given.uneven) {
-    sw::require(given.counts != nullptr, "counts is null");
-    for (const int64_t count : std::span(given.counts, static_cast<std::size_t>(comm.size()))) {
-      collective.counts.push_back(sw::api::to_size(count, "an entry of counts"));
-    }
-  }
-  sw::check_collective(collective, comm.rank(), comm.size(), comm.device());
-  return collective;
-}
-
-// Submits the collectives that `prepare` returns. If it throws, the call still takes its number.
-template <class Prepare>
-void launch(Communicator& comm, sw_stream* stream, const Prepare& prepare) {
-  sw::Stream* resolved = nullptr;
-  std::span<const Collective> group;
-  try {
-    group = prepare();
-    resolved = &sw::api::resolve(comm, stream);
-  } catch (...) {
-    comm.check();
-    comm.refuse(sw::current_error().what());
-    throw;
-  }
-  comm.submit(group, *resolved);
-  if (stream == nullptr) comm.synchronize(*resolved);
-}
-
-sw_status run(const Arguments& given, sw_comm* handle, sw_stream* stream) {
+sw_status run(const sw::api::CollectiveArguments& given, sw_comm* handle, sw_stream* stream) {
   return guard([&] {
     Communicator& comm = *checked(handle, "comm").comm;
-    Collective collective;
-    launch(comm, stream, [&] {
-      collective = parse(given, comm);
-      return std::span(&collective, 1);
-    });
+    sw::Collective collective;
+    sw::Stream& resolved = sw::api::admit(
+        comm, stream, [&] { collective = parse(given, comm); },
+        [&](const char* reason) { comm.refuse(reason); });
+    comm.submit({&collective, 1}, resolved);
+    if (stream == nullptr) comm.synchronize(resolved);
   });
 }
 
-sw_status add(const Arguments& given, sw_group* handle) {
+sw_status run_message(const sw::api::MessageArguments& given, sw_comm* handle, sw_stream* stream) {
   return guard([&] {
-    sw_group& group = checked(handle, "group");
-    sw::require(group.members.size() < kMaxGroup, "the group has reached the limit of ", kMaxGroup,
-                " collectives");
-    group.members.push_back(parse(given, *group.comm));
-    group.independent = false;
+    Communicator& comm = *checked(handle, "comm").comm;
+    sw::Message message{given.sends, given.peer};
+    sw::require(given.peer != comm.rank(), "peer ", given.peer,
+                " is this rank, which needs a group that has both the send and the receive");
+    sw::Stream& resolved = sw::api::admit(
+        comm, stream, [&] { message = parse(given, comm); },
+        [&](const char* reason) { comm.refuse(reason, message); });
+    comm.submit_messages({&message, 1}, resolved);
+    if (stream == nullptr) comm.synchronize(resolved);
   });
+}
+
+const char* or_no_reason(const char* reason) {
+  return reason == nullptr ? "no reason was given" : reason;
 }
 
 }  // namespace
@@ -95,8 +46,8 @@ sw_status sw_all_gather(const void* send, void* recv, int64_t count, sw_dtype dt
 
 sw_status sw_all_gather_v(const void* send, void* recv, const int64_t* counts, sw_dtype dtype,
                           sw_comm* comm, sw_stream* stream) {
-  return run({CollectiveKind::all_gather, send, recv, 0, dtype, SW_SUM, 0, true, counts}, comm,
-             stream);
+  return run({CollectiveKind::all_gather, send, recv, 0, dtype, SW_SUM, 0, true, nullptr, counts},
+             comm, stream);
 }
 
 sw_status sw_reduce_scatter(const void* send, void* recv, int64_t count, sw_dtype dtype, sw_op op,
@@ -120,6 +71,44 @@ sw_status sw_broadcast(const void* send, void* recv, int64_t count, sw_dtype dty
   return run({CollectiveKind::broadcast, send, recv, count, dtype, SW_SUM, root}, comm, stream);
 }
 
+sw_status sw_reduce(const void* send, void* recv, int64_t count, sw_dtype dtype, sw_op op,
+                    int32_t root, sw_comm* comm, sw_stream* stream) {
+  return run({CollectiveKind::reduce, send, recv, count, dtype, op, root}, comm, stream);
+}
+
+sw_status sw_gather(const void* send, void* recv, int64_t count, sw_dtype dtype, int32_t root,
+                    sw_comm* comm, sw_stream* stream) {
+  return run({CollectiveKind::gather, send, recv, count, dtype, SW_SUM, root}, comm, stream);
+}
+
+sw_status sw_scatter(const void* send, void* recv, int64_t count, sw_dtype dtype, int32_t root,
+                     sw_comm* comm, sw_stream* stream) {
+  return run({CollectiveKind::scatter, send, recv, count, dtype, SW_SUM, root}, comm, stream);
+}
+
+sw_status sw_all_to_all(const void* send, void* recv, int64_t count, sw_dtype dtype, sw_comm* comm,
+                        sw_stream* stream) {
+  return run({CollectiveKind::all_to_all, send, recv, count, dtype}, comm, stream);
+}
+
+sw_status sw_all_to_all_v(const void* send, const int64_t* send_counts, void* recv,
+                          const int64_t* recv_counts, sw_dtype dtype, sw_comm* comm,
+                          sw_stream* stream) {
+  return run(
+      {CollectiveKind::all_to_all, send, recv, 0, dtype, SW_SUM, 0, true, send_counts, recv_counts},
+      comm, stream);
+}
+
+sw_status sw_send(const void* send, int64_t count, sw_dtype dtype, int32_t peer, sw_comm* comm,
+                  sw_stream* stream) {
+  return run_message({true, send, count, dtype, peer}, comm, stream);
+}
+
+sw_status sw_recv(void* recv, int64_t count, sw_dtype dtype, int32_t peer, sw_comm* comm,
+                  sw_stream* stream) {
+  return run_message({false, recv, count, dtype, peer}, comm, stream);
+}
+
 sw_status sw_barrier(sw_comm* comm, sw_stream* stream) {
   return run({CollectiveKind::barrier}, comm, stream);
 }
@@ -128,46 +117,17 @@ sw_status sw_refuse(const char* reason, sw_comm* comm) {
   return guard([&] {
     Communicator& communicator = *checked(comm, "comm").comm;
     communicator.check();
-    communicator.refuse(reason == nullptr ? "no reason was given" : reason);
+    communicator.refuse(or_no_reason(reason));
   });
 }
 
-sw_status sw_group_create(sw_comm* comm, sw_group** group) {
+sw_status sw_refuse_message(const char* reason, int32_t sender, int32_t receiver, sw_comm* comm) {
   return guard([&] {
-    sw::api::output(group, "group") = nullptr;
-    *group = new sw_group{{}, checked(comm, "comm").comm, {}};
+    Communicator& communicator = *checked(comm, "comm").comm;
+    communicator.check();
+    const bool sends = sender == communicator.rank();
+    sw::require(sends || receiver == communicator.rank(), "neither sender ", sender,
+                " nor receiver ", receiver, " is this rank");
+    communicator.refuse(or_no_reason(reason), {sends, sends ? receiver : sender});
   });
 }
-
-sw_status sw_group_all_gather(const void* send, void* recv, int64_t count, sw_dtype dtype,
-                              sw_group* group) {
-  return add({CollectiveKind::all_gather, send, recv, count, dtype}, group);
-}
-
-sw_status sw_group_reduce_scatter(const void* send, void* recv, int64_t count, sw_dtype dtype,
-                                  sw_op op, sw_group* group) {
-  return add({CollectiveKind::reduce_scatter, send, recv, count, dtype, op}, group);
-}
-
-sw_status sw_group_all_reduce(const void* send, void* recv, int64_t count, sw_dtype dtype, sw_op op,
-                              sw_group* group) {
-  return add({CollectiveKind::all_reduce, send, recv, count, dtype, op}, group);
-}
-
-sw_status sw_group_broadcast(const void* send, void* recv, int64_t count, sw_dtype dtype,
-                             int32_t root, sw_group* group) {
-  return add({CollectiveKind::broadcast, send, recv, count, dtype, SW_SUM, root}, group);
-}
-
-sw_status sw_group_launch(sw_group* group, sw_stream* stream) {
-  return guard([&] {
-    Communicator& comm = *checked(group, "group").comm;
-    launch(comm, stream, [&] {
-      if (!group->independent) sw::check_independent(group->members, comm.rank(), comm.size());
-      group->independent = true;
-      return std::span(group->members);
-    });
-  });
-}
-
-sw_status sw_group_destroy(sw_group* group) { return sw::api::destroy(group); }

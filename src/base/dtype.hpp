@@ -17,28 +17,35 @@ enum class DType : std::int32_t {
   int8,
   boolean,
   float8_e4m3,
-  float8_e5m2
+  float8_e5m2,
+  uint32,
+  uint64
 };
-enum class ReduceOp : std::int32_t { sum, min, max, avg };
+enum class ReduceOp : std::int32_t { sum, min, max, avg, prod };
 enum class Tier : std::int32_t { device, host };
 
-inline constexpr DType kLastDType = DType::float8_e5m2;
+inline constexpr DType kLastDType = DType::uint64;
+inline constexpr ReduceOp kLastOp = ReduceOp::prod;
 
 constexpr bool is_16_bit(DType type) { return type == DType::float16 || type == DType::bfloat16; }
 constexpr bool is_trainable(DType type) { return type == DType::float32 || is_16_bit(type); }
 // The 8-bit floats don't count, since no kernel computes with them.
 constexpr bool is_float(DType type) { return is_trainable(type) || type == DType::float64; }
 
-// An opaque type is only ever copied, as bytes.
-constexpr bool is_opaque(DType type) {
-  return type == DType::int8 || type == DType::boolean || type == DType::float8_e4m3 ||
-         type == DType::float8_e5m2;
+// These are only ever copied, as bytes.
+constexpr bool is_8_bit_float(DType type) {
+  return type == DType::float8_e4m3 || type == DType::float8_e5m2;
 }
 
 constexpr std::size_t size_of(DType type) {
-  if (type == DType::float64 || type == DType::int64) return 8;
-  if (type == DType::uint8 || is_opaque(type)) return 1;
-  return is_16_bit(type) ? 2 : 4;
+  if (type == DType::float64 || type == DType::int64 || type == DType::uint64) return 8;
+  if (type == DType::float32 || type == DType::int32 || type == DType::uint32) return 4;
+  return is_16_bit(type) ? 2 : 1;
+}
+
+// Booleans are reduced as bytes: a sum is "or", and a product "and".
+constexpr ReduceOp op_on_bytes(ReduceOp op) {
+  return op == ReduceOp::sum || op == ReduceOp::max ? ReduceOp::max : ReduceOp::min;
 }
 
 const char* name_of(DType type);

@@ -1,4 +1,4 @@
-// Lines on standard error, only when SHARDWIRE_LOG asks for them.
+// Lines for the caller's callback, or on standard error when SHARDWIRE_LOG asks for them.
 #pragma once
 
 #include "base/error.hpp"
@@ -8,6 +8,8 @@ namespace sw {
 enum class LogLevel { off, warn, info, debug };
 
 void set_log_level(LogLevel level);
+// A callback takes the place of standard error and of that level. Null undoes that.
+void set_log_callback(sw_log_fn callback, void* user, LogLevel level);
 bool log_enabled(LogLevel level);
 // One write for each line, so that the lines of ranks that share a terminal don't mix.
 void write_log(LogLevel level, std::string_view text);

@@ -1,7 +1,6 @@
-// A communicator's calls and waits. Making one is in creation.cpp.
+// A communicator's memory, waits and state. creation.cpp makes it, and submission.cpp has its
+// calls.
 #include "comm/communicator.hpp"
-
-#include <optional>
 
 #include "comm/communicator_state.hpp"
 #include "device/limits.hpp"
@@ -28,40 +27,7 @@ class HostChannel final : public Bootstrap {
   const Label& label_;
 };
 
-void enqueue_call(HostStream& stream, const std::shared_ptr<Channel>& channel, std::uint64_t ticket,
-                  const Call& call) {
-  stream.enqueue(
-      [channel, ticket, signature = call.signature, advice = call.advice,
-       group = std::vector(call.group.begin(), call.group.end())] {
-        channel->run(ticket, {signature, group, advice, true});
-      },
-      // If the stream drops the call, poison: peers and later calls would wait for it for ever.
-      [channel](const Error& error) { channel->health().poison(error); });
-}
-
 }  // namespace
-
-std::uint64_t Communicator::State::admit(Signature& signature, std::span<const Collective> group,
-                                         bool control) {
-  check();
-  signature.number = bump(calls);
-  channel->health().remember(signature);
-  traffic.count(group, membership.rank, membership.size, control);
-  return bump(tickets) - 1;
-}
-
-void Communicator::State::run_now(std::span<const Collective> group, const Label& label,
-                                  bool control) {
-  Signature signature = sign(group, label);
-  std::unique_lock lock(submit_mutex);
-  const std::uint64_t ticket = admit(signature, group, control);
-  lock.unlock();
-  std::optional<trace::ThreadRange> range;
-  if (trace::Timeline* timeline = membership.device.timeline.get()) {
-    range.emplace(timeline, control ? "wait" : "collective", describe(signature));
-  }
-  channel->run(ticket, {signature, group, label.advice});
-}
 
 void Communicator::State::check_failure() {
   // The cancel word need not outlive a communicator that has been closed.
@@ -106,33 +72,6 @@ Buffer Communicator::allocate(std::size_t bytes) {
   return counted;
 }
 
-void Communicator::submit(std::span<const Collective> group, Stream& stream, const Label& label) {
-  State& state = *state_;
-  if (stream.runs_inline()) {
-    state.run_now(group, label, false);
-    return;
-  }
-  Signature signature = sign(group, label);
-  const std::lock_guard lock(state.submit_mutex);
-  const std::uint64_t ticket = state.admit(signature, group, false);
-  try {
-    std::optional<StreamRange> range;
-    if (state.membership.device.timeline || state.device_transport) {
-      range.emplace(stream, "collective", describe(signature));
-    }
-    const Call call{signature, group, label.advice};
-    if (state.device_transport) {
-      // The signatures' check is queued first, because a mismatch may make enqueue() block.
-      enqueue_call(*state.checker, state.channel, ticket, {signature, {}, label.advice});
-      state.device_transport->enqueue(call, stream);
-    } else {
-      enqueue_call(HostStream::of(stream), state.channel, ticket, call);
-    }
-  } catch (...) {
-    state.channel->health().raise(current_error());
-  }
-}
-
 void Communicator::warm_up(Workload workload, const Label& label) {
   State& state = *state_;
   if (device().kind() != DeviceKind::cuda || size() == 1 || workload.most == 0) return;
@@ -155,14 +94,6 @@ void Communicator::warm_up(Workload workload, const Label& label) {
   const std::lock_guard lock(state.submit_mutex);
   state.check();
   state.device_transport->warm_up(workload, scratch);
-}
-
-void Communicator::refuse(const std::string& reason) noexcept {
-  Signature refusal = sign_refusal(reason);
-  const std::lock_guard lock(state_->submit_mutex);
-  refusal.number = bump(state_->calls);
-  state_->channel->health().remember(refusal);
-  state_->channel->with_transport([&](HostTransport& host) { host.announce_refusal(refusal); });
 }
 
 void Communicator::host_all_gather(const void* mine, void* all, std::size_t bytes,
@@ -208,7 +139,7 @@ void Communicator::wait(Event& event) {
     // On CUDA the event also completes if the work was aborted or paired with the wrong call, so
     // success needs the signatures' checks too.
     if (device().kind() == DeviceKind::cuda) {
-      state.channel->wait_for_calls(state.tickets);
+      state.channel->wait_for(state.tickets, state.message_tickets);
       state.check_failure();
     }
   } catch (...) {
@@ -254,7 +185,7 @@ void Communicator::close() noexcept {
   const std::lock_guard lock(state.submit_mutex);
   if (state.closed.exchange(true)) return;
   try {
-    state.channel->wait_for_calls(state.tickets);
+    state.channel->wait_for(state.tickets, state.message_tickets);
   } catch (...) {
     log_debug("rank ", rank(), " leaves a failed job");
   }

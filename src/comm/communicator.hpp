@@ -37,12 +37,17 @@ class Communicator {
   // touches this rank's buffers any more.
   void submit(std::span<const Collective> group, Stream& stream, const Label& label = {});
 
+  // Runs checked messages together, in stream order. No peer is this rank.
+  void submit_messages(std::span<const Message> messages, Stream& stream);
+
   // Has the transport set up now what these calls will need, which may take device memory and
   // wait for peers. Collective.
   void warm_up(Workload workload, const Label& label);
 
   // Takes a call number for a call that this rank refused.
   void refuse(const std::string& reason) noexcept;
+  // The same for a message, unless its peer is no other rank. Only its peer and direction count.
+  void refuse(const std::string& reason, const Message& message) noexcept;
 
   // The host channel: small blocking calls on host memory, on every back end. Before one returns,
   // every earlier call is known to match across ranks.

@@ -35,6 +35,10 @@ struct Communicator::State {
 
   // Numbers and counts a call, and returns its ticket. Needs submit_mutex.
   std::uint64_t admit(Signature& signature, std::span<const Collective> group, bool control);
+  // Gives a signature the next number of the message's lane. Needs submit_mutex.
+  void number(Signature& signature, const Message& message);
+  // Signs, numbers and counts messages, and sorts them by lane. Needs submit_mutex.
+  std::vector<SignedMessage> admit(std::span<const Message> messages);
   // Runs a call on host memory, on this thread. A `control` call is one of the host channel.
   void run_now(std::span<const Collective> group, const Label& label, bool control);
 
@@ -55,6 +59,12 @@ struct Communicator::State {
   std::mutex submit_mutex;              // Guards changes to what follows, and device_transport.
   std::atomic<std::uint64_t> calls{0};  // Refused calls count too.
   std::atomic<std::uint64_t> tickets{0};
+  struct Lane {
+    std::uint64_t messages = 0;  // Refused ones count too.
+    std::uint64_t tickets = 0;
+  };
+  std::vector<Lane> lanes = std::vector<Lane>(2 * static_cast<std::size_t>(membership.size));
+  std::atomic<std::uint64_t> message_tickets{0};  // Of all lanes.
   std::atomic<bool> closed{false};
   TrafficCounters traffic;
 };

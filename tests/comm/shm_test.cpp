@@ -30,7 +30,7 @@ int64_t counter_of(sw_comm* comm, const char* key) {
 RC_GTEST_PROP(Heap, KeepsBuffersApartVisibleToPeersAndReturnsEveryPage, ()) {
   const auto arena = std::make_shared<const shm::Arena>(shm::Arena::make_file(2, 0), 2, 0);
   const auto heap = std::make_shared<shm::Heap>(arena, 1);
-  shm::PeerViews views(arena, 2);
+  shm::PeerView views(arena, 1);
   std::vector<Buffer> live;
   const auto tag = [](const Buffer& buffer) { return static_cast<int>(buffer.size() % 255 + 1); };
   for (int step = 0; step < 20; ++step) {
@@ -42,7 +42,7 @@ RC_GTEST_PROP(Heap, KeepsBuffersApartVisibleToPeersAndReturnsEveryPage, ()) {
   }
   for (const Buffer& buffer : live) {
     const std::byte* seen =
-        views.find(1, heap->locate(buffer.data(), buffer.size()).value(), buffer.size());
+        views.find(heap->locate(buffer.data(), buffer.size()).value(), buffer.size());
     const std::string expected(buffer.size(), static_cast<char>(tag(buffer)));
     RC_ASSERT(std::memcmp(seen, expected.data(), expected.size()) == 0);
   }

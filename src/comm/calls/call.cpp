@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <type_traits>
 
 #include "base/hash.hpp"
@@ -14,21 +13,20 @@ constexpr std::size_t kCountsShown = 16;
 // Starts the digest of a call with no subject. Zero is a refusal's digest.
 constexpr std::uint64_t kNoSubject = 1;
 
-bool reduces(CollectiveKind kind) {
-  return kind == CollectiveKind::reduce_scatter || kind == CollectiveKind::all_reduce;
+// The listed counts that a signature quotes, if there are any.
+const std::vector<std::size_t>& starts_of(const Collective& collective) {
+  return collective.send_starts.empty() ? collective.recv_starts : collective.send_starts;
 }
 
 // Fields that mean nothing to the kind are left at zero.
 void summarize(const Collective& collective, Signature& signature) {
-  const CollectiveKind kind = collective.kind;
-  signature.kind = static_cast<std::uint8_t>(kind);
-  signature.uneven = !collective.counts.empty();
-  signature.count = signature.uneven
-                        ? offset_of(collective, static_cast<int>(collective.counts.size()))
-                        : collective.count;
+  const Pattern& pattern = collective.pattern();
+  signature.kind = static_cast<std::uint8_t>(collective.kind);
+  signature.uneven = !starts_of(collective).empty();
+  signature.count = signature.uneven ? starts_of(collective).back() : collective.count;
   signature.type = static_cast<std::uint8_t>(collective.type);
-  signature.op = reduces(kind) ? static_cast<std::uint8_t>(collective.op) : 0;
-  signature.root = kind == CollectiveKind::broadcast ? collective.root : 0;
+  signature.op = pattern.has(Pattern::kReduces) ? static_cast<std::uint8_t>(collective.op) : 0;
+  signature.root = pattern.rooted() ? collective.root : 0;
 }
 
 std::uint64_t hash_shape(const Collective& collective, std::uint64_t seed) {
@@ -43,12 +41,15 @@ std::uint64_t hash_shape(const Collective& collective, std::uint64_t seed) {
   static_assert(std::has_unique_object_representations_v<Shape>);
   Signature summary;
   summarize(collective, summary);
+  // Counts by pair differ from rank to rank, and are compared apart.
+  const bool by_pair = collective.counts_by_pair();
   const std::uint64_t digest =
-      hash_value(Shape{summary.count, summary.root, summary.kind, summary.type, summary.op,
-                       static_cast<std::uint8_t>(collective.widen)},
+      hash_value(Shape{by_pair ? ~std::uint64_t{0} : summary.count, summary.root, summary.kind,
+                       summary.type, summary.op, static_cast<std::uint8_t>(collective.widen)},
                  seed);
-  const std::span counts(collective.counts);
-  return counts.empty() ? digest : hash_bytes(counts.data(), counts.size_bytes(), digest);
+  const std::span starts(starts_of(collective));
+  return starts.empty() || by_pair ? digest
+                                   : hash_bytes(starts.data(), starts.size_bytes(), digest);
 }
 
 void set_detail(Signature& signature, std::string_view text) {
@@ -64,28 +65,30 @@ std::string_view detail_of(const Signature& signature) {
 }
 
 std::string describe_first(const Signature& signature) {
-  if (signature.kind > static_cast<int>(CollectiveKind::barrier) ||
-      signature.type > static_cast<int>(kLastDType) ||
-      signature.op > static_cast<int>(ReduceOp::avg)) {
+  const bool message = signature.kind == Signature::kSend || signature.kind == Signature::kRecv;
+  if ((!message && signature.kind >= kPatterns.size()) ||
+      signature.type > static_cast<int>(kLastDType) || signature.op > static_cast<int>(kLastOp)) {
     return "an unknown call";
   }
-  const auto kind = static_cast<CollectiveKind>(signature.kind);
-  if (kind == CollectiveKind::barrier) return name_of(kind);
-  std::string text = cat(name_of(kind), signature.uneven ? "_v(" : "(", signature.count, " x ",
-                         name_of(static_cast<DType>(signature.type)));
-  if (reduces(kind)) text += cat(", ", name_of(static_cast<ReduceOp>(signature.op)));
-  if (kind == CollectiveKind::broadcast) text += cat(", root ", signature.root);
-  return text + ")";
+  std::string text = cat("(", signature.count, " x ", name_of(static_cast<DType>(signature.type)));
+  if (message) return cat(signature.kind == Signature::kSend ? "send" : "recv", text, ")");
+  const Pattern& pattern = kPatterns.at(signature.kind);
+  if (pattern.traits == 0) return pattern.name;
+  if (pattern.has(Pattern::kReduces))
+    text += cat(", ", name_of(static_cast<ReduceOp>(signature.op)));
+  if (pattern.rooted()) text += cat(", root ", signature.root);
+  return cat(pattern.name, signature.uneven ? "_v" : "", text, ")");
 }
 
 // Describes what a signature's fields leave out: uneven counts, and a group's later members.
 std::string describe_rest(std::span<const Collective> group, std::size_t room) {
   std::string text;
-  const std::vector<std::size_t>& counts = group.front().counts;
-  for (std::size_t i = 0; i < std::min(counts.size(), kCountsShown); ++i) {
-    text += cat(i == 0 ? " with counts " : ", ", counts[i]);
+  const std::vector<std::size_t>& starts = starts_of(group.front());
+  for (std::size_t i = 1; i < std::min(starts.size(), kCountsShown + 1); ++i) {
+    text += i == 1 ? " with counts " : ", ";
+    append_text(text, starts[i] - starts[i - 1]);
   }
-  if (counts.size() > kCountsShown) text += ", ...";
+  if (starts.size() > kCountsShown + 1) text += ", ...";
   for (std::size_t i = 1; i < group.size() && text.size() <= room; ++i) {
     Signature member;
     summarize(group[i], member);
@@ -117,11 +120,27 @@ Signature sign(std::span<const Collective> group, const Label& label) {
   return signature;
 }
 
+Signature sign(const Message& message) {
+  Signature signature;
+  signature.members = 1;
+  signature.kind = message.sends ? Signature::kSend : Signature::kRecv;
+  signature.count = message.count;
+  signature.type = static_cast<std::uint8_t>(message.type);
+  signature.digest = hash_value(signature.count, kNoSubject + signature.type);
+  return signature;
+}
+
 Signature sign_refusal(std::string_view reason) {
   Signature signature;
   signature.kind = Signature::kRefused;
   set_detail(signature, reason);
   return signature;
+}
+
+std::string name_of(const Signature& signature) {
+  if (!signature.is_message()) return cat("call ", signature.number);
+  return cat("message ", signature.number, " from rank ", signature.sender, " to rank ",
+             signature.receiver);
 }
 
 std::string describe(const Signature& signature) {
@@ -138,35 +157,19 @@ Error mismatch_error(int rank_a, const Signature& a, int rank_b, const Signature
   const std::uint64_t number = std::min(a.number, b.number);
   const auto version = [number](int rank, const Signature& signature) {
     if (signature.number == number) return cat("rank ", rank, " ", describe(signature));
-    return cat("rank ", rank, " refused it and went on to call ", signature.number, ", ",
+    return cat("rank ", rank, " refused it and went on to ", name_of(signature), ", ",
                describe(signature));
   };
   std::string first = version(rank_a, a);
   std::string second = version(rank_b, b);
   if (rank_a > rank_b) first.swap(second);
-  std::string text = cat("call ", number, " differs between ranks: ", first, ", ", second);
+  std::string text =
+      cat(name_of(a.number == number ? a : b), " differs between ranks: ", first, ", ", second);
   if (a.number == b.number && describe(a) == describe(b)) {
     text += "; the difference is in a later part of the call";
   }
   if (advice != nullptr) text += cat("; ", advice);
   return {SW_ERROR_MISMATCH, text};
-}
-
-const char* name_of(CollectiveKind kind) {
-  static constexpr std::array kNames{"all_gather", "reduce_scatter", "all_reduce", "broadcast",
-                                     "barrier"};
-  return kNames.at(static_cast<std::size_t>(kind));
-}
-
-std::size_t count_of(const Collective& collective, int rank) {
-  return collective.counts.empty() ? collective.count
-                                   : collective.counts[static_cast<std::size_t>(rank)];
-}
-
-std::size_t offset_of(const Collective& collective, int rank) {
-  if (collective.counts.empty()) return collective.count * static_cast<std::size_t>(rank);
-  return std::accumulate(collective.counts.begin(), collective.counts.begin() + rank,
-                         std::size_t{0});
 }
 
 }  // namespace sw

@@ -1,4 +1,4 @@
-// A numbered call, and the summary of it that ranks compare.
+// A numbered call or message, and the summary of it that ranks compare.
 #pragma once
 
 #include <array>
@@ -15,29 +15,38 @@ namespace sw {
 // Plain bytes that may cross processes and machines. Two ranks made the same call if matches();
 // the other fields only serve to describe it.
 struct Signature {
+  static constexpr std::uint8_t kSend = 253;
+  static constexpr std::uint8_t kRecv = 254;
   static constexpr std::uint8_t kRefused = 255;
 
-  std::uint64_t number = 0;  // From 1.
+  std::uint64_t number = 0;  // From 1. The messages of each sender and receiver count apart.
   std::uint64_t digest = 0;  // A hash of the label's subject and of every collective's shape.
   std::uint64_t count = 0;   // This field and the next four are of the first collective.
   std::int32_t root = 0;
-  std::uint8_t kind = 0;  // A CollectiveKind, or kRefused.
+  std::uint8_t kind = 0;  // A CollectiveKind, or one of the constants above.
   std::uint8_t type = 0;
   std::uint8_t op = 0;
   bool uneven = false;
   std::uint32_t members = 0;
   std::uint32_t detail_size = 0;
-  std::array<char, 216> detail;  // The subject, counts, later members or the reason for refusing.
+  std::int16_t sender = -1;  // These two are set for a message.
+  std::int16_t receiver = -1;
+  std::array<char, 212> detail;  // The subject, counts, later members or the reason for refusing.
 
   [[nodiscard]] bool matches(const Signature& other) const {
     return number == other.number && digest == other.digest;
   }
+  [[nodiscard]] bool is_message() const { return sender >= 0; }
   // Copies only the bytes in use.
   void assign(const Signature& other);
 };
 
 Signature sign(std::span<const Collective> group, const Label& label);
+Signature sign(const Message& message);
 Signature sign_refusal(std::string_view reason);
+
+// "call 412", or "message 3 from rank 0 to rank 1".
+std::string name_of(const Signature& signature);
 
 // `all_gather(1024 x float32) of "blocks.7"`. A damaged signature is safe to describe.
 std::string describe(const Signature& signature);
@@ -56,10 +65,10 @@ struct Call {
   bool background = false;  // It runs on a stream's thread, which may share a busy core.
 };
 
-const char* name_of(CollectiveKind kind);
-
-// Elements of rank `rank` in an all-gather or a reduce-scatter, and those of all ranks before it.
-std::size_t count_of(const Collective& collective, int rank);
-std::size_t offset_of(const Collective& collective, int rank);
+// A message as a transport gets it. Its count is zero if the device moves the data.
+struct SignedMessage : Message {
+  Signature signature;
+  std::uint64_t ticket = 0;  // Its place in its lane, where refused messages have none.
+};
 
 }  // namespace sw

@@ -1,6 +1,17 @@
 #include "comm/calls/channel.hpp"
 
+#include "comm/calls/counts.hpp"
+
 namespace sw {
+
+template <class Condition>
+void Channel::wait_until(std::unique_lock<std::mutex>& lock, std::condition_variable& changed,
+                         const Condition& holds) {
+  while (!holds()) {
+    health_.check();
+    changed.wait_for(lock, kPollInterval);
+  }
+}
 
 void Channel::open(std::unique_ptr<HostTransport> transport) {
   transport_ = std::move(transport);
@@ -8,18 +19,25 @@ void Channel::open(std::unique_ptr<HostTransport> transport) {
 }
 
 void Channel::close() noexcept {
-  const std::lock_guard turn_lock(turn_mutex_);
-  const std::lock_guard transport_lock(transport_mutex_);
+  wait_until_idle();
+  const std::lock_guard lock(transport_mutex_);
   health_.set_messenger({});
   transport_.reset();
 }
 
-void Channel::run(std::uint64_t ticket, const Call& call) {
+void Channel::run(std::uint64_t ticket, const Call& call, bool moves_data) {
   std::unique_lock lock(turn_mutex_);
-  wait_for_turn(ticket, lock);
+  wait_until(lock, turn_changed_, [&] { return turn_ >= ticket; });
   health_.check();
   try {
-    transport_->run(call);
+    Call completed = call;
+    std::vector<Collective> group;
+    if (has_counts_by_pair(call.group)) {
+      group = compare_counts(call, *transport_, health_.roster());
+      completed.group = group;
+    }
+    if (!moves_data) completed.group = {};
+    transport_->run(completed);
   } catch (...) {
     health_.raise(current_error());
   }
@@ -27,16 +45,46 @@ void Channel::run(std::uint64_t ticket, const Call& call) {
   turn_changed_.notify_all();
 }
 
-void Channel::wait_for_calls(std::uint64_t count) {
-  std::unique_lock lock(turn_mutex_);
-  wait_for_turn(count, lock);
+void Channel::run(std::span<const SignedMessage> messages, bool background) {
+  std::unique_lock lock(lanes_mutex_);
+  for (std::size_t i = 0; i < messages.size(); ++i) {
+    const std::size_t lane = messages[i].lane();
+    if (i > 0 && messages[i - 1].lane() == lane) continue;
+    wait_until(lock, lanes_changed_, [&] { return lane_turns_[lane] >= messages[i].ticket; });
+  }
+  health_.check();
+  ++running_;
+  lock.unlock();
+
+  bool failed = false;
+  try {
+    transport_->exchange(messages, background);
+  } catch (...) {
+    health_.poison(current_error());
+    failed = true;
+  }
+
+  lock.lock();
+  --running_;
+  lanes_changed_.notify_all();
+  if (failed) health_.check();
+  for (const SignedMessage& message : messages) ++lane_turns_[message.lane()];
+  messages_run_ += messages.size();
 }
 
-void Channel::wait_for_turn(std::uint64_t ticket, std::unique_lock<std::mutex>& lock) {
-  while (turn_ < ticket) {
-    health_.check();
-    turn_changed_.wait_for(lock, kPollInterval);
+void Channel::wait_for(std::uint64_t calls, std::uint64_t messages) {
+  {
+    std::unique_lock lock(turn_mutex_);
+    wait_until(lock, turn_changed_, [&] { return turn_ >= calls; });
   }
+  std::unique_lock lock(lanes_mutex_);
+  wait_until(lock, lanes_changed_, [&] { return messages_run_ >= messages; });
+}
+
+void Channel::wait_until_idle() {
+  { const std::lock_guard call_has_ended(turn_mutex_); }
+  std::unique_lock lock(lanes_mutex_);
+  lanes_changed_.wait(lock, [this] { return running_ == 0; });
 }
 
 }  // namespace sw

@@ -9,24 +9,29 @@
 namespace sw {
 
 // Runs calls on the host transport one at a time, in the order of their tickets, whichever threads
-// bring them. Queued calls share it, so it may outlive its communicator.
+// bring them. Each lane of messages has such an order of its own. Queued work shares the channel,
+// so it may outlive its communicator.
 class Channel {
  public:
-  Channel(Roster roster, WaitLimits limits) : health_(std::move(roster), limits) {}
+  Channel(Roster roster, WaitLimits limits)
+      : health_(std::move(roster), limits), lane_turns_(2 * health_.roster().members.size()) {}
 
   Health& health() { return health_; }
 
   void open(std::unique_ptr<HostTransport> transport);
-  // Waits for the call that is running, and leaves the job.
+  // Waits for what is running, and leaves the job.
   void close() noexcept;
 
-  // Waits for the ticket's turn and runs the call. Tickets count from zero. A failure poisons.
-  void run(std::uint64_t ticket, const Call& call);
-  // Blocks until that many calls have run, or throws the poison.
-  void wait_for_calls(std::uint64_t count);
-  // Blocks until the running call has ended. A poisoned channel starts no other, so nothing touches
-  // the caller's memory afterwards.
-  void wait_until_idle() { const std::lock_guard lock(turn_mutex_); }
+  // These wait for their tickets' turn, and run. Tickets count from zero. A failure poisons.
+  // Without `moves_data` the ranks only compare the call.
+  void run(std::uint64_t ticket, const Call& call, bool moves_data = true);
+  void run(std::span<const SignedMessage> messages, bool background);
+
+  // Blocks until that many calls and messages have run, or throws the poison.
+  void wait_for(std::uint64_t calls, std::uint64_t messages);
+  // Blocks until what is running has ended. A poisoned channel starts nothing more, so nothing
+  // touches the caller's memory afterwards.
+  void wait_until_idle();
 
   // Runs work(transport) unless closed, without waiting for the call that is running.
   template <class Work>
@@ -36,7 +41,9 @@ class Channel {
   }
 
  private:
-  void wait_for_turn(std::uint64_t ticket, std::unique_lock<std::mutex>& lock);
+  template <class Condition>
+  void wait_until(std::unique_lock<std::mutex>& lock, std::condition_variable& changed,
+                  const Condition& holds);
 
   Health health_;
 
@@ -44,8 +51,14 @@ class Channel {
   std::condition_variable turn_changed_;
   std::uint64_t turn_ = 0;
 
+  std::mutex lanes_mutex_;
+  std::condition_variable lanes_changed_;
+  std::vector<std::uint64_t> lane_turns_;
+  std::uint64_t messages_run_ = 0;
+  int running_ = 0;  // Threads that are running messages.
+
   std::mutex transport_mutex_;
-  std::unique_ptr<HostTransport> transport_;  // Changed with both mutexes held.
+  std::unique_ptr<HostTransport> transport_;  // Changed only while nothing runs.
 };
 
 }  // namespace sw

@@ -1,23 +1,17 @@
 #include "comm/calls/traffic.hpp"
 
-#include "comm/calls/call.hpp"
+#include "comm/calls/lowering.hpp"
 
 namespace sw {
 namespace {
 
-std::size_t bytes_sent(const Collective& collective, int rank, int size) {
-  const auto peers = static_cast<std::size_t>(size - 1);
-  const std::size_t own = count_of(collective, rank) * size_of(collective.type);
-  switch (collective.kind) {
-    case CollectiveKind::all_gather:
-      return own * peers;
-    case CollectiveKind::reduce_scatter:
-      return offset_of(collective, size) * size_of(collective.type) - own;
-    case CollectiveKind::all_reduce:
-      return 2 * (own - own / (peers + 1));
-    default:
-      return collective.root == rank ? own * peers : 0;
-  }
+std::size_t bytes_sent(const Move& move) {
+  const auto ranks = static_cast<std::size_t>(move.size);
+  const std::size_t offered = move.source_count() * move.element;
+  if (move.scatters) return offered - move.gives(move.rank).count * move.element;
+  if (move.takers.only != kNoRank) return move.takers.has(move.rank) ? 0 : offered;
+  // An all-reduce counts as a reduce-scatter and an all-gather.
+  return move.reduces ? 2 * (offered - offered / ranks) : offered * (ranks - 1);
 }
 
 }  // namespace
@@ -25,21 +19,29 @@ std::size_t bytes_sent(const Collective& collective, int rank, int size) {
 void TrafficCounters::count(std::span<const Collective> group, int rank, int size, bool control) {
   if (!control) bump(collectives_, group.size());
   for (const Collective& collective : group) {
-    if (collective.kind == CollectiveKind::barrier) continue;
     bump(control ? control_sent_ : sent_[static_cast<std::size_t>(collective.kind)],
-         bytes_sent(collective, rank, size));
+         bytes_sent(lower(collective, rank, size)));
   }
 }
 
+void TrafficCounters::count(const Message& message) {
+  bump(messages_);
+  if (message.sends) bump(messages_sent_, message.bytes());
+}
+
 Counters TrafficCounters::counters() const {
-  const std::array<std::uint64_t, 4> sent{sent_[0], sent_[1], sent_[2], sent_[3]};
-  return {counter("collectives", collectives_.load()),
-          counter("bytes_sent", sent[0] + sent[1] + sent[2] + sent[3]),
-          counter("all_gather_bytes_sent", sent[0]),
-          counter("reduce_scatter_bytes_sent", sent[1]),
-          counter("all_reduce_bytes_sent", sent[2]),
-          counter("broadcast_bytes_sent", sent[3]),
-          counter("control_bytes_sent", control_sent_.load())};
+  Counters all{counter("collectives", collectives_.load()), counter("bytes_sent", 0)};
+  const auto add = [&all](const char* key, std::uint64_t bytes) {
+    all.push_back(counter(key, bytes));
+    all[1].value += all.back().value;
+  };
+  for (std::size_t kind = 0; kind < sent_.size(); ++kind) {
+    if (const char* key = kPatterns.at(kind).counter) add(key, sent_.at(kind));
+  }
+  add("send_bytes_sent", messages_sent_);
+  all.push_back(counter("control_bytes_sent", control_sent_.load()));
+  all.push_back(counter("messages", messages_.load()));
+  return all;
 }
 
 }  // namespace sw

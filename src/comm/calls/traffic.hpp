@@ -21,12 +21,15 @@ class TrafficCounters {
  public:
   // Only one thread at a time may count.
   void count(std::span<const Collective> group, int rank, int size, bool control);
+  void count(const Message& message);
   [[nodiscard]] Counters counters() const;
 
  private:
   using Total = std::atomic<std::uint64_t>;
   Total collectives_{0};
-  std::array<Total, 4> sent_{};  // By kind.
+  std::array<Total, kPatterns.size()> sent_{};  // By kind.
+  Total messages_{0};
+  Total messages_sent_{0};
   Total control_sent_{0};
 };
 

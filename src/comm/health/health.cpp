@@ -8,7 +8,7 @@ namespace sw {
 namespace {
 
 std::string describe_call(const Signature& call) {
-  return cat("call ", call.number, ", ", describe(call));
+  return cat(name_of(call), ", ", describe(call));
 }
 
 // The error as peers should see it. A failure of the whole job reads the same everywhere, while

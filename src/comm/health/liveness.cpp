@@ -70,6 +70,7 @@ Liveness::~Liveness() {
 void Liveness::enter_call(std::uint64_t number) {
   const std::lock_guard lock(mutex_);
   entered_ = number;
+  ended_ = std::min(ended_, number - 1);  // A call may run twice, to compare counts first.
 }
 
 void Liveness::end_call() {
@@ -94,11 +95,40 @@ std::optional<int> Liveness::left_before(std::uint64_t number) const {
   return std::nullopt;
 }
 
-std::optional<Liveness::Refusal> Liveness::refusal_of(std::uint64_t number) const {
+std::optional<Liveness::Refusal> Liveness::refusal_of(const Signature& made) const {
   const std::lock_guard lock(mutex_);
-  const auto found = refusals_.find(number);
-  if (found == refusals_.end()) return std::nullopt;
+  return find_refusal(made);
+}
+
+std::optional<Liveness::Refusal> Liveness::find_refusal(const Signature& made) const {
+  for (const Refusal& refusal : refusals_) {
+    const Signature& refused = refusal.signature;
+    if (refused.number == made.number && refused.sender == made.sender &&
+        refused.receiver == made.receiver) {
+      return refusal;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Liveness::Death> Liveness::departure_of(int rank) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = departures_.find(rank);
+  if (found == departures_.end()) return std::nullopt;
   return found->second;
+}
+
+void Liveness::inquire(int rank) {
+  if (rank_ != 0) report({FrameType::inquiry, FieldWriter().number(rank).bytes()});
+}
+
+void Liveness::answer_inquiry(int from, int rank) {
+  const auto found = departures_.find(rank);
+  if (found == departures_.end()) return;
+  const Link::State state = found->second.state;
+  const Frame frame =
+      departure_frame(rank, state, state == Link::State::open ? goodbyes_[rank] : 0);
+  links_[from].send(frame.type, frame.payload);
 }
 
 void Liveness::announce_refusal(const Signature& refusal) {
@@ -208,6 +238,9 @@ void Liveness::handle(int from, const Frame& frame) {
     case FrameType::roll_call:
       links_[from].send(FrameType::present, FieldWriter().number(entered_).number(ended_).bytes());
       break;
+    case FrameType::inquiry:
+      answer_inquiry(from, FieldReader(frame.payload).index(health_.roster().size()));
+      break;
     case FrameType::present:
       if (FieldReader fields(frame.payload); roll_call_) {
         roll_call_->record(from, {.entered = fields.number(), .ended = fields.number()});
@@ -247,6 +280,7 @@ void Liveness::handle_departure(int from, const Frame& frame) {
     read_link(rank);
     if (!links_[rank].open()) return;
   }
+  departures_.emplace(rank, Death{rank, state});
   if (state != Link::State::open) {
     if (death_) return;
     death_ = {rank, state};
@@ -259,8 +293,9 @@ void Liveness::handle_departure(int from, const Frame& frame) {
 
 void Liveness::handle_refusal(const Frame& frame) {
   const Refusal refusal = read_signature(frame, health_.roster().size());
-  if (!refusals_.emplace(refusal.signature.number, refusal).second) return;
-  if (refusals_.size() > kMaxRefusals) refusals_.erase(refusals_.begin());
+  if (find_refusal(refusal.signature)) return;
+  refusals_.push_back(refusal);
+  if (refusals_.size() > kMaxRefusals) refusals_.pop_front();
   pass_on(frame);
 }
 

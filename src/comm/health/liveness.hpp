@@ -1,6 +1,7 @@
 // News of a running job that must travel whether or not a rank is in a call.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -47,7 +48,11 @@ class Liveness {
   [[nodiscard]] std::optional<Death> death() const;
   // A rank that left without making call `number`.
   [[nodiscard]] std::optional<int> left_before(std::uint64_t number) const;
-  [[nodiscard]] std::optional<Refusal> refusal_of(std::uint64_t number) const;
+  [[nodiscard]] std::optional<Refusal> refusal_of(const Signature& made) const;
+  // How `rank` went, if that is known here; the state `open` means that it left. Rank 0 passes on
+  // only some departures, so inquire() asks it for this one.
+  [[nodiscard]] std::optional<Death> departure_of(int rank) const;
+  void inquire(int rank);
 
   void announce_refusal(const Signature& refusal);
   // Poisons the other ranks.
@@ -72,6 +77,8 @@ class Liveness {
   void handle_failure(int from, const Frame& frame);
   void handle_departure(int from, const Frame& frame);
   void handle_refusal(const Frame& frame);
+  [[nodiscard]] std::optional<Refusal> find_refusal(const Signature& made) const;
+  void answer_inquiry(int from, int rank);
   void start_roll_call(const Signature& call);
   void end_roll_call();
   void pass_on(const Frame& frame, int excepted = 0);
@@ -89,7 +96,8 @@ class Liveness {
   std::optional<Error> held_failure_;
   std::optional<Death> death_;
   std::optional<Leaver> leaver_;  // Of the ranks that left, the one with the fewest calls.
-  std::map<std::uint64_t, Refusal> refusals_;
+  std::deque<Refusal> refusals_;
+  std::map<int, Death> departures_;
   std::map<int, std::uint64_t> goodbyes_;  // The last call of each linked rank that left.
   std::optional<RollCall> roll_call_;
   bool failed_ = false;

@@ -34,13 +34,18 @@ class HostTransport {
 
   // Runs a call on host memory, and blocks. Calls come one at a time, in order, from any thread.
   // Each, even one that moves nothing, is a barrier that compares the ranks' signatures before any
-  // `recv` is written. When it returns or throws, no peer writes this rank's buffers any more.
+  // peer's data reaches `recv`. When it returns or throws, no peer writes this rank's buffers any
+  // more.
   virtual void run(const Call& call) = 0;
+  // Runs messages, which are sorted by lane, and blocks. Each ends only once its two signatures are
+  // known to match, and needs no rank but its peer, which is never this one. Threads may do so at
+  // once, and during run(), but not in the same lane.
+  virtual void exchange(std::span<const SignedMessage> messages, bool background) = 0;
 
   // The next three may come from any thread, also during run(), and don't wait for peers.
 
-  // Tells peers that this rank refused a call, so that those which made it fail at once. Numbers
-  // then skip, which is harmless if all ranks refused.
+  // Tells peers that this rank refused a call or a message, so that those which made it fail at
+  // once. Numbers then skip, which is harmless if all ranks refused.
   virtual void announce_refusal(const Signature& refusal) noexcept = 0;
   // Gives every peer this rank's first failure.
   virtual void spread(const Error& error) noexcept = 0;
@@ -53,11 +58,11 @@ class HostTransport {
   [[nodiscard]] virtual Counters counters() const { return {}; }
 };
 
-// Each call that is enqueued here also runs on the host transport with no data, on a thread of the
-// communicator. That finds mismatches, and ranks that never make the call. The device transport
-// watches the rest (its own errors, work unfinished at the timeout, and host.probe() while work is
-// overdue), and aborts its work once health.check() throws, so that streams always drain.
-// Destroying it drains it, may wait a while for peers to do the same, and always returns.
+// Each call and message that is enqueued here also runs on the host transport with no data, on a
+// thread of the communicator. That finds mismatches, and ranks that never make the call. The device
+// transport watches the rest (its own errors, work unfinished at the timeout, and host.probe()
+// while work is overdue), and aborts its work once health.check() throws, so that streams always
+// drain. Destroying it drains it, may wait a while for peers to do the same, and always returns.
 class DeviceTransport {
  public:
   virtual ~DeviceTransport() = default;
@@ -67,6 +72,10 @@ class DeviceTransport {
   // Calls come one at a time, in order, and must run in that order whatever their streams. A
   // barrier must hold back `stream` until every rank's stream has reached it.
   virtual void enqueue(const Call& call, Stream& stream) = 0;
+  // The messages proceed together, in order with the calls. `first` names them in errors. No peer
+  // is this rank.
+  virtual void enqueue(std::span<const Message> messages, const Signature& first,
+                       Stream& stream) = 0;
   // Runs such calls in `scratch`, which holds the largest, and blocks. Collective.
   virtual void warm_up(const Workload& workload, const Buffer& scratch) = 0;
   // Lets enqueued work end unless poisoned. Afterwards it takes none, and needs no host transport.

@@ -15,7 +15,7 @@ inline bool failed(ncclResult_t result) {
 }
 
 inline ncclDataType_t to_nccl(DType type) {
-  if (is_opaque(type)) return ncclUint8;  // Older versions of NCCL have no 8-bit floats.
+  if (size_of(type) == 1) return ncclUint8;  // Older versions of NCCL have no 8-bit floats.
   constexpr std::array kTypes{ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat64,
                               ncclInt32,   ncclInt64,   ncclUint8};
   return kTypes.at(static_cast<std::size_t>(type));

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "base/log.hpp"
+#include "comm/calls/lowering.hpp"
 #include "comm/transports/nccl/watchdog.hpp"
 #include "comm/transports/transport.hpp"
 #include "device/cuda/cuda_device.hpp"
@@ -97,6 +98,10 @@ class NcclTransport final : public DeviceTransport {
     });
   }
 
+  void enqueue(std::span<const Message>, const Signature&, Stream&) override {
+    fail(SW_ERROR_UNAVAILABLE, "the NCCL transport has no sends and receives");
+  }
+
   // NCCL picks an algorithm by a call's kind, type and size. At the first use of each it connects
   // the ranks, which waits for them and takes device memory.
   void warm_up(const Workload& workload, const Buffer& scratch) override {
@@ -183,8 +188,9 @@ class NcclTransport final : public DeviceTransport {
 
   ncclResult_t add_all(std::span<const Collective> group, ncclComm_t comm, cudaStream_t stream) {
     for (const Collective& collective : group) {
-      const ncclResult_t result = collective.counts.empty() ? add(collective, comm, stream)
-                                                            : add_uneven(collective, comm, stream);
+      const ncclResult_t result = collective.send_starts.empty() && collective.recv_starts.empty()
+                                      ? add(collective, comm, stream)
+                                      : add_uneven(collective, comm, stream);
       if (failed(result)) return result;
     }
     return ncclSuccess;
@@ -206,6 +212,8 @@ class NcclTransport final : public DeviceTransport {
                                 comm, stream);
       case CollectiveKind::barrier:
         break;
+      default:
+        return ncclInvalidUsage;
     }
     return nccl_->all_reduce(tokens_.data(), tokens_.data(), 1, ncclUint8, ncclSum, comm, stream);
   }
@@ -216,7 +224,9 @@ class NcclTransport final : public DeviceTransport {
     ncclResult_t result = ncclSuccess;
     std::size_t offset = 0;
     for (int owner = 0; owner < size_ && !failed(result); ++owner) {
-      const std::size_t count = count_of(c, owner);
+      const std::size_t count = c.kind == CollectiveKind::all_gather
+                                    ? lower(c, rank_, size_).takes(owner).count
+                                    : lower(c, rank_, size_).gives(owner).count;
       if (count == 0) continue;
       if (c.kind == CollectiveKind::all_gather) {
         void* part = element(c.recv, offset, c.type);
@@ -233,14 +243,14 @@ class NcclTransport final : public DeviceTransport {
 
   // Where NCCL leaves this rank's sums.
   [[nodiscard]] void* sums_of(const Collective& c) const {
-    return c.widen ? element(c.send, offset_of(c, rank_), c.type) : c.recv;
+    return c.widen ? element(c.send, c.count * rank_, c.type) : c.recv;
   }
 
   void finish(const Collective& c, Stream& stream) {
     if (c.kind != CollectiveKind::reduce_scatter && c.kind != CollectiveKind::all_reduce) return;
     const int divisor = c.op == ReduceOp::avg ? size_ : 1;
     if (!c.widen && divisor == 1) return;
-    const std::size_t count = c.kind == CollectiveKind::all_reduce ? c.count : count_of(c, rank_);
+    const std::size_t count = lower(c, rank_, size_).result_count();
     if (c.type == DType::float64) {
       const cuda::Gpu::Scope scope(*gpu_);
       return gpu_->check(cuda::divide(static_cast<double*>(c.recv), count, divisor,

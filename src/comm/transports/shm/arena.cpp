@@ -93,6 +93,12 @@ Buffer Heap::allocate(std::size_t bytes) {
   return buffer;
 }
 
+SharedRegion Heap::make_region(std::size_t bytes) {
+  const std::size_t offset = reserve(bytes);
+  commit(offset, bytes);
+  return {address_of(offset), offset};
+}
+
 std::optional<std::uint64_t> Heap::locate(const void* data, std::size_t bytes) const {
   const std::size_t count = segment_count_.load(std::memory_order_acquire);
   for (const Segment& segment : std::span(segments_).first(count)) {
@@ -186,11 +192,10 @@ std::byte* Heap::address_of(std::size_t offset) const {
   return segments_[index].mapping.data() + (offset - segments_[index].offset);
 }
 
-void PeerViews::widen(int rank, std::size_t bytes) {
+void PeerView::widen(std::size_t bytes) {
   const std::size_t size =
       std::min(arena_->range_bytes(), std::max(std::bit_ceil(bytes), kFirstSegment));
-  views_[static_cast<std::size_t>(rank)] =
-      Mapping(arena_->file(), arena_->range_of(rank), size, false);
+  view_ = Mapping(arena_->file(), arena_->range_of(rank_), size, false);
 }
 
 }  // namespace sw::shm

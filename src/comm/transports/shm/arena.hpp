@@ -50,12 +50,20 @@ class Arena {
   std::size_t range_bytes_;
 };
 
+// Part of a rank's heap, and where peers find it.
+struct SharedRegion {
+  std::byte* data = nullptr;
+  std::size_t offset = 0;
+};
+
 // This rank's range. Its buffers keep it alive. Any thread may use it.
 class Heap : public std::enable_shared_from_this<Heap> {
  public:
   Heap(std::shared_ptr<const Arena> arena, int rank);
 
   Buffer allocate(std::size_t bytes);
+  // Its pages go only with the file, so peers can read what a rank staged after it has left.
+  SharedRegion make_region(std::size_t bytes);
   // Where peers find these bytes, if they are the heap's. Takes no lock.
   [[nodiscard]] std::optional<std::uint64_t> locate(const void* data, std::size_t bytes) const;
 
@@ -84,24 +92,23 @@ class Heap : public std::enable_shared_from_this<Heap> {
   std::map<std::size_t, std::size_t> gaps_;  // From offset to size. Neighbours are merged.
 };
 
-// Read-only views of the other ranks' ranges, mapped as far as they are used.
-class PeerViews {
+// A read-only view of another rank's range, mapped as far as it is used. For one thread at a time.
+class PeerView {
  public:
-  PeerViews(std::shared_ptr<const Arena> arena, int ranks)
-      : arena_(std::move(arena)), views_(static_cast<std::size_t>(ranks)) {}
+  PeerView(std::shared_ptr<const Arena> arena, int rank) : arena_(std::move(arena)), rank_(rank) {}
 
-  // The result is valid until the next call for the same rank.
-  const std::byte* find(int rank, std::size_t offset, std::size_t bytes) {
-    Mapping& view = views_[static_cast<std::size_t>(rank)];
-    if (offset + bytes > view.size()) widen(rank, offset + bytes);
-    return view.data() + offset;
+  // The result is valid until the next call.
+  const std::byte* find(std::size_t offset, std::size_t bytes) {
+    if (offset + bytes > view_.size()) widen(offset + bytes);
+    return view_.data() + offset;
   }
 
  private:
-  void widen(int rank, std::size_t bytes);
+  void widen(std::size_t bytes);
 
   std::shared_ptr<const Arena> arena_;
-  std::vector<Mapping> views_;
+  int rank_;
+  Mapping view_;
 };
 
 }  // namespace sw::shm

@@ -4,20 +4,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <climits>
 
 namespace sw::shm {
-namespace {
-
-// A window is small enough to stay in cache between its writer and its readers. It grows with the
-// number of ranks, because a reduce-scatter divides it among them.
-std::size_t slot_bytes_for(int ranks) {
-  constexpr std::size_t kPerRank = std::size_t{64} << 10U;
-  return sizeof(Slot) + std::clamp<std::size_t>(static_cast<std::size_t>(ranks), 4, 32) * kPerRank;
-}
-
-}  // namespace
 
 void sleep_on(Word& word, std::uint32_t seen, std::chrono::nanoseconds at_most) {
   constexpr std::int64_t kPerSecond = 1'000'000'000;
@@ -30,23 +19,40 @@ void wake_all(Word& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
+void RefusalRecord::add(const Signature& refusal) {
+  refusal_.assign(refusal);
+  if (last_ + 1 != refusal.number) first_ = refusal.number;
+  last_ = refusal.number;
+}
+
+// first_ and last_ are read in the opposite order to their writing, so a read that races with a
+// write sees an empty range.
+std::optional<Signature> RefusalRecord::find(std::uint64_t number) const {
+  if (last_ < number || first_ > number) return std::nullopt;
+  Signature refusal = refusal_;
+  refusal.number = number;
+  return refusal;
+}
+
 std::size_t ControlBlock::bytes_for(int ranks) {
+  const auto count = static_cast<std::size_t>(ranks);
   return sizeof(SharedFlags) +
-         static_cast<std::size_t>(ranks) * (sizeof(RankStatus) + 2 * slot_bytes_for(ranks));
+         count * (sizeof(RankStatus) + 2 * sizeof(Slot) + count * sizeof(PipeEnds));
 }
 
 ControlBlock::ControlBlock(const Arena& arena, int rank, int ranks)
     : mapping_(arena.file(), 0, bytes_for(ranks), true),
-      slot_bytes_(slot_bytes_for(ranks)),
+      ranks_(static_cast<std::size_t>(ranks)),
       statuses_(reinterpret_cast<RankStatus*>(mapping_.data() + sizeof(SharedFlags))),
-      slots_(reinterpret_cast<std::byte*>(statuses_ + ranks)) {
+      slots_(reinterpret_cast<Slot*>(statuses_ + ranks_)),
+      pipes_(reinterpret_cast<PipeEnds*>(slots_ + 2 * ranks_)) {
   const auto take = [&](const void* data, std::size_t bytes) {
     arena.take_pages(
         static_cast<std::size_t>(static_cast<const std::byte*>(data) - mapping_.data()), bytes);
   };
   take(&flags(), sizeof(SharedFlags));
   take(&status(rank), sizeof(RankStatus));
-  take(&slot(rank, 0), 2 * slot_bytes_);
+  take(&slot(rank, 0), 2 * sizeof(Slot));
 }
 
 }  // namespace sw::shm

@@ -7,6 +7,7 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <optional>
 
 #include "comm/calls/call.hpp"
 #include "comm/transports/shm/arena.hpp"
@@ -23,8 +24,31 @@ void sleep_on(Word& word, std::uint32_t seen, std::chrono::nanoseconds at_most);
 // Changes `word`, and wakes all that sleep on it.
 void wake_all(Word& word);
 
-// Where peers read a rank's offer with no copy: at an offset in its heap, or at an address in its
-// process. An empty location means that the offer has been copied to the rank's window.
+// What a waiting rank sleeps on. Ringing costs one load unless somebody sleeps.
+struct Bell {
+  alignas(kLinePair) Word someone_sleeps;
+  alignas(kLinePair) Word futex;
+
+  void ring() {
+    if (someone_sleeps != 0 && someone_sleeps.exchange(0) != 0) wake_all(futex);
+  }
+};
+
+// A rank's latest run of refused calls or messages, and the last of them.
+class RefusalRecord {
+ public:
+  void add(const Signature& refusal);
+  // The reason that is returned may be a later refusal's.
+  [[nodiscard]] std::optional<Signature> find(std::uint64_t number) const;
+
+ private:
+  std::atomic<std::uint64_t> first_;
+  std::atomic<std::uint64_t> last_;
+  Signature refusal_;
+};
+
+// Where peers read a rank's source with no copy: at an offset in its heap, or at an address in its
+// process. An empty location means that the source is staged.
 class SourceLocation {
  public:
   SourceLocation() = default;
@@ -36,6 +60,7 @@ class SourceLocation {
   explicit operator bool() const { return bits_ != 0; }
   [[nodiscard]] bool is_in_process() const { return (bits_ & kProcess) != 0; }
   [[nodiscard]] std::uint64_t position() const { return bits_ & ~(kHeap | kProcess); }
+  SourceLocation operator+(std::size_t bytes) const { return SourceLocation(bits_ + bytes); }
 
  private:
   static constexpr std::uint64_t kHeap = std::uint64_t{1} << 62U;
@@ -45,24 +70,50 @@ class SourceLocation {
   std::uint64_t bits_ = 0;
 };
 
-// What one rank offers in one round. The window follows it.
+// What one rank offers in one round.
 struct alignas(kLinePair) Slot {
-  static constexpr std::size_t kMaxMoves = 992;
+  static constexpr std::size_t kMaxSlices = 1984;
+  static constexpr std::size_t kWindowBytes = std::size_t{16} << 10U;
 
-  // The round, the flags, the first location and what Signature::matches reads share a cache line.
+  // All of this, up to what Signature::matches reads, shares a cache line.
   Word round;
-  bool any_zero_copy;  // Some offer has a location. Otherwise `locations` is not filled in.
-  bool all_zero_copy;  // No offer needs the window.
-  bool out_of_place;   // No all-reduce of the call is in place.
+  bool any_zero_copy;  // Some source has a location. Otherwise `locations` is not filled in.
+  bool all_zero_copy;  // No source of the call needs a window.
+  bool out_of_place;   // No relayed reduction of the call is in place.
+  std::uint64_t window_offset;  // In the rank's heap, unless the call fits in `window`.
   SourceLocation first_location;
   Signature signature;  // Set in a call's first round.
-  std::array<SourceLocation, kMaxMoves> locations;
+  std::array<SourceLocation, kMaxSlices> locations;
+  alignas(kLinePair) std::array<std::byte, kWindowBytes> window;
 
-  // The location of the offer in the round's `index`th move.
+  // The location of the source of the round's `index`th slice.
   SourceLocation& location(std::size_t index) {
     return index == 0 ? first_location : locations[index];
   }
-  std::byte* window() { return reinterpret_cast<std::byte*>(this + 1); }
+};
+
+// What one end of a pipe posts for one message.
+struct alignas(kLinePair) Envelope {
+  std::atomic<std::uint64_t> turn;
+  // The next three are the sender's.
+  std::atomic<std::uint64_t> staged;  // The bytes of this message that have entered the ring.
+  std::uint64_t ring_offset;
+  SourceLocation source;
+  Signature signature;
+};
+
+struct PipeEnd {
+  // Two suffice: an end posts its next but one only after the other end has finished with this.
+  std::array<Envelope, 2> envelopes;
+  std::atomic<std::uint64_t> received;  // The receiver's bytes, of all messages.
+  alignas(kLinePair) RefusalRecord refusals;
+
+  Envelope& envelope(std::uint64_t turn) { return envelopes[turn & 1U]; }
+};
+
+struct PipeEnds {
+  PipeEnd sender;
+  PipeEnd receiver;
 };
 
 enum class Fate : std::uint32_t { present, left, died };
@@ -73,20 +124,17 @@ struct alignas(kLinePair) RankStatus {
   std::atomic<Fate> fate;
   Word liveness_futex;  // The rank's liveness thread sleeps on it.
   cpu_set_t cpus;
-  // The rank's latest run of refused calls, and the last of them.
-  std::atomic<std::uint64_t> first_refused;
-  std::atomic<std::uint64_t> last_refused;
-  Signature refusal;
+  RefusalRecord refusals;  // Of collectives.
   // Each rank has its own place for a failure, so none can die while it holds a lock.
   sw_status failure_status;
   std::array<char, 2048> failure_text;
+  Bell messages;  // For this rank's sends and receives.
 };
 
 struct SharedFlags {
-  // Every round reads these two, and they change only when a rank sleeps or fails.
-  alignas(kLinePair) Word someone_sleeps;
-  Word first_failed;  // One more than the rank whose status has the job's first failure, or 0.
-  alignas(kLinePair) Word futex;  // Ranks that wait for a round sleep on it.
+  // One more than the rank whose status has the job's first failure, or 0.
+  alignas(kLinePair) Word first_failed;
+  Bell rounds;
 };
 
 class ControlBlock {
@@ -95,23 +143,25 @@ class ControlBlock {
   // Takes the pages that `rank` writes, so that a shortage is an error and not a SIGBUS.
   ControlBlock(const Arena& arena, int rank, int ranks);
 
-  [[nodiscard]] std::size_t window_bytes() const { return slot_bytes_ - sizeof(Slot); }
-
   [[nodiscard]] SharedFlags& flags() const {
     return *reinterpret_cast<SharedFlags*>(mapping_.data());
   }
   [[nodiscard]] RankStatus& status(int rank) const { return statuses_[rank]; }
   // Even and odd rounds use different slots of a rank.
   [[nodiscard]] Slot& slot(int rank, std::uint32_t round) const {
-    const std::size_t index = 2 * static_cast<std::size_t>(rank) + (round & 1U);
-    return *reinterpret_cast<Slot*>(slots_ + index * slot_bytes_);
+    return slots_[2 * static_cast<std::size_t>(rank) + (round & 1U)];
+  }
+  // A pipe takes memory only once it is used.
+  [[nodiscard]] PipeEnds& pipe(int sender, int receiver) const {
+    return pipes_[static_cast<std::size_t>(sender) * ranks_ + static_cast<std::size_t>(receiver)];
   }
 
  private:
   Mapping mapping_;
-  std::size_t slot_bytes_;
+  std::size_t ranks_;
   RankStatus* statuses_;
-  std::byte* slots_;
+  Slot* slots_;
+  PipeEnds* pipes_;
 };
 
 }  // namespace sw::shm

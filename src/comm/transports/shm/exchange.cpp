@@ -3,255 +3,280 @@
 #include <algorithm>
 #include <cstring>
 
-#include "comm/calls/traffic.hpp"
-#include "device/topology.hpp"
-
 namespace sw::shm {
 namespace {
 
-constexpr std::size_t kLine = 64;
-// Up to this size, two copies through the window are quicker than one process_vm_readv.
-constexpr std::size_t kFetchAbove = std::size_t{4} << 10U;
-constexpr std::size_t kFetchGrain = std::size_t{1} << 20U;
-// About this many cores share a last-level cache.
-constexpr int kRanksPerCache = 8;
 constexpr std::size_t kUnlimited = std::size_t{1} << 62U;
+// Up to this size, every taker reduces the whole, which saves a round.
+constexpr std::size_t kOneRoundBytes = 2048;
+// The ring holds this many of the largest windows. With three, a window never meets the last one.
+constexpr std::size_t kWindowsInRing = 4;
 
-// How much of a part of `part` elements lies in the slice.
-std::size_t overlap(std::size_t part, std::size_t begin, std::size_t count) {
-  return std::min(count, part - std::min(part, begin));
+// A round's slices are few enough bytes to stay in cache between their writer and their readers.
+// They grow with the number of ranks, among which a scatter divides them.
+std::size_t slice_room_for(int ranks) {
+  constexpr std::size_t kPerRank = std::size_t{32} << 10U;
+  return std::clamp<std::size_t>(static_cast<std::size_t>(ranks), 8, 64) * kPerRank;
+}
+
+// How many pieces a giver stages. Its own needs no place.
+std::size_t staged_pieces(const Move& move) {
+  return move.scatters ? static_cast<std::size_t>(std::max(move.size - 1, 1)) : 1;
+}
+
+std::size_t place_of(const Move& move, int giver, int taker) {
+  return move.scatters ? static_cast<std::size_t>(taker > giver ? taker - 1 : taker) : 0;
+}
+
+bool has_readers(const Move& move) {
+  return move.size > 1 && move.source_count() > 0 && move.takers.only != move.rank;
+}
+
+bool worth_relaying(const Move& move) {
+  // Of two ranks, the root would read as much of the other either way.
+  const int least_ranks = move.takers.only == kNoRank ? 2 : 3;
+  return move.reduces && move.whole() && move.size >= least_ranks &&
+         move.longest * move.element > kOneRoundBytes;
 }
 
 }  // namespace
 
-Exchange::Exchange(Rounds& rounds, const Heap& heap, PeerViews views, ProcessReader reader,
-                   Workers& workers, const Roster& roster, std::size_t window_bytes)
+Exchange::Exchange(Rounds& rounds, PeerMemory& memory, const Roster& roster)
     : rounds_(rounds),
-      heap_(heap),
-      views_(std::move(views)),
-      reader_(reader),
-      workers_(workers),
+      memory_(memory),
       rank_(roster.rank),
       size_(roster.size()),
-      window_bytes_(window_bytes),
-      cache_share_(cache_bytes() / static_cast<std::size_t>(std::min(size_, kRanksPerCache))),
-      sources_(static_cast<std::size_t>(size_)) {}
+      slice_room_(slice_room_for(size_)),
+      sources_(static_cast<std::size_t>(size_)) {
+  for (int rank = 0; rank < size_; ++rank) views_.push_back(memory.view_of(rank));
+}
 
 void Exchange::run(const Call& call) {
   call_ = &call;
-  plan_.make(call.group, rank_, size_);
-  // Streaming stores pay when the whole call outgrows this rank's share of the cache. A kernel sees
-  // only one slice, so the choice is made here.
-  std::size_t touched = 0;
-  for (const Move& move : plan_.early)
-    touched += move.longest * move.element *
-               (move.collective->kind == CollectiveKind::broadcast ? 2 : sources_.size() + 1);
-  stores_ = touched >= cache_share_ ? cpu::Stores::streaming : cpu::Stores::cached;
+  plan();
+  open_window();
+  bool any_zero_copy = false;
+  for (bool first = true; first || position_.task < tasks_.size() || !next_.empty();
+       first = false) {
+    const std::size_t relayed = next_.size();
+    cut(all_zero_copy_ ? kUnlimited : slice_room_);
+    for (const Slice& slice : std::span(next_).subspan(relayed)) stage(slice);
+    any_zero_copy = meet(first);
+    if (first) follow_peers();
 
-  bool any_zero_copy = run_moves(plan_.early, true);
-  if (!plan_.late.empty()) any_zero_copy = run_moves(plan_.late, false);
+    current_.swap(next_);
+    open_window();
+    for (std::size_t i = 0; i < current_.size(); ++i) {
+      current_[i].offer->move.reduces ? reduce(current_[i], i) : copy(current_[i], i);
+    }
+  }
   // Peers may still be reading this rank's own buffers, so one more round must pass before it
   // returns.
-  if (any_zero_copy) {
-    rounds_.open();
-    rounds_.meet(call, false);
-  }
+  if (any_zero_copy) rounds_.meet(call, false);
 }
 
-bool Exchange::run_moves(std::span<const Move> moves, bool first) {
-  const bool all_zero_copy = choose_locations(moves);
-  std::size_t begin = 0;
-  bool any_zero_copy = false;
-  do {
-    any_zero_copy = agree_on_slices(moves, begin, all_zero_copy, std::exchange(first, false));
-    if (slices_.empty()) break;
-    for (std::size_t i = 0; i < slices_.size(); ++i) {
-      if (moves[i].kind == Move::Kind::gather) {
-        gather(moves[i], slices_[i], i);
-      } else {
-        reduce(moves[i], slices_[i], i);
-      }
-    }
-    const std::size_t last = slices_.size() - 1;
-    const std::size_t end = slices_[last].begin + slices_[last].count;
-    const bool ended = end == moves[last].longest;
-    begin = ended ? 0 : end;
-    moves = moves.subspan(ended ? last + 1 : last);
-  } while (!moves.empty());
-  return any_zero_copy;
-}
-
-bool Exchange::agree_on_slices(std::span<const Move> moves, std::size_t begin, bool all_zero_copy,
-                               bool first) {
-  const std::span<const SourceLocation> locations = std::span(locations_).last(moves.size());
-  cut(moves, begin, all_zero_copy ? kUnlimited : window_bytes_);
-  Slot& mine = rounds_.open();
-  bool any_zero_copy = false;
-  for (std::size_t i = 0; i < slices_.size(); ++i) {
-    if (locations[i]) {
-      any_zero_copy = true;
+void Exchange::plan() {
+  tasks_.clear();
+  position_ = {};
+  std::size_t staged = 0;
+  std::size_t touched = 0;
+  for (const Collective& collective : call_->group) {
+    const Move move = lower(collective, rank_, size_);
+    if (move.longest == 0) continue;
+    touched += (move.source_count() + move.result_count()) * move.element;
+    staged += round_up(move.longest * move.element, kLine) * staged_pieces(move);
+    if (worth_relaying(move)) {
+      const Relay halves = relay(move);
+      tasks_.push_back({{halves.spread}, Offer{halves.collect}});
+      staged += round_up(halves.collect.longest * move.element, kLine) * size_;
     } else {
-      stage(moves[i], slices_[i], mine.window());
+      tasks_.push_back({{move}});
     }
   }
-  for (std::size_t i = 0; any_zero_copy && i < slices_.size(); ++i) mine.location(i) = locations[i];
-  const bool out_of_place = first && size_ == 2 && !plan_.late.empty() && plan_.out_of_place();
-  mine.any_zero_copy = any_zero_copy;
-  mine.all_zero_copy = all_zero_copy;
-  mine.out_of_place = out_of_place;
-  rounds_.meet(*call_, first);
+  fits_in_slot_ = staged <= Slot::kWindowBytes;
+  stores_ = memory_.stores_for(touched);
 
-  bool all_ranks_zero_copy = all_zero_copy;
-  for (int rank = 0; rank < size_; ++rank) {
-    if (rank == rank_) continue;
-    all_ranks_zero_copy = all_ranks_zero_copy && rounds_.slot_of(rank).all_zero_copy;
-    any_zero_copy = any_zero_copy || rounds_.slot_of(rank).any_zero_copy;
-  }
-  // Only now is the peers' choice known. Two ranks that are both zero-copy skip the second
-  // half of an all-reduce. If any rank needs its window, all must use slices that fit in one.
-  if (all_ranks_zero_copy && out_of_place && rounds_.slot_of(1 - rank_).out_of_place) {
-    plan_.reduce_everywhere();
-    cut(moves, begin, kUnlimited);
-  } else if (all_zero_copy && !all_ranks_zero_copy) {
-    cut(moves, begin, window_bytes_);
-  }
-  return any_zero_copy;
-}
-
-bool Exchange::choose_locations(std::span<const Move> moves) {
-  std::size_t bytes = 0;
-  for (const Move& move : moves) bytes += move.offered * move.element;
-  locations_.clear();
-  bool all_zero_copy = true;
-  for (const Move& move : moves) {
-    const bool needed = move.offered > 0 && size_ > 1;
-    SourceLocation location;
-    // An `everywhere` move is never zero-copy: in place, its result overwrites the offer that peers
-    // are reading.
-    if (needed && bytes > kOneRoundBytes && move.kind != Move::Kind::everywhere) {
-      if (const auto offset = heap_.locate(move.offer, move.offered * move.element)) {
-        location = SourceLocation::in_heap(*offset);
-      } else if (reader_.usable() && move.longest * move.element > kFetchAbove) {
-        location = SourceLocation::in_process(move.offer);
-      }
+  all_zero_copy_ = true;
+  out_of_place_ = true;
+  for (Task& task : tasks_) {
+    const Move& move = task.first.move;
+    const bool in_place = move.collective->send == move.collective->recv;
+    if (task.collect) out_of_place_ = out_of_place_ && !in_place;
+    // In place, the sums of a whole move overwrite the source that peers are reading.
+    const bool may_lend = staged > kStagedBytes && !(move.whole() && move.reduces && in_place);
+    for (Offer* offer : {&task.first, task.collect ? &*task.collect : nullptr}) {
+      if (offer == nullptr || !has_readers(offer->move)) continue;
+      if (may_lend) locate(*offer);
+      all_zero_copy_ = all_zero_copy_ && offer->location;
     }
-    locations_.push_back(location);
-    all_zero_copy = all_zero_copy && (location || !needed);
   }
-  return all_zero_copy;
 }
 
-void Exchange::cut(std::span<const Move> moves, std::size_t begin, std::size_t room) {
-  slices_.clear();
-  std::size_t used = 0;
-  for (const Move& move : moves.first(std::min(moves.size(), Slot::kMaxMoves))) {
-    const std::size_t parts = move.kind == Move::Kind::scatter ? sources_.size() : 1;
-    std::size_t count = move.longest - begin;
+void Exchange::locate(Offer& offer) {
+  const Move& move = offer.move;
+  if (move.source == nullptr) return;
+  // A reduction could not use what it fetches from a process without a second copy.
+  const std::size_t fetched =
+      move.collective->pattern().has(Pattern::kReduces) ? 0 : move.longest * move.element;
+  offer.location =
+      memory_.locate(move.source, move.source_count() * move.element, fetched, call_->background);
+}
+
+void Exchange::open_window() {
+  next_.clear();
+  window_used_ = 0;
+  window_ = nullptr;
+  if (size_ == 1) return;
+  if (fits_in_slot_) {
+    window_ = rounds_.next().window.data();
+  } else if (!all_zero_copy_) {
+    const std::size_t largest = 2 * slice_room_;
+    if (ring_.data == nullptr) ring_ = memory_.make_region(kWindowsInRing * largest);
+    if (ring_head_ + largest > kWindowsInRing * largest) ring_head_ = 0;
+    window_ = ring_.data + ring_head_;
+  }
+}
+
+void Exchange::cut(std::size_t room) {
+  for (std::size_t slices = 0; position_.task < tasks_.size() && slices < Slot::kMaxSlices / 2;
+       ++slices) {
+    const Task& task = tasks_[position_.task];
+    const Move& move = task.first.move;
+    const std::size_t pieces = staged_pieces(move);
+    std::size_t count = move.longest - position_.begin;
     std::size_t stride = round_up(count * move.element, kLine);
-    const bool fits = stride * parts <= room - used;
+    const bool fits = stride * pieces <= room;
     if (!fits) {
-      stride = (room - used) / parts / kLine * kLine;
+      stride = room / pieces / kLine * kLine;
       count = stride / move.element;
     }
-    if (count > 0) slices_.push_back({begin, count, used, stride});
-    if (!fits) return;
-    used += stride * parts;
-    begin = 0;
-  }
-}
-
-void Exchange::stage(const Move& move, const Slice& slice, std::byte* window) {
-  const auto put = [&](std::size_t offset, std::size_t part, std::size_t position) {
-    const std::size_t bytes = overlap(part, slice.begin, slice.count) * move.element;
-    if (bytes == 0) return;
-    std::memcpy(window + slice.window_offset + position * slice.stride,
-                move.offer + (offset + slice.begin) * move.element, bytes);
-    bump(staged_, bytes);
-  };
-  if (size_ == 1) return;
-  if (move.kind != Move::Kind::scatter) {
-    put(0, move.offered, 0);
-    return;
-  }
-  std::size_t offset = 0;
-  for (int rank = 0; rank < size_; ++rank) {
-    const std::size_t part = move.part(rank);
-    if (rank != rank_) put(offset, part, static_cast<std::size_t>(rank));
-    offset += part;
-  }
-}
-
-SourceLocation Exchange::location_of(int rank, std::size_t index) const {
-  Slot& slot = rounds_.slot_of(rank);
-  return rank != rank_ && slot.any_zero_copy ? slot.location(index) : SourceLocation();
-}
-
-const std::byte* Exchange::source(int rank, const Move& move, std::size_t index, std::size_t offset,
-                                  std::size_t bytes, std::size_t in_window, std::byte* landing) {
-  if (rank == rank_) return move.offer + offset;
-  const SourceLocation location = location_of(rank, index);
-  if (!location) return rounds_.slot_of(rank).window() + in_window;
-  if (!location.is_in_process()) return views_.find(rank, location.position() + offset, bytes);
-
-  std::atomic<int> failure{0};
-  const auto fetch = [&](std::size_t begin, std::size_t end) {
-    const std::uint64_t address = location.position() + offset + begin;
-    if (const int code = reader_.read(rank, address, landing + begin, end - begin)) failure = code;
-  };
-  workers_.for_ranges(bytes, kFetchGrain, std::cref(fetch));
-  if (failure != 0) rounds_.explain_failed_read(*call_, rank, failure);
-  return landing;
-}
-
-void Exchange::gather(const Move& move, const Slice& slice, std::size_t index) {
-  std::size_t offset = 0;
-  for (int rank = 0; rank < size_; ++rank) {
-    const std::size_t part = move.part(rank);
-    if (const std::size_t bytes = overlap(part, slice.begin, slice.count) * move.element) {
-      std::byte* to = move.result + (offset + slice.begin) * move.element;
-      const std::byte* from =
-          source(rank, move, index, slice.begin * move.element, bytes, slice.window_offset, to);
-      if (from != to) workers_.copy(from, to, bytes, stores_);
+    if (count > 0) {
+      next_.push_back({&task.first, task.collect ? &*task.collect : nullptr, position_.begin, count,
+                       window_used_, stride});
     }
-    offset += part;
+    window_used_ += stride * pieces;
+    room -= stride * pieces;
+    if (!fits) {
+      position_.begin += count;
+      return;
+    }
+    position_ = {position_.task + 1, 0};
   }
 }
 
-void Exchange::reduce(const Move& move, const Slice& slice, std::size_t index) {
-  const std::size_t count = overlap(move.part(rank_), slice.begin, slice.count);
-  const std::size_t position =
-      move.kind == Move::Kind::scatter ? static_cast<std::size_t>(rank_) : 0;
-  const Collective& collective = *move.collective;
-  const DType result_type = collective.widen ? DType::float32 : collective.type;
+void Exchange::stage(const Slice& slice) {
+  const Move& move = slice.offer->move;
+  if (slice.offer->location || !has_readers(move)) return;
+  for (int taker = 0; taker < size_; ++taker) {
+    const Piece piece = move.gives(taker).slice(slice.begin, slice.count);
+    if (taker == rank_ || piece.count == 0) continue;
+    memory_.stage(move.source + piece.begin * move.element,
+                  window_ + slice.window_offset + place_of(move, rank_, taker) * slice.stride,
+                  piece.count * move.element);
+    if (!move.scatters) return;
+  }
+}
 
-  // Offers in a peer's process are first fetched to landing_, so such a slice is reduced in steps
-  // that fit there.
-  std::size_t step = count;
-  std::size_t room = 0;
-  for (int rank = 0; rank < size_ && room == 0; ++rank) {
-    if (!location_of(rank, index).is_in_process()) continue;
-    landing_.resize(window_bytes_);
-    room = window_bytes_ / sources_.size() / kLine * kLine;
-    step = room / move.element;
+bool Exchange::meet(bool first) {
+  bool any_zero_copy = std::ranges::any_of(
+      next_, [](const Slice& slice) { return static_cast<bool>(slice.offer->location); });
+  Slot& mine = rounds_.next();
+  for (std::size_t i = 0; any_zero_copy && i < next_.size(); ++i) {
+    mine.location(i) = next_[i].offer->location;
   }
-  for (std::size_t done = 0; done < count; done += step) {
-    const std::size_t first = slice.begin + done;
-    const std::size_t elements = std::min(step, count - done);
-    for (std::size_t rank = 0; rank < sources_.size(); ++rank) {
-      sources_[rank] = source(static_cast<int>(rank), move, index,
-                              (move.own_offset + first) * move.element, elements * move.element,
-                              slice.window_offset + position * slice.stride + done * move.element,
-                              landing_.data() + rank * room);
+  mine.any_zero_copy = any_zero_copy;
+  mine.all_zero_copy = all_zero_copy_;
+  mine.out_of_place = out_of_place_;
+  if (!fits_in_slot_ && window_ != nullptr) {
+    mine.window_offset = ring_.offset + ring_head_;
+    ring_head_ += window_used_;
+  }
+  rounds_.meet(*call_, first);
+  for (int rank = 0; rank < size_ && !any_zero_copy; ++rank) {
+    any_zero_copy = rank != rank_ && rounds_.slot_of(rank).any_zero_copy;
+  }
+  return any_zero_copy;
+}
+
+void Exchange::follow_peers() {
+  if (!all_zero_copy_) return;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (rank == rank_) continue;
+    all_zero_copy_ = all_zero_copy_ && rounds_.slot_of(rank).all_zero_copy;
+    out_of_place_ = out_of_place_ && rounds_.slot_of(rank).out_of_place;
+  }
+  if (all_zero_copy_) {
+    if (size_ != 2 || !out_of_place_) return;
+    // Two ranks that each reduce the whole read no more of each other, and save a round.
+    for (Task& task : tasks_) {
+      if (!task.collect) continue;
+      task.first.move = lower(*task.first.move.collective, rank_, size_);
+      task.collect.reset();
     }
-    workers_.reduce({.sources = sources_,
-                     .source_type = collective.type,
-                     .destination = move.result + first * size_of(result_type),
-                     .destination_type = result_type,
-                     .count = elements,
-                     .op = collective.op,
-                     .add = collective.add},
-                    stores_);
   }
+  position_ = {};
+  next_.clear();
+  window_used_ = 0;
+  cut(all_zero_copy_ ? kUnlimited : slice_room_);
+}
+
+SourceLocation Exchange::find(int giver, const Slice& slice, std::size_t index) const {
+  Slot& slot = rounds_.slot_of(giver);
+  const Move& move = slice.offer->move;
+  const SourceLocation source = slot.any_zero_copy ? slot.location(index) : SourceLocation();
+  return source ? source + (move.origin(giver) + slice.begin) * move.element : source;
+}
+
+const std::byte* Exchange::read(int giver, const Slice& slice, std::size_t index,
+                                std::size_t count) {
+  const Move& move = slice.offer->move;
+  if (giver == rank_) return move.source + (move.gives(rank_).begin + slice.begin) * move.element;
+  if (const SourceLocation source = find(giver, slice, index)) {
+    return views_[giver].find(source.position(), count * move.element);
+  }
+  Slot& slot = rounds_.slot_of(giver);
+  const std::size_t offset = slice.window_offset + place_of(move, giver, rank_) * slice.stride;
+  if (fits_in_slot_) return slot.window.data() + offset;
+  return views_[giver].find(slot.window_offset + offset, count * move.element);
+}
+
+void Exchange::copy(const Slice& slice, std::size_t index) {
+  const Move& move = slice.offer->move;
+  // This rank's own piece comes first, while staging it has left it in the cache.
+  for (int distance = 0; distance < size_; ++distance) {
+    const int giver = (rank_ + distance) % size_;
+    const Piece piece = move.takes(giver).slice(slice.begin, slice.count);
+    if (piece.count == 0) continue;
+    std::byte* to = move.result + piece.begin * move.element;
+    const std::size_t bytes = piece.count * move.element;
+    const SourceLocation source = giver == rank_ ? SourceLocation() : find(giver, slice, index);
+    if (source.is_in_process()) {
+      memory_.fetch(giver, source, to, bytes, call_->signature);
+    } else if (const std::byte* from = read(giver, slice, index, piece.count); from != to) {
+      memory_.workers().copy(from, to, bytes, stores_);
+    }
+  }
+}
+
+void Exchange::reduce(const Slice& slice, std::size_t index) {
+  const Move& move = slice.offer->move;
+  const std::size_t count = move.takes(rank_).slice(slice.begin, slice.count).count;
+  std::byte* window = nullptr;
+  if (slice.collect != nullptr) {
+    next_.push_back({slice.collect, nullptr, slice.begin, slice.count, window_used_, slice.stride});
+    if (!slice.collect->location && has_readers(slice.collect->move))
+      window = window_ + window_used_;
+    window_used_ += slice.stride;
+  }
+  if (count == 0) return;
+
+  for (int giver = 0; giver < size_; ++giver) sources_[giver] = read(giver, slice, index, count);
+  std::byte* result =
+      move.result == nullptr ? nullptr : move.result + slice.begin * move.result_element();
+  Workers& workers = memory_.workers();
+  if (window == nullptr) return workers.reduce(move.reduction(sources_, result, count), stores_);
+  workers.reduce(move.reduction(sources_, window, count), cpu::Stores::cached);
+  if (result != nullptr) workers.copy(window, result, count * move.element, stores_);
 }
 
 }  // namespace sw::shm

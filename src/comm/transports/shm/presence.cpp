@@ -25,7 +25,7 @@ Presence::Presence(const ControlBlock& control, Health& health)
 
 Presence::~Presence() {
   status_.fate = Fate::left;
-  wake_all(control_.flags().futex);
+  wake_all(control_.flags().rounds.futex);
   leaving_ = true;
   wake_all(status_.liveness_futex);
   liveness_thread_.join();
@@ -55,20 +55,8 @@ Fate Presence::fate_of(int rank) const {
 }
 
 void Presence::announce_refusal(const Signature& refusal) noexcept {
-  status_.refusal.assign(refusal);
-  if (status_.last_refused + 1 != refusal.number) status_.first_refused = refusal.number;
-  status_.last_refused = refusal.number;
-  wake_all(control_.flags().futex);
-}
-
-// first_refused and last_refused are read in the opposite order to their writing, so a read that
-// races with a write sees an empty range. The reason that is returned may be a later refusal's.
-std::optional<Signature> Presence::refusal_of(int rank, std::uint64_t call) const {
-  const RankStatus& status = control_.status(rank);
-  if (status.last_refused < call || status.first_refused > call) return std::nullopt;
-  Signature refusal = status.refusal;
-  refusal.number = call;
-  return refusal;
+  status_.refusals.add(refusal);
+  wake_all(control_.flags().rounds.futex);
 }
 
 void Presence::spread(const Error& error) noexcept {
@@ -79,8 +67,9 @@ void Presence::spread(const Error& error) noexcept {
   std::uint32_t none = 0;
   control_.flags().first_failed.compare_exchange_strong(
       none, static_cast<std::uint32_t>(roster.rank) + 1);
-  wake_all(control_.flags().futex);
+  wake_all(control_.flags().rounds.futex);
   for (int rank = 0; rank < roster.size(); ++rank) {
+    wake_all(control_.status(rank).messages.futex);
     if (rank != roster.rank) wake_all(control_.status(rank).liveness_futex);
   }
 }

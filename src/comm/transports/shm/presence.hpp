@@ -1,7 +1,6 @@
 #pragma once
 
 #include <future>
-#include <optional>
 #include <thread>
 
 #include "comm/health/health.hpp"
@@ -9,8 +8,8 @@
 
 namespace sw::shm {
 
-// Keeps this rank's RankStatus, and reads the others': who is alive, who refused a call,
-// and who failed. Any thread may use it. Destroying it leaves the job.
+// Keeps this rank's RankStatus, and reads the others': who is alive, and who failed.
+// Any thread may use it. Destroying it leaves the job.
 class Presence {
  public:
   Presence(const ControlBlock& control, Health& health);
@@ -21,7 +20,6 @@ class Presence {
   [[nodiscard]] Fate fate_of(int rank) const;
 
   void announce_refusal(const Signature& refusal) noexcept;
-  [[nodiscard]] std::optional<Signature> refusal_of(int rank, std::uint64_t call) const;
 
   void spread(const Error& error) noexcept;
   [[nodiscard]] bool any_failed() const {

@@ -1,51 +1,42 @@
 #pragma once
 
-#include "base/counters.hpp"
-#include "comm/transports/shm/presence.hpp"
+#include "comm/transports/shm/waiter.hpp"
 
 namespace sw::shm {
 
-// The barrier that all of the transport is made of. In a round each rank fills its slot, meets the
-// others and reads theirs. Two slots suffice: a rank fills one again only after the next meeting,
-// to which nobody comes before having read.
+// The barrier that collectives are made of. In a round each rank fills its slot, meets the others
+// and reads theirs. Two slots suffice: a rank fills one again only after the next meeting, to which
+// nobody comes before having read.
 class Rounds {
  public:
-  // Every rank must have made its Presence.
-  Rounds(const ControlBlock& control, const Presence& presence, Health& health);
+  Rounds(const ControlBlock& control, Waiter& waiter, const Roster& roster)
+      : control_(control), waiter_(waiter), rank_(roster.rank), size_(roster.size()) {}
 
-  // Starts a round, and returns the slot to fill.
-  Slot& open() { return control_.slot(rank_, ++round_); }
-  // Publishes this rank's slot and waits for every rank's. The `first` round of a call compares
+  // The slot to fill for the next meeting.
+  [[nodiscard]] Slot& next() const { return control_.slot(rank_, round_ + 1); }
+  // Publishes that slot and waits for every rank's. The `first` round of a call compares
   // signatures.
   void meet(const Call& call, bool first);
+  // A rank's slot of the last meeting.
   [[nodiscard]] Slot& slot_of(int rank) const { return control_.slot(rank, round_); }
 
-  // Throws the reason why reading a peer's memory gave the errno `code`.
-  [[noreturn]] void explain_failed_read(const Call& call, int rank, int code) const;
-
-  [[nodiscard]] Counters counters() const;
+  [[nodiscard]] std::uint64_t count() const { return rounds_; }
 
  private:
   [[nodiscard]] bool arrived(int rank) const { return slot_of(rank).round == round_; }
   bool all_arrived();
-  bool spin(bool background);
-  void sleep(const Call& call, bool first);
   void compare(const Call& call, int rank) const;
   // Throws if a rank will never come. Returns the absent ranks that still may.
-  [[nodiscard]] std::vector<int> find_absent(const Call& call, bool first) const;
-  void check_failure() const;
+  [[nodiscard]] Stall find_absent(const Call& call, bool first) const;
 
   const ControlBlock& control_;
-  const Presence& presence_;
-  Health& health_;
+  Waiter& waiter_;
   int rank_;
   int size_;
-  bool crowded_;  // There are more ranks than cores.
 
   std::uint32_t round_ = 0;
   int awaited_ = 0;  // Ranks below it have arrived.
   std::atomic<std::uint64_t> rounds_{0};
-  std::atomic<std::uint64_t> sleeps_{0};
 };
 
 }  // namespace sw::shm

@@ -1,5 +1,6 @@
 // The transport of ranks on one machine.
 #include "comm/transports/shm/exchange.hpp"
+#include "comm/transports/shm/pipes.hpp"
 #include "comm/transports/transport.hpp"
 
 namespace sw {
@@ -23,18 +24,23 @@ class Transport final : public HostTransport {
       presence_ = std::make_unique<Presence>(*control_, health_);
     });
     const ProcessReader reader(roster, bootstrap, size > 1 && context.settings.single_copy);
-    rounds_ = std::make_unique<Rounds>(*control_, *presence_, health_);
-    exchange_ =
-        std::make_unique<Exchange>(*rounds_, *heap_, PeerViews(arena, size), reader,
-                                   context.device.workers(), roster, control_->window_bytes());
+    waiter_ = std::make_unique<Waiter>(*control_, *presence_, health_);
+    memory_ = std::make_unique<PeerMemory>(arena, *heap_, reader, *waiter_,
+                                           context.device.workers(), size);
+    rounds_ = std::make_unique<Rounds>(*control_, *waiter_, roster);
+    exchange_ = std::make_unique<Exchange>(*rounds_, *memory_, roster);
+    pipes_ = std::make_unique<Pipes>(*control_, *waiter_, *memory_, roster);
   }
 
   [[nodiscard]] const char* name() const override { return "shm"; }
 
   void run(const Call& call) override { exchange_->run(call); }
+  void exchange(std::span<const SignedMessage> messages, bool background) override {
+    pipes_->run(messages, background);
+  }
 
   void announce_refusal(const Signature& refusal) noexcept override {
-    presence_->announce_refusal(refusal);
+    refusal.is_message() ? pipes_->announce_refusal(refusal) : presence_->announce_refusal(refusal);
   }
   void spread(const Error& error) noexcept override { presence_->spread(error); }
 
@@ -54,9 +60,8 @@ class Transport final : public HostTransport {
   }
 
   [[nodiscard]] Counters counters() const override {
-    Counters all = rounds_->counters();
-    for (const Counter& more : exchange_->counters()) all.push_back(more);
-    return all;
+    return {counter("shm_rounds", rounds_->count()), counter("shm_sleeps", waiter_->sleeps()),
+            counter("shm_bytes_staged", memory_->staged_bytes())};
   }
 
  private:
@@ -64,8 +69,11 @@ class Transport final : public HostTransport {
   std::shared_ptr<Heap> heap_;
   std::unique_ptr<ControlBlock> control_;
   std::unique_ptr<Presence> presence_;
+  std::unique_ptr<Waiter> waiter_;
+  std::unique_ptr<PeerMemory> memory_;
   std::unique_ptr<Rounds> rounds_;
   std::unique_ptr<Exchange> exchange_;
+  std::unique_ptr<Pipes> pipes_;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <new>
 
+#include "comm/calls/lowering.hpp"
 #include "comm/transports/ucx/exchange.hpp"
 #include "device/workers.hpp"
 
@@ -50,24 +51,12 @@ class BruckAllGather {
 class ChunkedCollectives {
  public:
   explicit ChunkedCollectives(int size);
-  void run(Exchange& exchange, Workers& workers, const Collective& collective);
+  void run(Exchange& exchange, Workers& workers, const Move& move);
   [[nodiscard]] std::size_t scratch_bytes() const { return slots_.size(); }
 
  private:
   std::size_t chunk_bytes_;
   Scratch slots_;
 };
-
-inline cpu::Reduction reduction_of(const Collective& collective,
-                                   std::span<const void* const> sources, void* destination,
-                                   std::size_t count) {
-  return {.sources = sources,
-          .source_type = collective.type,
-          .destination = destination,
-          .destination_type = collective.widen ? DType::float32 : collective.type,
-          .count = count,
-          .op = collective.op,
-          .add = collective.add};
-}
 
 }  // namespace sw::ucx

@@ -13,66 +13,27 @@ constexpr std::size_t kMaxTotalBytes = std::size_t{4} << 20;
 constexpr std::size_t kHeaderBytes = sizeof(Signature);
 constexpr std::size_t kElementAlignment = 8;
 
-// The bytes that `rank` puts into a collective.
-std::size_t input_bytes(const Collective& collective, int rank, int size) {
-  const std::size_t element = size_of(collective.type);
-  switch (collective.kind) {
-    case CollectiveKind::all_gather:
-      return count_of(collective, rank) * element;
-    case CollectiveKind::reduce_scatter:
-      return (offset_of(collective, size - 1) + count_of(collective, size - 1)) * element;
-    case CollectiveKind::all_reduce:
-      return collective.count * element;
-    case CollectiveKind::broadcast:
-      return rank == collective.root ? collective.count * element : 0;
-    case CollectiveKind::barrier:
-      break;
-  }
-  return 0;
-}
-
-// The bytes that a collective takes in a block, which are the same for all ranks.
-std::size_t room_for(const Collective& collective, int size) {
-  const auto& counts = collective.counts;
-  const int largest = counts.empty()
-                          ? collective.root
-                          : static_cast<int>(std::ranges::max_element(counts) - counts.begin());
-  return round_up(input_bytes(collective, largest, size), kElementAlignment);
+// The bytes that a move's source takes in a block, which are the same for all ranks.
+std::size_t room_for(const Move& move) {
+  const std::size_t pieces = move.scatters ? move.size : 1;
+  return round_up(move.longest * move.element * pieces, kElementAlignment);
 }
 
 void copy_bytes(const void* source, void* destination, std::size_t bytes) {
   if (bytes > 0) std::memcpy(destination, source, bytes);
 }
 
-// `inputs` has each rank's input.
-void finish(const Collective& collective, std::vector<const void*>& inputs, int rank,
-            Workers& workers) {
-  const std::size_t element = size_of(collective.type);
-  switch (collective.kind) {
-    case CollectiveKind::all_gather: {
-      auto* output = static_cast<std::byte*>(collective.recv);
-      for (int peer = 0; peer < std::ssize(inputs); ++peer) {
-        const std::size_t bytes = count_of(collective, peer) * element;
-        copy_bytes(inputs[peer], output, bytes);
-        output += bytes;
-      }
-      break;
-    }
-    case CollectiveKind::reduce_scatter: {
-      const std::size_t offset = offset_of(collective, rank) * element;
-      for (const void*& input : inputs) input = static_cast<const std::byte*>(input) + offset;
-      workers.reduce(reduction_of(collective, inputs, collective.recv, count_of(collective, rank)));
-      break;
-    }
-    case CollectiveKind::all_reduce:
-      workers.reduce(reduction_of(collective, inputs, collective.recv, collective.count));
-      break;
-    case CollectiveKind::broadcast:
-      copy_bytes(inputs[collective.root], collective.recv, collective.count * element);
-      break;
-    case CollectiveKind::barrier:
-      break;
+// `sources` has each rank's source.
+void finish(const Move& move, std::vector<const void*>& sources, Workers& workers) {
+  for (int giver = 0; giver < move.size; ++giver) {
+    sources[giver] =
+        static_cast<const std::byte*>(sources[giver]) + move.origin(giver) * move.element;
+    const Piece piece = move.takes(giver);
+    if (move.reduces || piece.count == 0) continue;
+    copy_bytes(sources[giver], move.result + piece.begin * move.element,
+               piece.count * move.element);
   }
+  if (move.reduces) workers.reduce(move.reduction(sources, move.result, move.result_count()));
 }
 
 }  // namespace
@@ -87,7 +48,9 @@ bool BruckAllGather::run(Exchange& exchange, Workers& workers) {
   const int size = exchange.size();
   const Call& call = exchange.call();
   std::size_t block_bytes = 0;
-  for (const Collective& collective : call.group) block_bytes += room_for(collective, size);
+  for (const Collective& collective : call.group) {
+    block_bytes += std::min(room_for(lower(collective, rank, size)), max_block_bytes_ + 1);
+  }
   const bool small = block_bytes <= max_block_bytes_;
 
   std::memset(blocks_.data(), 0, kHeaderBytes + (small ? block_bytes : 0));
@@ -99,19 +62,21 @@ bool BruckAllGather::run(Exchange& exchange, Workers& workers) {
 
   std::byte* place = blocks_.data() + kHeaderBytes;
   for (const Collective& collective : call.group) {
-    copy_bytes(collective.send, place, input_bytes(collective, rank, size));
-    place += room_for(collective, size);
+    const Move move = lower(collective, rank, size);
+    copy_bytes(move.source, place, move.source_count() * move.element);
+    place += room_for(move);
   }
   circulate(exchange, block_bytes);
 
   place = blocks_.data() + kHeaderBytes;
-  std::vector<const void*> inputs(size);
+  std::vector<const void*> sources(size);
   for (const Collective& collective : call.group) {
     for (int peer = 0; peer < size; ++peer) {
-      inputs[peer] = place + (peer - rank + size) % size * block_bytes;
+      sources[peer] = place + (peer - rank + size) % size * block_bytes;
     }
-    finish(collective, inputs, rank, workers);
-    place += room_for(collective, size);
+    const Move move = lower(collective, rank, size);
+    finish(move, sources, workers);
+    place += room_for(move);
   }
   return true;
 }
@@ -122,13 +87,13 @@ bool BruckAllGather::run(Exchange& exchange, Workers& workers) {
 void BruckAllGather::circulate(Exchange& exchange, std::size_t block_bytes) {
   const int rank = exchange.rank();
   const int size = exchange.size();
-  Worker& worker = exchange.worker();
+  Transfers& transfers = exchange.transfers();
   for (int held = 1; held < size; held *= 2) {
     const std::size_t bytes = std::min(held, size - held) * block_bytes;
     const int source = (rank + held) % size;
-    worker.receive(source, Phase::bruck, inbox_.data(), inbox_.size());
-    const Ticket arrival = worker.ticket();
-    worker.send((rank - held + size) % size, Phase::bruck, blocks_.data(), kHeaderBytes + bytes);
+    transfers.receive(source, Phase::bruck, inbox_.data(), inbox_.size());
+    const Ticket arrival = transfers.ticket();
+    transfers.send((rank - held + size) % size, Phase::bruck, blocks_.data(), kHeaderBytes + bytes);
     exchange.wait(arrival);
 
     Signature theirs{};
@@ -138,7 +103,7 @@ void BruckAllGather::circulate(Exchange& exchange, std::size_t block_bytes) {
                bytes);
   }
   exchange.all_arrived();
-  exchange.wait(worker.ticket());
+  exchange.wait(transfers.ticket());
 }
 
 }  // namespace sw::ucx

@@ -10,9 +10,6 @@ namespace {
 
 // A wait spins for several times what going to sleep and waking up again would cost.
 constexpr double kSpinSeconds = 100e-6;
-// A rank may exit as soon as its own part of the last call is done. Its exit fails a call only once
-// the call has stood still for this long.
-constexpr double kGraceSeconds = 1;
 // How long rank 0 gets to say what went wrong.
 constexpr double kVerdictSeconds = net::kRollCallSeconds + 1;
 constexpr std::chrono::milliseconds kNap{2};
@@ -23,42 +20,62 @@ double spin_seconds_for(const Roster& roster) {
   return roster.local_size() <= sysconf(_SC_NPROCESSORS_ONLN) ? kSpinSeconds : 0;
 }
 
-Exchange::Exchange(Worker& worker, net::Liveness& liveness, Health& health, const Call& call,
-                   double spin_seconds)
-    : worker_(worker),
-      liveness_(liveness),
-      health_(health),
+void Session::compare(const Signature& mine, int peer, const Signature& theirs,
+                      const char* advice) {
+  if (mine.matches(theirs)) return;
+  const int rank = health.roster().rank;
+  // If the numbers differ, the rank that is ahead has refused a call. Its announcement has the
+  // reason, so wait a little for it.
+  for (const Deadline deadline(kGraceSeconds); mine.number != theirs.number;) {
+    if (mine.number < theirs.number) {
+      check_refusal(rank, mine, advice);
+    } else {
+      check_refusal(peer, theirs, advice);
+    }
+    if (deadline.expired()) break;
+    health.check();
+    std::this_thread::sleep_for(kNap);
+  }
+  health.raise(mismatch_error(rank, mine, peer, theirs, advice));
+}
+
+void Session::check_refusal(int caller, const Signature& made, const char* advice) {
+  if (const auto refusal = liveness.refusal_of(made)) {
+    health.raise(mismatch_error(caller, made, refusal->rank, refusal->signature, advice));
+  }
+}
+
+Error Session::unreachable(const Transfers::Break& broken, const Signature& during) const {
+  const std::string fate =
+      cat("could not be reached from rank ", health.roster().rank, " (UCX: ", broken.reason, ")");
+  return health.peer_error(broken.peer, fate.c_str(), &during);
+}
+
+Exchange::Exchange(Session& session, const Call& call)
+    : session_(session),
+      liveness_(session.liveness),
+      health_(session.health),
       call_(call),
-      spin_seconds_(spin_seconds),
-      arrival_(health.limits().timeout) {
-  health_.check();
+      transfers_(session.worker),
+      arrival_(health_.limits().timeout) {
   // No rank ends a call before all have begun it, so a rank that is dead by now fails this one.
   check_deaths();
   liveness_.enter_call(call_.signature.number);
 }
 
-// Only a finished transfer ends a stall, because progress() also reports connections that break.
-// The spin does not yield, which on a busy machine would give away a whole time slice.
 void Exchange::wait(Ticket ticket) {
-  Deadline spin(spin_seconds_);
-  Deadline stall(0);
-  for (Ticket finished = worker_.finished(); finished < ticket;) {
-    health_.check();
-    const bool moved = worker_.progress();
-    const Ticket before = std::exchange(finished, worker_.finished());
-    if (finished > before) stall = Deadline(0);
-    if (moved) {
-      spin = Deadline(spin_seconds_);
-    } else if (finished < ticket && spin.expired()) {
-      explain_stall(stall.elapsed());
-      worker_.sleep();
-    }
-  }
+  Ticket finished = 0;
+  const auto advance = [&] {
+    const Ticket before = std::exchange(finished, transfers_.finished());
+    if (finished >= ticket) return Progress::done;
+    return finished > before ? Progress::some : Progress::none;
+  };
+  session_.wait(advance, [this](double seconds) { explain_stall(seconds); });
 }
 
 void Exchange::explain_stall(double seconds) {
   const Signature& mine = call_.signature;
-  if (!arrived_) check_refusal(mine.number, rank(), mine);
+  if (!arrived_) session_.check_refusal(rank(), mine, call_.advice);
 
   const bool stuck = seconds > kGraceSeconds;
   if (const std::optional<Error> failure = liveness_.held_failure()) {
@@ -72,10 +89,8 @@ void Exchange::explain_stall(double seconds) {
   if (const std::optional<int> leaver = liveness_.left_before(mine.number)) {
     health_.raise(health_.peer_error(*leaver, "left the job", &mine));
   }
-  if (const std::optional<Worker::Break> broken = stuck ? worker_.find_break() : std::nullopt) {
-    const std::string fate =
-        cat("could not be reached from rank ", rank(), " (UCX: ", broken->reason, ")");
-    const Error error = health_.peer_error(broken->peer, fate.c_str(), &mine);
+  if (const auto broken = stuck ? transfers_.find_break() : std::nullopt) {
+    const Error error = session_.unreachable(*broken, mine);
     await_verdict(liveness_.complain(error), error);
   }
   if (arrived_ ? seconds > health_.limits().timeout : arrival_.expired()) {
@@ -104,30 +119,6 @@ void Exchange::check_deaths() {
   if (const auto death = liveness_.death()) {
     health_.raise(health_.peer_error(death->rank, fate_of(death->state), &call_.signature));
   }
-}
-
-void Exchange::check_refusal(std::uint64_t number, int caller, const Signature& made) {
-  if (const auto refusal = liveness_.refusal_of(number)) {
-    health_.raise(mismatch_error(caller, made, refusal->rank, refusal->signature, call_.advice));
-  }
-}
-
-void Exchange::compare(int peer, const Signature& theirs) {
-  const Signature& mine = call_.signature;
-  if (mine.matches(theirs)) return;
-  // If the call numbers differ, the rank that is ahead has refused a call. Its announcement has the
-  // reason, so wait a little for it.
-  for (const Deadline deadline(kGraceSeconds); mine.number != theirs.number;) {
-    if (mine.number < theirs.number) {
-      check_refusal(mine.number, rank(), mine);
-    } else {
-      check_refusal(theirs.number, peer, theirs);
-    }
-    if (deadline.expired()) break;
-    health_.check();
-    std::this_thread::sleep_for(kNap);
-  }
-  health_.raise(mismatch_error(rank(), mine, peer, theirs, call_.advice));
 }
 
 }  // namespace sw::ucx

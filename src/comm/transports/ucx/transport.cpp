@@ -6,6 +6,7 @@
 #include "comm/meeting/interfaces.hpp"
 #include "comm/meeting/tcp_bootstrap.hpp"
 #include "comm/transports/ucx/algorithms.hpp"
+#include "comm/transports/ucx/messages.hpp"
 
 namespace sw::ucx {
 namespace {
@@ -115,21 +116,23 @@ class UcxTransport final : public HostTransport {
   [[nodiscard]] const char* name() const override { return "ucx"; }
 
   void run(const Call& call) override {
-    const auto lock = worker_->lock();
-    try {
-      Exchange exchange(*worker_, *liveness_, health_, call, spin_seconds_);
+    Session session{*worker_, *liveness_, health_, spin_seconds_};
+    close_on_failure([&] {
+      Exchange exchange(session, call);
       if (!bruck_.run(exchange, device_.workers())) {
         for (const Collective& collective : call.group) {
-          chunked_.run(exchange, device_.workers(), collective);
+          chunked_.run(exchange, device_.workers(),
+                       lower(collective, exchange.rank(), exchange.size()));
         }
       }
       liveness_->end_call();
-    } catch (...) {
-      // Peers must hear the cause before they see the connections break.
-      health_.poison(current_error());
-      worker_->close();
-      throw;
-    }
+    });
+  }
+
+  void exchange(std::span<const SignedMessage> messages, bool /*background*/) override {
+    Session session{*worker_, *liveness_, health_, spin_seconds_};
+    Messages running(session, messages);  // UCX may write into it until the worker is closed.
+    close_on_failure([&] { running.run(); });
   }
 
   void announce_refusal(const Signature& refusal) noexcept override {
@@ -150,6 +153,19 @@ class UcxTransport final : public HostTransport {
   }
 
  private:
+  template <class Work>
+  void close_on_failure(const Work& work) {
+    try {
+      health_.check();  // Another thread may have closed the worker.
+      work();
+    } catch (...) {
+      // Peers must hear the cause before they see the connections break.
+      health_.poison(current_error());
+      worker_->close();
+      throw;
+    }
+  }
+
   Health& health_;
   Device& device_;
   const double spin_seconds_ = spin_seconds_for(health_.roster());

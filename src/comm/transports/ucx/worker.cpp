@@ -153,63 +153,41 @@ ucp_ep_h Worker::endpoint_of(Peer& peer) {
   return peer.endpoint;
 }
 
-void Worker::send(int peer, Phase phase, const void* data, std::size_t bytes) {
-  if (bytes == 0) return;
-  ucp_ep_h endpoint = endpoint_of(peers_[peer]);
-  const ucp_request_param_t params{};
-  const auto start = bytes < kPacedBytes ? api_.ucp_tag_send_nbx : api_.ucp_tag_send_sync_nbx;
-  Transfer& transfer = pending_.emplace_back(Transfer{nullptr, peer, false});
-  transfer.request = peers_[peer].status != UCS_OK
-                         ? UCS_STATUS_PTR(peers_[peer].status)  // NOLINT(performance-no-int-to-ptr)
-                         : start(endpoint, data, bytes, tag_of(rank_, phase), &params);
-}
-
-void Worker::receive(int peer, Phase phase, void* data, std::size_t bytes) {
-  if (bytes == 0) return;
-  const ucp_request_param_t params{};
-  Transfer& transfer = pending_.emplace_back(Transfer{nullptr, peer, true});
-  transfer.request =
-      api_.ucp_tag_recv_nbx(worker_.get(), data, bytes, tag_of(peer, phase), kWholeTag, &params);
-}
-
 ucs_status_t Worker::status_of(const Transfer& transfer) const {
   return UCS_PTR_IS_PTR(transfer.request) ? api_.ucp_request_check_status(transfer.request)
                                           : UCS_PTR_STATUS(transfer.request);
 }
 
-Ticket Worker::finished() {
-  for (; !pending_.empty(); ++retired_) {
-    const Transfer& first = pending_.front();
-    if (status_of(first) != UCS_OK) break;
-    if (first.request != nullptr) api_.ucp_request_free(first.request);
-    pending_.pop_front();
-  }
-  return retired_;
+bool Worker::progress() {
+  if (api_.ucp_worker_progress(worker_.get()) == 0) return false;
+  for (const net::Wakeup& sleeper : sleepers_) sleeper.signal();
+  return true;
 }
 
-void Worker::sleep() {
+void Worker::sleep(std::unique_lock<std::mutex>& lock) {
   if (api_.ucp_worker_arm(worker_.get()) != UCS_OK) return;
-  pollfd interest{events_, POLLIN, 0};
-  poll(&interest, 1, static_cast<int>(kPollInterval.count()));
-}
-
-std::optional<Worker::Break> Worker::find_break() const {
-  for (const Transfer& transfer : pending_) {
-    ucs_status_t status = status_of(transfer);
-    if (status == UCS_INPROGRESS) status = peers_[transfer.peer].status;
-    if (status != UCS_OK) return Break{transfer.peer, api_.ucs_status_string(status)};
-  }
-  return std::nullopt;
+  if (spare_wakeups_.empty()) spare_wakeups_.emplace_back();
+  const auto wakeup = spare_wakeups_.begin();
+  sleepers_.splice(sleepers_.end(), spare_wakeups_, wakeup);
+  std::array<pollfd, 2> interests{wakeup->interest(), pollfd{events_, POLLIN, 0}};
+  lock.unlock();
+  poll(interests.data(), interests.size(), static_cast<int>(kPollInterval.count()));
+  if (interests[0].revents != 0) wakeup->clear();
+  lock.lock();
+  spare_wakeups_.splice(spare_wakeups_.end(), sleepers_, wakeup);
 }
 
 // Makes progress until no transfer is under way, whether or not they succeed.
 void Worker::wait_for_transfers(double seconds) {
   const Deadline deadline(seconds);
   const auto under_way = [&](const Transfer& entry) { return status_of(entry) == UCS_INPROGRESS; };
+  const auto busy = [&](const auto& queue) { return std::ranges::any_of(queue, under_way); };
   while (!deadline.expired()) {
     const bool moved = progress();
-    if (std::ranges::none_of(pending_, under_way)) return;
-    if (!moved) sleep();
+    if (std::ranges::none_of(queues_, busy)) return;
+    if (moved || api_.ucp_worker_arm(worker_.get()) != UCS_OK) continue;
+    pollfd interest{events_, POLLIN, 0};
+    poll(&interest, 1, static_cast<int>(kPollInterval.count()));
   }
   log_debug("UCX left transfers unfinished after ", seconds, " s");
 }
@@ -217,7 +195,7 @@ void Worker::wait_for_transfers(double seconds) {
 void Worker::flush(double seconds) {
   if (!worker_) return;
   const ucp_request_param_t params{};
-  pending_.push_back({api_.ucp_worker_flush_nbx(worker_.get(), &params), rank_, false});
+  queues_.push_back({{api_.ucp_worker_flush_nbx(worker_.get(), &params), rank_, false}});
   wait_for_transfers(seconds);
 }
 
@@ -226,7 +204,12 @@ void Worker::close() noexcept {
   closing_.signal();
   if (progress_thread_.joinable()) progress_thread_.join();
 
-  for (const Transfer& transfer : pending_) {
+  std::deque<Transfer> all;
+  for (std::deque<Transfer>& queue : queues_) {
+    all.insert(all.end(), queue.begin(), queue.end());
+    queue.clear();
+  }
+  for (const Transfer& transfer : all) {
     if (transfer.receiving && status_of(transfer) == UCS_INPROGRESS) {
       api_.ucp_request_cancel(worker_.get(), transfer.request);
     }
@@ -236,14 +219,15 @@ void Worker::close() noexcept {
   params.flags = UCP_EP_CLOSE_FLAG_FORCE;
   for (const Peer& peer : peers_) {
     if (peer.endpoint == nullptr) continue;
-    pending_.push_back({api_.ucp_ep_close_nbx(peer.endpoint, &params), rank_, false});
+    all.push_back({api_.ucp_ep_close_nbx(peer.endpoint, &params), rank_, false});
   }
   // A receive that has been matched can't be cancelled. Destroying the worker ends those too.
+  queues_.push_back(std::move(all));
   wait_for_transfers(kCloseSeconds);
-  for (const Transfer& transfer : pending_) {
+  for (const Transfer& transfer : queues_.back()) {
     if (UCS_PTR_IS_PTR(transfer.request)) api_.ucp_request_free(transfer.request);
   }
-  pending_.clear();
+  queues_.pop_back();
   worker_.reset();
   context_.reset();
 }
@@ -255,7 +239,7 @@ void Worker::progress_between_calls() {
   std::array<pollfd, 2> interests{closing_.interest(), pollfd{events_, POLLIN, 0}};
   while (interests[0].revents == 0) {
     bool armed = false;
-    if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
+    if (const std::unique_lock lock(mutex_, std::try_to_lock); lock && sleepers_.empty()) {
       while (progress()) {
       }
       armed = api_.ucp_worker_arm(worker_.get()) == UCS_OK;
@@ -263,6 +247,46 @@ void Worker::progress_between_calls() {
     if (armed) poll(interests.data(), 2, static_cast<int>(kProgressSleep.count()));
     poll(interests.data(), 1, static_cast<int>(kProgressPause.count()));
   }
+}
+
+void Transfers::send(int peer, Phase phase, const void* data, std::size_t bytes) {
+  if (bytes == 0) return;
+  const Library& api = worker_.api_;
+  Worker::Peer& target = worker_.peers_[peer];
+  ucp_ep_h endpoint = worker_.endpoint_of(target);
+  const ucp_request_param_t params{};
+  const auto start = bytes < kPacedBytes ? api.ucp_tag_send_nbx : api.ucp_tag_send_sync_nbx;
+  Worker::Transfer& transfer = pending_->emplace_back(Worker::Transfer{nullptr, peer, false});
+  transfer.request = target.status != UCS_OK
+                         ? UCS_STATUS_PTR(target.status)  // NOLINT(performance-no-int-to-ptr)
+                         : start(endpoint, data, bytes, tag_of(worker_.rank_, phase), &params);
+}
+
+void Transfers::receive(int peer, Phase phase, void* data, std::size_t bytes) {
+  if (bytes == 0) return;
+  const ucp_request_param_t params{};
+  Worker::Transfer& transfer = pending_->emplace_back(Worker::Transfer{nullptr, peer, true});
+  transfer.request = worker_.api_.ucp_tag_recv_nbx(worker_.worker_.get(), data, bytes,
+                                                   tag_of(peer, phase), kWholeTag, &params);
+}
+
+Ticket Transfers::finished() {
+  for (; !pending_->empty(); ++retired_) {
+    const Worker::Transfer& first = pending_->front();
+    if (worker_.status_of(first) != UCS_OK) break;
+    if (first.request != nullptr) worker_.api_.ucp_request_free(first.request);
+    pending_->pop_front();
+  }
+  return retired_;
+}
+
+std::optional<Transfers::Break> Transfers::find_break() const {
+  for (const Worker::Transfer& transfer : *pending_) {
+    ucs_status_t status = worker_.status_of(transfer);
+    if (status == UCS_INPROGRESS) status = worker_.peers_[transfer.peer].status;
+    if (status != UCS_OK) return Break{transfer.peer, worker_.api_.ucs_status_string(status)};
+  }
+  return std::nullopt;
 }
 
 }  // namespace sw::ucx

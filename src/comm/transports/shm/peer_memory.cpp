@@ -1,0 +1,54 @@
+#include "comm/transports/shm/peer_memory.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "device/topology.hpp"
+
+namespace sw::shm {
+namespace {
+
+// Up to this size, two copies through a window are quicker than one process_vm_readv.
+constexpr std::size_t kFetchAbove = std::size_t{256} << 10U;
+constexpr std::size_t kFetchGrain = std::size_t{1} << 20U;
+// About this many cores share a last-level cache.
+constexpr int kRanksPerCache = 8;
+
+}  // namespace
+
+PeerMemory::PeerMemory(std::shared_ptr<const Arena> arena, Heap& heap, ProcessReader reader,
+                       const Waiter& waiter, Workers& workers, int ranks)
+    : arena_(std::move(arena)),
+      heap_(heap),
+      reader_(reader),
+      waiter_(waiter),
+      workers_(workers),
+      cache_share_(cache_bytes() / static_cast<std::size_t>(std::min(ranks, kRanksPerCache))) {}
+
+SourceLocation PeerMemory::locate(const void* data, std::size_t bytes, std::size_t fetched,
+                                  bool background) const {
+  if (const auto offset = heap_.locate(data, bytes)) return SourceLocation::in_heap(*offset);
+  // Staging is quicker, but only while both ranks have a core.
+  const bool fetches =
+      reader_.usable() && fetched > kFetchAbove && (background || waiter_.crowded());
+  return fetches ? SourceLocation::in_process(data) : SourceLocation();
+}
+
+void PeerMemory::stage(const std::byte* source, std::byte* destination, std::size_t bytes) {
+  std::memcpy(destination, source, bytes);
+  staged_.fetch_add(bytes, std::memory_order_relaxed);
+}
+
+void PeerMemory::fetch(int rank, SourceLocation source, std::byte* destination, std::size_t bytes,
+                       const Signature& during) const {
+  std::atomic<int> failure{0};
+  const auto fetch_range = [&](std::size_t begin, std::size_t end) {
+    const int code =
+        reader_.read(rank, source.position() + begin, destination + begin, end - begin);
+    if (code != 0) failure = code;
+  };
+  workers_.for_ranges(bytes, kFetchGrain, std::cref(fetch_range));
+  if (failure != 0) waiter_.explain_failed_read(during, rank, failure);
+}
+
+}  // namespace sw::shm

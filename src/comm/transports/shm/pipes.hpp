@@ -1,0 +1,46 @@
+#pragma once
+
+#include "comm/calls/lanes.hpp"
+#include "comm/transports/shm/peer_memory.hpp"
+
+namespace sw::shm {
+
+// Sends and receives. Each sender and receiver have a pipe, at whose ends they post their
+// signatures. The receiver reads a zero-copy message where it lies. Any other flows through a ring
+// in the sender's heap, so its send ends as soon as the signatures match and the ring has it all.
+class Pipes {
+ public:
+  Pipes(const ControlBlock& control, Waiter& waiter, PeerMemory& memory, const Roster& roster);
+
+  // As HostTransport::exchange.
+  void run(std::span<const SignedMessage> messages, bool background);
+  void announce_refusal(const Signature& refusal) const;
+
+ private:
+  // This rank's own state of one pipe. Only the thread that has the lane's turn uses it.
+  struct Pipe {
+    PipeEnd& mine;
+    PipeEnd& theirs;
+    PeerView view;
+    SharedRegion ring{};
+    std::uint64_t turn = 0;      // The number of messages that this end has posted.
+    std::uint64_t position = 0;  // Bytes of all messages that this end has sent or received.
+    std::uint64_t received = 0;  // What the sender last saw of the receiver's position.
+  };
+  struct Context {
+    Pipes& pipes;
+    bool background;
+  };
+  class Transfer;
+
+  Pipe& pipe_of(const Message& message);
+
+  const ControlBlock& control_;
+  Waiter& waiter_;
+  PeerMemory& memory_;
+  int rank_;
+  std::size_t ring_bytes_;
+  std::vector<std::unique_ptr<Pipe>> pipes_;  // By lane, made at their first use.
+};
+
+}  // namespace sw::shm
