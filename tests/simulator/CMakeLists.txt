@@ -3,7 +3,8 @@ if(NOT SHARDWIRE_WITH_CUDA)
 endif()
 
 # It bears NCCL's name, so the back end finds it as the process's own copy of NCCL.
-add_library(simulated_gpus SHARED machine.cpp memory.cpp nccl.cpp runtime.cpp sites.cpp wire.cpp)
+add_library(simulated_gpus SHARED communicator.cpp machine.cpp memory.cpp nccl.cpp runtime.cpp
+            sites.cpp wire.cpp)
 set_target_properties(simulated_gpus PROPERTIES OUTPUT_NAME nccl SOVERSION 2
                       LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}
                       CXX_VISIBILITY_PRESET default)

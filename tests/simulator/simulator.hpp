@@ -18,7 +18,8 @@
 namespace sw::sim {
 
 inline constexpr int kDevices = 8;
-// The device memory that NCCL takes at the first use of each algorithm.
+// The device memory that NCCL takes at the first use of each algorithm, and at the first
+// message to or from each peer.
 inline constexpr std::size_t kConnectionBytes = std::size_t{1} << 20;
 
 // Replaces SHARDWIRE_SIM_SEED. With 0 nothing runs until something waits for it. Other seeds also

@@ -6,6 +6,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <bit>
 #include <csignal>
 #include <cstdlib>
 
@@ -134,6 +136,67 @@ TEST(Simulator, ANonblockingGroupReachesItsStreamOnlyOncePolled) {
     EXPECT_EQ(sim::journal().size(), 1);
     ncclCommDestroy(comm);
   }).finish();
+}
+
+// Three ranks with a bare NCCL communicator. Each has 64 floats, whose bytes are its rank plus one.
+void run_on_nccl(const std::function<void(int, Rig&, ncclComm_t)>& body) {
+  const Shared<ncclUniqueId> id;
+  const Shared<std::atomic<bool>> made;
+  const auto run = [&](int rank) {
+    cudaSetDevice(rank);
+    Rig rig;
+    cudaMemsetAsync(rig.data, rank + 1, 64 * sizeof(float), rig.a);
+    cudaStreamSynchronize(rig.a);
+    if (rank == 0) *made = ncclGetUniqueId(&*id) == ncclSuccess;
+    ASSERT_TRUE(eventually([&] { return made->load(); }));
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    ncclComm_t comm = nullptr;
+    ASSERT_EQ(ncclCommInitRankConfig(&comm, 3, *id, rank, &config), ncclSuccess);
+    body(rank, rig, comm);
+    ncclCommAbort(comm);
+    EXPECT_EQ(cudaStreamSynchronize(rig.a), cudaSuccess);
+  };
+  std::array ranks{Process([&] { run(0); }), Process([&] { run(1); }), Process([&] { run(2); })};
+  for (Process& rank : ranks) rank.finish();
+}
+
+// Rank 2 makes no call. Ranks 0 and 1 swap four bytes.
+void swap_in_a_group(int rank, Rig& rig, ncclComm_t comm) {
+  ncclGroupStart();
+  ncclSend(rig.data, 4, ncclUint8, 1 - rank, comm, rig.a);
+  ncclRecv(rig.data + 1, 1, ncclFloat32, 1 - rank, comm, rig.a);
+  ASSERT_EQ(ncclGroupEnd(), ncclSuccess);
+  cudaMemcpyAsync(rig.pinned.data(), rig.data + 1, 4, cudaMemcpyDefault, rig.a);
+  cudaStreamSynchronize(rig.a);
+  EXPECT_EQ(std::bit_cast<std::uint32_t>(rig.pinned[0]), 0x01010101U * (2 - rank));
+}
+
+TEST(Simulator, AFirstMessageHoldsItsCallerUntilThePeerCalls) {
+  const Shared<std::atomic<bool>> launched;
+  run_on_nccl([&](int rank, Rig& rig, ncclComm_t comm) {
+    if (rank == 0) *launched = ncclSend(rig.data, 1, ncclInt8, 1, comm, rig.a) == ncclSuccess;
+    if (rank == 1) {
+      EXPECT_FALSE(eventually([&] { return launched->load(); }, 0.1));
+      EXPECT_EQ(ncclRecv(rig.data + 2, 1, ncclInt8, 0, comm, rig.a), ncclSuccess);
+    }
+    if (rank != 2) swap_in_a_group(rank, rig, comm);
+    EXPECT_EQ(sim::calls_of("connect"), rank == 2 ? 0 : 2);
+    EXPECT_EQ(ncclSend(rig.data, 1, ncclInt8, rank, comm, rig.a), ncclInvalidUsage);
+  });
+}
+
+TEST(Simulator, MessagesThatCrossOutsideAGroupOrDifferInSizeHangUntilTheAbort) {
+  for (const bool cross : {true, false}) {
+    run_on_nccl([&](int rank, Rig& rig, ncclComm_t comm) {
+      if (rank == 2) return;
+      swap_in_a_group(rank, rig, comm);
+      if (cross || rank == 0) ncclSend(rig.data, 4, ncclUint32, 1 - rank, comm, rig.a);
+      if (cross || rank == 1)
+        ncclRecv(rig.data + 8, cross ? 4 : 5, ncclUint32, 1 - rank, comm, rig.a);
+      cudaEventRecord(rig.event, rig.a);
+      EXPECT_FALSE(eventually([&] { return cudaEventQuery(rig.event) == cudaSuccess; }, 0.1));
+    });
+  }
 }
 
 TEST(Simulator, CudaDoesNotSurviveAFork) {

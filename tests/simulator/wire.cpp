@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <set>
 #include <string>
 
 #include "kernels/element.hpp"
@@ -21,6 +22,7 @@ namespace sw::sim {
 namespace {
 
 constexpr std::size_t kSlotBytes = std::size_t{1} << 20;
+constexpr std::size_t kPipeBytes = std::size_t{1} << 18;
 
 struct Id {
   pid_t process;
@@ -34,9 +36,11 @@ T combine(ncclRedOp_t op, T a, T b) {
   if (op == ncclMax) return std::max(a, b);
   if constexpr (std::is_integral_v<T>) {
     using Unsigned = std::make_unsigned_t<T>;
-    return static_cast<T>(static_cast<Unsigned>(a) + static_cast<Unsigned>(b));
+    const std::uint64_t x = static_cast<Unsigned>(a);
+    const std::uint64_t y = static_cast<Unsigned>(b);
+    return static_cast<T>(op == ncclProd ? x * y : x + y);
   } else {
-    return a + b;
+    return op == ncclProd ? a * b : a + b;
   }
 }
 
@@ -63,17 +67,20 @@ auto folder(ncclDataType_t type) {
   if (type == ncclBfloat16) return fold_16<DType::bfloat16>;
   if (type == ncclFloat32) return fold<float>;
   if (type == ncclFloat64) return fold<double>;
+  if (type == ncclInt8) return fold<std::int8_t>;
   if (type == ncclInt32) return fold<std::int32_t>;
+  if (type == ncclUint32) return fold<std::uint32_t>;
+  if (type == ncclUint64) return fold<std::uint64_t>;
   return type == ncclInt64 ? fold<std::int64_t> : fold<std::uint8_t>;
 }
 
 }  // namespace
 
 std::size_t size_of(ncclDataType_t type) {
-  if (type == ncclUint8) return 1;
+  if (type == ncclInt8 || type == ncclUint8) return 1;
   if (type == ncclFloat16 || type == ncclBfloat16) return 2;
-  if (type == ncclFloat32 || type == ncclInt32) return 4;
-  if (type == ncclFloat64 || type == ncclInt64) return 8;
+  if (type == ncclFloat32 || type == ncclInt32 || type == ncclUint32) return 4;
+  if (type == ncclFloat64 || type == ncclInt64 || type == ncclUint64) return 8;
   violation("this NCCL type is not modelled");
 }
 
@@ -92,9 +99,20 @@ struct Wire::RankStatus {
   std::array<Slot, 2> slots;
 };
 
+// It holds one piece of a message from one rank to another. The counts are of pieces.
+struct Wire::Pipe {
+  std::atomic<std::uint32_t> offers;  // A bit for each end that has offered to connect.
+  std::atomic<std::uint64_t> posted;
+  std::atomic<std::uint64_t> taken;
+  std::atomic<std::uint64_t> wanted;
+  std::size_t message_bytes;
+  std::array<std::byte, kPipeBytes> data;
+};
+
 struct Wire::Shared {
   std::atomic<std::uint32_t> futex;
   std::array<RankStatus, kMaxRanks> statuses;
+  std::array<std::array<Pipe, kMaxRanks>, kMaxRanks> pipes;
 };
 
 ncclUniqueId Wire::make_id() {
@@ -136,6 +154,9 @@ Wire::~Wire() {
 
 Wire::RankStatus& Wire::status(int rank) const { return shared_->statuses.at(rank); }
 Wire::Slot& Wire::slot(int rank) const { return status(rank).slots.at(round_ % 2); }
+Wire::Pipe& Wire::pipe(std::pair<int, int> ends) const {
+  return shared_->pipes.at(ends.first).at(ends.second);
+}
 
 void Wire::reach(Stage stage) {
   if (status(rank_).stage.exchange(stage) != stage) wake_all();
@@ -151,6 +172,12 @@ bool Wire::connect(Algorithm algorithm) {
   if ((status(rank_).algorithms.fetch_or(bit) & bit) == 0) wake_all();
   return std::all_of(&status(0), &status(0) + size_,
                      [&](const RankStatus& s) { return (s.algorithms & bit) != 0; });
+}
+
+bool Wire::connect(const Message& message) {
+  const std::uint32_t bit = message.sends ? 1U : 2U;
+  const std::uint32_t before = pipe(message.ends(rank_)).offers.fetch_or(bit);
+  return (before | bit) == 3U;
 }
 
 bool Wire::others_remain() const {
@@ -171,9 +198,13 @@ int Wire::twin() const {
 }
 
 bool Wire::others_wait() const {
-  const std::uint64_t mine = status(rank_).posted;
-  return std::any_of(&status(0), &status(0) + size_,
-                     [&](const RankStatus& s) { return s.posted > mine; });
+  for (int peer = 0; peer < size_; ++peer) {
+    const Pipe& in = pipe({peer, rank_});
+    const Pipe& out = pipe({rank_, peer});
+    if (status(peer).posted > status(rank_).posted) return true;
+    if (in.posted > in.taken || out.wanted > out.posted) return true;
+  }
+  return false;
 }
 
 bool Wire::advance(Transfer& transfer) {
@@ -202,6 +233,48 @@ bool Wire::advance(Transfer& transfer) {
     transfer.posted = false;
   }
   return true;
+}
+
+// Returns whether this rank has changed the pipe.
+bool Wire::move_piece(Message& message) {
+  Pipe& line = pipe(message.ends(rank_));
+  const bool full = line.posted > line.taken;
+  const std::size_t bytes = std::min(message.bytes - message.done, kPipeBytes);
+  std::byte* piece = static_cast<std::byte*>(message.data) + message.done;
+  if (message.sends) {
+    if (full) return false;
+    line.message_bytes = message.bytes;
+    std::copy_n(piece, bytes, line.data.data());
+    ++line.posted;
+  } else {
+    if (!full) return line.wanted.exchange(line.taken + 1) <= line.taken;
+    if (line.message_bytes != message.bytes) return false;
+    std::copy_n(line.data.data(), bytes, piece);
+    ++line.taken;
+  }
+  message.done += bytes;
+  message.moved = message.done == message.bytes;
+  return true;
+}
+
+bool Wire::advance(std::vector<Message>& messages) {
+  for (bool changed = true; changed;) {
+    changed = false;
+    std::set<std::pair<bool, int>> busy;  // Messages of one direction and peer take turns.
+    for (auto message = messages.begin(); message != messages.end();) {
+      const std::pair turn(message->sends, message->peer);
+      if (!busy.contains(turn) && !message->moved) changed |= move_piece(*message);
+      const Pipe& line = pipe(message->ends(rank_));
+      if (message->moved && (!message->sends || message->buffered || line.taken == line.posted)) {
+        message = messages.erase(message);
+      } else {
+        busy.insert(turn);
+        ++message;
+      }
+    }
+    if (changed) wake_all();
+  }
+  return messages.empty();
 }
 
 // The slots hold the elements [transfer.done, transfer.done + count) of each rank's `send`.

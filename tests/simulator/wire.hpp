@@ -8,6 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
+#include <vector>
 
 namespace sw::sim {
 
@@ -37,6 +39,23 @@ struct Transfer {
   bool posted = false;
 };
 
+// A send or a receive. NCCL compares no types, and a pair whose sizes differ waits for ever.
+struct Message {
+  bool sends = false;
+  int peer = 0;
+  void* data = nullptr;
+  std::size_t bytes = 0;
+  // A send may end as soon as NCCL's buffer holds its last piece, but nothing promises that.
+  bool buffered = false;
+  std::size_t done = 0;
+  bool moved = false;  // Whether the last piece has been posted or taken.
+
+  // The sender and the receiver, for a message of `rank`.
+  [[nodiscard]] std::pair<int, int> ends(int rank) const {
+    return sends ? std::pair(rank, peer) : std::pair(peer, rank);
+  }
+};
+
 std::size_t size_of(ncclDataType_t type);
 
 class Wire {
@@ -55,6 +74,8 @@ class Wire {
   [[nodiscard]] bool all_reached(Stage stage) const;
   // Offers this rank's connections, and returns whether every rank has done so.
   bool connect(Algorithm algorithm);
+  // Offers this rank's end of the message's pipe, and returns whether the peer has offered its own.
+  bool connect(const Message& message);
   // Whether another rank has joined, and has neither left nor exited.
   [[nodiscard]] bool others_remain() const;
   // Another rank with this one's GPU and NCCL_HOSTID, or -1.
@@ -62,6 +83,8 @@ class Wire {
 
   // Takes it as far as the other ranks allow, and returns whether it has ended.
   bool advance(Transfer& transfer);
+  // Likewise for a group's messages, which proceed together. It removes those that have ended.
+  bool advance(std::vector<Message>& messages);
   [[nodiscard]] bool others_wait() const;
 
   // wake_all() changes the futex whenever a rank has moved. sleep() lasts while it is `seen`.
@@ -72,12 +95,15 @@ class Wire {
  private:
   struct Slot;
   struct RankStatus;
+  struct Pipe;
   struct Shared;
 
   Wire(Shared* shared, int file, int rank, int size)
       : shared_(shared), file_(file), rank_(rank), size_(size) {}
   [[nodiscard]] RankStatus& status(int rank) const;
   [[nodiscard]] Slot& slot(int rank) const;
+  [[nodiscard]] Pipe& pipe(std::pair<int, int> ends) const;
+  bool move_piece(Message& message);
   void consume(const Transfer& transfer, std::size_t count) const;
 
   Shared* shared_;
