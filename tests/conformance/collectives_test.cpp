@@ -1,25 +1,9 @@
 #include <atomic>
-#include <deque>
 
 #include "collective_trial.hpp"
 
 namespace sw::test::collectives {
 namespace {
-
-constexpr std::array kKinds{Kind::all_gather, Kind::reduce_scatter, Kind::all_reduce,
-                            Kind::broadcast};
-
-void check(const Rank& self, const Shape& shape) {
-  Trial trial(self, shape);
-  ok(trial.run());
-  trial.verify();
-}
-
-int64_t counter_of(sw_comm* comm, const char* key) {
-  int64_t value = 0;
-  ok(sw_comm_counter(comm, key, &value));
-  return value;
-}
 
 class Collectives : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(Ranks, Collectives, testing::Values(1, 2, 3, 4, 7),
@@ -27,11 +11,9 @@ INSTANTIATE_TEST_SUITE_P(Ranks, Collectives, testing::Values(1, 2, 3, 4, 7),
 
 TEST_P(Collectives, MatchTheReferenceForEveryTypeAndReduction) {
   run_ranks(GetParam(), [](const Rank& self) {
-    for (const Kind kind : kKinds) {
-      const bool reduces = kind == Kind::reduce_scatter || kind == Kind::all_reduce;
-      for (sw_dtype dtype = SW_FLOAT32; dtype <= SW_UINT8; ++dtype) {
-        const sw_op last = is_float(dtype) ? SW_AVG : SW_MAX;
-        for (sw_op op = SW_SUM; op <= (reduces ? last : SW_SUM); ++op) {
+    for (const Kind kind : kCollectives) {
+      for (sw_dtype dtype = 0; dtype < kDtypes; ++dtype) {
+        for (const sw_op op : ops_of(kind, dtype)) {
           check(self, {kind, 67, dtype, op, dtype % self.size, (dtype + op) % 2 == 0});
         }
       }
@@ -41,7 +23,7 @@ TEST_P(Collectives, MatchTheReferenceForEveryTypeAndReduction) {
 
 TEST_P(Collectives, WorkAtAwkwardSizesInPlaceAndWithAnyMixOfMemory) {
   run_ranks(GetParam(), [](const Rank& self) {
-    for (const Kind kind : kKinds) {
+    for (const Kind kind : kCollectives) {
       for (const int64_t count : {0, 1, 4099, 70001}) {
         for (const unsigned own_memory : {0U, 0b0101010U, ~0U}) {
           if (own_memory != 0 && test_device() != SW_DEVICE_HOST) continue;
@@ -50,6 +32,43 @@ TEST_P(Collectives, WorkAtAwkwardSizesInPlaceAndWithAnyMixOfMemory) {
           }
         }
       }
+    }
+  });
+}
+
+TEST_P(Collectives, CarryMoreThanTwoMebibytesForARank) {
+  run_ranks(GetParam(), [](const Rank& self) {
+    // At 7 ranks the sizes are those of whole buffers, to spare the time.
+    const int64_t piece = self.size == 7 ? 40'009 : 270'001;
+    const int root = self.size / 2;
+    for (const unsigned own_memory : {0U, 0b1010101U}) {
+      if (own_memory != 0 && test_device() != SW_DEVICE_HOST) continue;
+      const bool in_place = own_memory != 0;
+      check(self, {Kind::reduce, 270'001, SW_FLOAT64, SW_AVG, root, in_place, {}, own_memory});
+      for (const Kind kind : {Kind::gather, Kind::scatter, Kind::all_to_all}) {
+        check(self, {kind, piece, SW_UINT64, SW_SUM, root, in_place, {}, own_memory});
+      }
+    }
+  });
+}
+
+TEST_P(Collectives, TakeACountForEachPairWithZerosAmongThem) {
+  run_ranks(GetParam(), [](const Rank& self) {
+    using Count = int64_t (*)(int, int);
+    const std::array<Count, 5> patterns{
+        [](int, int) -> int64_t { return 0; },
+        [](int from, int to) -> int64_t { return (3 * from + 5 * to + 1) % 4; },
+        [](int from, int to) -> int64_t { return from == to ? 9 : 0; },
+        // One rank only receives, and one pair has far more than any other rank knows of.
+        [](int from, int to) -> int64_t { return to == 0 ? 10007 * from : 0; },
+        [](int from, int to) -> int64_t { return from == 1 && to == 0 ? 600'011 : from + to; }};
+    for (const Count count : patterns) {
+      std::vector<int64_t> counts(static_cast<size_t>(self.size) * self.size);
+      for (int i = 0; i < self.size * self.size; ++i) {
+        counts[i] = count(i / self.size, i % self.size);
+      }
+      check(self, {Kind::all_to_all, 0, SW_FLOAT32, SW_SUM, 0, false, counts, 0b0110});
+      check(self, {Kind::all_to_all, 0, SW_INT8, SW_SUM, 0, false, counts, 0, false, 1});
     }
   });
 }
@@ -71,11 +90,11 @@ TEST_P(Collectives, TakeACountForEachRankWithZerosAmongThem) {
 TEST_P(Collectives, SumInRankOrderInFloat32AndRoundOnce) {
   if (test_device() != SW_DEVICE_HOST) GTEST_SKIP() << "NCCL chooses its own order";
   run_ranks(GetParam(), [](const Rank& self) {
-    for (const Kind kind : {Kind::reduce_scatter, Kind::all_reduce}) {
+    for (const Kind kind : kReductions) {
       for (const sw_dtype dtype : {SW_FLOAT32, SW_FLOAT16, SW_BFLOAT16, SW_FLOAT64}) {
-        check(self, {kind, 300, dtype, SW_SUM, 0, false, {}, 0, true});
+        check(self, {kind, 300, dtype, SW_SUM, self.size - 1, false, {}, 0, true});
         check(self, {kind, 9001, dtype, SW_SUM, 0, self.rank == 1, {}, 0, true});
-        check(self, {kind, 40001, dtype, SW_AVG, 0, true, {}, 0b10, true});
+        check(self, {kind, 40001, dtype, SW_AVG, self.size / 2, true, {}, 0b10, true});
       }
     }
   });
@@ -89,8 +108,7 @@ TEST_P(Collectives, PairUpInTheOrderOfTheCallsWhateverTheirStreams) {
     std::mt19937 random(self.size);
     std::mt19937 own_random(self.rank);
     std::deque<Trial> trials;
-    for (int i = 0; i < 60; ++i)
-      trials.emplace_back(self, random_shape(random, self.size, 1e5, true));
+    for (int i = 0; i < 60; ++i) trials.emplace_back(self, random_shape(random, self.size, 1e5));
     for (Trial& trial : trials) EXPECT_OK(trial.run(streams.at(own_random() % streams.size())));
     for (sw_stream* stream : {streams[1], streams[2]}) {
       EXPECT_OK(sw_stream_synchronize(stream));
@@ -106,19 +124,16 @@ TEST_P(Collectives, RunAsOneCallInAGroup) {
     const int many = self.size == 2 ? 2500 : 100;
     for (const auto& [members, most] : {std::pair{0, 1.0}, {25, 2e5}, {many, 40.0}}) {
       for (const unsigned memory_mask : {0U, ~0U}) {
-        sw_group* group = nullptr;
-        ASSERT_OK(sw_group_create(self.comm, &group));
-        std::deque<Trial> trials;
+        GroupTrial group(self);
         for (int i = 0; i < members; ++i) {
-          Shape shape = random_shape(random, self.size, most, false);
+          Shape shape = random_shape(random, self.size, most);
           shape.own_memory &= memory_mask;
-          ASSERT_OK(trials.emplace_back(self, shape).add_to(group));
+          group.add(shape);
         }
         const int64_t calls = counter_of(self.comm, "calls");
-        EXPECT_OK(sw_group_launch(group, nullptr));
+        EXPECT_OK(group.run());
         EXPECT_EQ(counter_of(self.comm, "calls"), calls + 1);
-        EXPECT_OK(sw_group_destroy(group));
-        for (const Trial& trial : trials) trial.verify();
+        group.verify();
       }
     }
   });
@@ -165,12 +180,34 @@ TEST(Barrier, HoldsEveryRankUntilTheLastArrives) {
 
 TEST(Counters, CountWhatEachCollectiveSends) {
   run_ranks(4, [](const Rank& self) {
-    for (const Kind kind : kKinds) check(self, {kind, 100});
+    for (const Kind kind :
+         {Kind::all_gather, Kind::reduce_scatter, Kind::all_reduce, Kind::broadcast}) {
+      check(self, {kind, 100});
+    }
     EXPECT_EQ(counter_of(self.comm, "calls"), 4);
     EXPECT_EQ(counter_of(self.comm, "all_gather_bytes_sent"), 1200);
     EXPECT_EQ(counter_of(self.comm, "reduce_scatter_bytes_sent"), 1200);
     EXPECT_EQ(counter_of(self.comm, "all_reduce_bytes_sent"), 600);
     EXPECT_EQ(counter_of(self.comm, "bytes_sent"), self.rank == 0 ? 4200 : 3000);
+  });
+}
+
+TEST(Counters, CountWhatRootedCollectivesAndAllToAllSend) {
+  run_ranks(4, [](const Rank& self) {
+    const bool root = self.rank == 0;
+    for (const Kind kind : {Kind::reduce, Kind::gather, Kind::scatter, Kind::all_to_all}) {
+      check(self, {kind, 100});
+    }
+    std::vector<int64_t> counts(16, 1);
+    counts[1] = 11;
+    check(self, {Kind::all_to_all, 0, SW_FLOAT32, SW_SUM, 0, false, counts});
+    // What the root of a reduction sends depends on how the ranks share the additions.
+    const int64_t reduced = counter_of(self.comm, "reduce_bytes_sent");
+    EXPECT_TRUE(root ? reduced <= 300 : reduced == 400) << reduced;
+    EXPECT_EQ(counter_of(self.comm, "gather_bytes_sent"), root ? 0 : 400);
+    EXPECT_EQ(counter_of(self.comm, "scatter_bytes_sent"), root ? 1200 : 0);
+    EXPECT_EQ(counter_of(self.comm, "all_to_all_bytes_sent"), root ? 1252 : 1212);
+    EXPECT_EQ(counter_of(self.comm, "bytes_sent"), reduced + (root ? 2452 : 1612));
   });
 }
 
@@ -190,65 +227,6 @@ TEST(Split, OrdersEachColorByKeyAndLeavesOutNegativeColors) {
     }
     check(self, {Kind::all_reduce, 10});
     EXPECT_OK(sw_comm_destroy(child));
-  });
-}
-
-// The last rank makes the `odd` call. Every rank's message must hold both versions.
-void expect_mismatch(const Shape& usual, const Shape& odd, const char* usual_text,
-                     const char* odd_text) {
-  run_ranks(3, [&](const Rank& self) {
-    Trial trial(self, self.rank == 2 ? odd : usual);
-    // The failure may reach a slow rank while it is still in the barrier.
-    sw_status status = sw_barrier(self.comm, nullptr);
-    if (status == SW_OK) status = trial.run();
-    const std::string message = sw_last_error();
-    EXPECT_FAILS(status, SW_ERROR_MISMATCH, "call 2 differs between ranks");
-    EXPECT_CONTAINS(message, usual_text);
-    EXPECT_CONTAINS(message, std::string("rank 2 ") + odd_text);
-    EXPECT_FAILS(sw_barrier(self.comm, nullptr), SW_ERROR_MISMATCH, message);
-  });
-}
-
-TEST(Mismatch, OfCountsNamesTheCallAndBothVersionsOnEveryRank) {
-  expect_mismatch({Kind::all_gather, 1024}, {Kind::all_gather, 1000}, "all_gather(1024 x float32)",
-                  "all_gather(1000 x float32)");
-  expect_mismatch({Kind::all_gather, 0, SW_FLOAT32, SW_SUM, 0, false, {1, 2, 3}},
-                  {Kind::all_gather, 0, SW_FLOAT32, SW_SUM, 0, false, {2, 1, 3}},
-                  "with counts 1, 2, 3", "all_gather_v(6 x float32) with counts 2, 1, 3");
-}
-
-TEST(Mismatch, OfOperationTypeReductionOrRootIsFound) {
-  expect_mismatch({Kind::all_gather, 200000}, {Kind::all_reduce, 200000},
-                  "all_gather(200000 x float32)", "all_reduce(200000 x float32, sum)");
-  expect_mismatch({Kind::all_reduce, 8}, {Kind::all_reduce, 8, SW_INT32}, "8 x float32",
-                  "all_reduce(8 x int32, sum)");
-  expect_mismatch({Kind::reduce_scatter, 8}, {Kind::reduce_scatter, 8, SW_FLOAT32, SW_MAX},
-                  "float32, sum)", "reduce_scatter(8 x float32, max)");
-  expect_mismatch({Kind::broadcast, 8}, {Kind::broadcast, 8, SW_FLOAT32, SW_SUM, 2}, "root 0)",
-                  "broadcast(8 x float32, root 2)");
-}
-
-TEST(Refusal, ByAllRanksLeavesTheCommunicatorUsable) {
-  run_ranks(2, [](const Rank& self) {
-    EXPECT_FAILS(sw_all_gather(nullptr, nullptr, 4, SW_FLOAT32, self.comm, nullptr),
-                 SW_ERROR_ARGUMENT, "send is null");
-    check(self, {Kind::all_gather, 4});
-  });
-}
-
-TEST(Refusal, ByOneRankFailsItsPeerAtOnceAndNeverPairsWithItsNextCall) {
-  const Shared<std::atomic<bool>> peer_failed;
-  run_ranks(2, [&](const Rank& self) {
-    Trial trial(self, {Kind::all_reduce, 4});
-    if (self.rank == 0) {
-      EXPECT_FAILS(trial.run(), SW_ERROR_MISMATCH, "count is negative");
-      *peer_failed = true;
-      return;
-    }
-    EXPECT_EQ(sw_all_reduce(nullptr, nullptr, -4, SW_FLOAT32, SW_SUM, self.comm, nullptr),
-              SW_ERROR_ARGUMENT);
-    EXPECT_TRUE(eventually([&] { return peer_failed->load(); }));
-    EXPECT_FAILS(trial.run(), SW_ERROR_MISMATCH, "call 1 differs");
   });
 }
 

@@ -1,4 +1,4 @@
-// The types that are only ever copied: int8, bool and the 8-bit floats.
+// The types that are never trained or converted: int8, bool and the 8-bit floats.
 #include "checkpoint/trainee.hpp"
 #include "collective_trial.hpp"
 
@@ -37,36 +37,22 @@ std::string initial_bytes(int id, int seed) {
   return {reinterpret_cast<const char*>(values.data()), values.size()};
 }
 
-TEST(OpaqueTypes, AreGatheredAndBroadcast) {
-  run_ranks(3, [](const Rank& self) {
-    for (const Opaque& type : kTypes) {
-      for (const Shape& shape :
-           {Shape{Kind::all_gather, 67, type.dtype},
-            Shape{Kind::all_gather, 70001, type.dtype, SW_SUM, 0, true},
-            Shape{Kind::all_gather, 0, type.dtype, SW_SUM, 0, false, {3, 0, 70001}},
-            Shape{Kind::broadcast, 67, type.dtype, SW_SUM, 1, true},
-            Shape{Kind::broadcast, 70001, type.dtype, SW_SUM, 2}}) {
-        Trial trial(self, shape);
-        ASSERT_OK(trial.run());
-        trial.verify();
-      }
-    }
-  });
-}
-
-TEST(OpaqueTypes, AreRefusedByNameInEveryReduction) {
+TEST(OpaqueTypes, AreRefusedByNameInTheReductionsThatTheyLack) {
   run_ranks(2, [](const Rank& self) {
     sw_group* group = nullptr;
     ASSERT_OK(sw_group_create(self.comm, &group));
     for (const Opaque& type : kTypes) {
-      for (sw_op op = SW_SUM; op <= SW_AVG; ++op) {
+      const bool fp8 = type.name.starts_with("float8");
+      const std::string text = fp8 ? "can't reduce " + type.name : type.name;
+      for (sw_op op = SW_SUM; op <= SW_PROD; ++op) {
+        if (!fp8 && op != SW_AVG) continue;
         for (const Shape& shape :
-             {Shape{Kind::all_reduce, 4, type.dtype, op},
+             {Shape{Kind::all_reduce, 4, type.dtype, op}, Shape{Kind::reduce, 4, type.dtype, op},
               Shape{Kind::reduce_scatter, 4, type.dtype, op},
               Shape{Kind::reduce_scatter, 0, type.dtype, op, 0, false, {1, 2}}}) {
           Trial trial(self, shape);
-          EXPECT_FAILS(trial.run(), SW_ERROR_ARGUMENT, "can't reduce " + type.name);
-          EXPECT_FAILS(trial.add_to(group), SW_ERROR_ARGUMENT, "can't reduce " + type.name);
+          EXPECT_FAILS(trial.run(), SW_ERROR_ARGUMENT, text);
+          EXPECT_FAILS(trial.add_to(group), SW_ERROR_ARGUMENT, text);
         }
       }
     }
