@@ -25,7 +25,7 @@ TEST(CollectiveArguments, AreRefusedByNameAndChangeNothing) {
     EXPECT_REFUSED(sw_all_gather(a, b, -1, SW_FLOAT32, comm, nullptr), "count is negative");
     EXPECT_REFUSED(sw_all_gather(a, b, INT64_MAX, SW_FLOAT32, comm, nullptr), "limit");
     EXPECT_REFUSED(sw_all_gather(a, b, huge[0], SW_FLOAT64, comm, nullptr), "overflows");
-    EXPECT_REFUSED(sw_all_gather(a, b, 2, 11, comm, nullptr), "11 is not an sw_dtype");
+    EXPECT_REFUSED(sw_all_gather(a, b, 2, 13, comm, nullptr), "13 is not an sw_dtype");
     EXPECT_REFUSED(sw_all_gather(a + 1, a, 2, SW_FLOAT32, comm, nullptr), "overlap");
     EXPECT_REFUSED(sw_all_gather_v(a, b, nullptr, SW_FLOAT32, comm, nullptr), "counts is null");
     EXPECT_REFUSED(sw_all_gather_v(a, b, negative.data(), SW_FLOAT32, comm, nullptr), "negative");
@@ -41,6 +41,19 @@ TEST(CollectiveArguments, AreRefusedByNameAndChangeNothing) {
         sw_all_reduce(reinterpret_cast<char*>(a) + 1, b, 2, SW_FLOAT32, SW_SUM, comm, nullptr),
         "not aligned");
     EXPECT_REFUSED(sw_broadcast(a, b, 2, SW_FLOAT32, 2, comm, nullptr), "root 2 is outside");
+    EXPECT_REFUSED(sw_reduce(a, b, 2, SW_FLOAT32, SW_SUM, -1, comm, nullptr), "root -1 is outside");
+    EXPECT_REFUSED(sw_gather(a, nullptr, 2, SW_FLOAT32, self.rank, comm, nullptr), "recv is null");
+    EXPECT_REFUSED(sw_scatter(a, a + 1, 2, SW_FLOAT32, self.rank, comm, nullptr), "overlap");
+    EXPECT_REFUSED(sw_all_to_all(a, a, 2, SW_FLOAT32, comm, nullptr), "never in place");
+    const std::array<int64_t, 2> ones{1, 1};
+    const std::array<int64_t, 2> twos{2, 2};
+    EXPECT_REFUSED(sw_all_to_all_v(a, ones.data(), b, nullptr, SW_FLOAT32, comm, nullptr),
+                   "recv_counts is null");
+    EXPECT_REFUSED(sw_all_to_all_v(a, ones.data(), b, twos.data(), SW_FLOAT32, comm, nullptr),
+                   "sends itself 1 elements, but expects 2");
+    EXPECT_REFUSED(sw_send(a, 2, SW_FLOAT32, 2, comm, nullptr), "peer 2 is outside");
+    EXPECT_REFUSED(sw_recv(a, 2, SW_FLOAT32, self.rank, comm, nullptr), "needs a group");
+    EXPECT_REFUSED(sw_refuse_message("", 5, 6, comm), "neither sender 5 nor receiver 6");
     EXPECT_REFUSED(sw_comm_split(comm, 0, 0, nullptr), "child is null");
 
     EXPECT_EQ(data, before);
