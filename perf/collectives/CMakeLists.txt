@@ -1,4 +1,4 @@
-add_library(perf_bench STATIC backend.cpp bench.cpp case.cpp)
+add_library(perf_bench STATIC backend.cpp bench.cpp case.cpp values.cpp)
 target_include_directories(perf_bench PUBLIC ${PROJECT_SOURCE_DIR} PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(perf_bench PUBLIC shardwire)
 if(TARGET perf_cuda)
@@ -7,13 +7,18 @@ else()
   target_sources(perf_bench PRIVATE no_cuda.cpp)
 endif()
 
-add_library(perf_sweep STATIC options.cpp report.cpp sweep.cpp)
-target_link_libraries(perf_sweep PUBLIC perf_bench PRIVATE local_ranks CLI11::CLI11)
-# CLI11 takes three times as long to compile with optimization.
-set_source_files_properties(options.cpp PROPERTIES COMPILE_OPTIONS -O0)
+find_package(nlohmann_json 3.9 REQUIRED)
+add_library(perf_sweep STATIC environment.cpp options.cpp report.cpp sweep.cpp)
+target_link_libraries(perf_sweep PUBLIC perf_bench
+                      PRIVATE local_ranks CLI11::CLI11 nlohmann_json::nlohmann_json)
+# CLI11 and nlohmann/json take three times as long to compile with optimization.
+set_source_files_properties(options.cpp report.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
-foreach(collective all_gather reduce_scatter all_reduce broadcast)
+add_custom_target(collectives_perf)
+foreach(collective all_gather reduce_scatter all_reduce broadcast reduce gather scatter alltoall
+                   alltoallv sendrecv)
   add_executable(${collective}_perf main.cpp)
   target_compile_definitions(${collective}_perf PRIVATE SHARDWIRE_PERF_COLLECTIVE=${collective})
   target_link_libraries(${collective}_perf PRIVATE perf_sweep)
+  add_dependencies(collectives_perf ${collective}_perf)
 endforeach()

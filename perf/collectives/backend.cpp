@@ -8,32 +8,6 @@
 namespace sw::perf {
 namespace {
 
-sw_status run(const Call& c, sw_comm* comm, sw_stream* stream) {
-  switch (c.collective) {
-    case Collective::all_gather:
-      return sw_all_gather(c.send, c.recv, c.count, c.dtype, comm, stream);
-    case Collective::reduce_scatter:
-      return sw_reduce_scatter(c.send, c.recv, c.count, c.dtype, c.op, comm, stream);
-    case Collective::all_reduce:
-      return sw_all_reduce(c.send, c.recv, c.count, c.dtype, c.op, comm, stream);
-    default:
-      return sw_broadcast(c.send, c.recv, c.count, c.dtype, c.root, comm, stream);
-  }
-}
-
-sw_status add(const Call& c, sw_group* group) {
-  switch (c.collective) {
-    case Collective::all_gather:
-      return sw_group_all_gather(c.send, c.recv, c.count, c.dtype, group);
-    case Collective::reduce_scatter:
-      return sw_group_reduce_scatter(c.send, c.recv, c.count, c.dtype, c.op, group);
-    case Collective::all_reduce:
-      return sw_group_all_reduce(c.send, c.recv, c.count, c.dtype, c.op, group);
-    default:
-      return sw_group_broadcast(c.send, c.recv, c.count, c.dtype, c.root, group);
-  }
-}
-
 class Shardwire final : public Backend {
  public:
   Shardwire(sw_comm* comm, bool with_stream) : comm_(comm) {
@@ -45,14 +19,18 @@ class Shardwire final : public Backend {
   void prepare(const std::vector<Call>& calls) override {
     call_ = calls.front();
     sw_group* group = nullptr;
-    if (calls.size() > 1) check(sw_group_create(comm_, &group));
+    // In a ring, ranks that all send first would wait for each other.
+    if (calls.size() > 1 || call_.collective == Collective::sendrecv) {
+      check(sw_group_create(comm_, &group));
+    }
     group_.reset(group);
     if (!group_) return;
-    for (const Call& call : calls) check(add(call, group));
+    for (const Call& call : calls) submit(call);
   }
 
   void launch() override {
-    check(group_ ? sw_group_launch(group_.get(), stream_.get()) : run(call_, comm_, stream_.get()));
+    if (!group_) return submit(call_);
+    check(sw_group_launch(group_.get(), stream_.get()));
   }
 
   void synchronize() override {
@@ -60,6 +38,46 @@ class Shardwire final : public Backend {
   }
 
  private:
+  // Adds the call to the group, or with no group runs it.
+  void submit(const Call& c) {
+    const auto make = [&](auto alone, auto grouped, auto... arguments) {
+      check(group_ ? grouped(arguments..., group_.get())
+                   : alone(arguments..., comm_, stream_.get()));
+    };
+    const auto on_buffers = [&](auto alone, auto grouped, auto... more) {
+      make(alone, grouped, c.send, c.recv, c.count, c.dtype, more...);
+    };
+    switch (c.collective) {
+      case Collective::all_gather:
+        return on_buffers(sw_all_gather, sw_group_all_gather);
+      case Collective::reduce_scatter:
+        return on_buffers(sw_reduce_scatter, sw_group_reduce_scatter, c.op);
+      case Collective::all_reduce:
+        return on_buffers(sw_all_reduce, sw_group_all_reduce, c.op);
+      case Collective::broadcast:
+        return on_buffers(sw_broadcast, sw_group_broadcast, c.root);
+      case Collective::reduce:
+        return on_buffers(sw_reduce, sw_group_reduce, c.op, c.root);
+      case Collective::gather:
+        return on_buffers(sw_gather, sw_group_gather, c.root);
+      case Collective::scatter:
+        return on_buffers(sw_scatter, sw_group_scatter, c.root);
+      case Collective::alltoall:
+        return on_buffers(sw_all_to_all, sw_group_all_to_all);
+      case Collective::alltoallv:
+        return make(sw_all_to_all_v, sw_group_all_to_all_v, c.send, c.send_counts.data(), c.recv,
+                    c.recv_counts.data(), c.dtype);
+      case Collective::sendrecv:
+      case Collective::send:
+        for (const Piece& p : c.gives) {
+          make(sw_send, sw_group_send, c.send, p.count, c.dtype, p.taker);
+        }
+        for (const Piece& p : c.takes) {
+          make(sw_recv, sw_group_recv, c.recv, p.count, c.dtype, p.giver);
+        }
+    }
+  }
+
   sw_comm* comm_;
   Call call_{};
   std::unique_ptr<sw_group, decltype(&sw_group_destroy)> group_{nullptr, sw_group_destroy};

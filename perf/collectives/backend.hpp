@@ -3,24 +3,14 @@
 
 #include <shardwire/shardwire.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <vector>
 
+#include "perf/collectives/case.hpp"
+
 namespace sw::perf {
-
-enum class Collective { all_gather, reduce_scatter, all_reduce, broadcast };
-
-// The arguments of one collective, as NCCL and the C API take them.
-struct Call {
-  Collective collective;
-  const void* send;
-  void* recv;
-  std::int64_t count;
-  sw_dtype dtype;
-  sw_op op;
-  int root;
-};
 
 // Failures are exceptions.
 class Backend {
@@ -48,7 +38,13 @@ Memory own_memory(sw_comm* comm, std::int64_t bytes);
 // Without a stream, each launch blocks.
 std::unique_ptr<Backend> make_shardwire(sw_comm* comm, bool with_stream);
 
-// These two come from perf/cuda, or throw in a build without CUDA. Both use the device of `comm`.
+struct DeviceName {
+  std::array<char, 16> bus{"0000:00:00"};
+  std::array<char, 256> model{"host"};
+};
+
+// These come from perf/cuda, or throw in a build without CUDA. They use the device of `comm`.
+DeviceName cuda_device_name(sw_comm* comm);
 Memory cuda_memory(sw_comm* comm, std::int64_t bytes);
 std::unique_ptr<Backend> make_plain_nccl(sw_comm* comm);
 

@@ -1,165 +1,118 @@
 #include "perf/collectives/case.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <cstring>
-#include <functional>
-
-#include "kernels/element.hpp"
 
 namespace sw::perf {
 namespace {
 
-// Values repeat, so that big buffers are filled and compared at the speed of memory. The period is
-// a prime, so no chunk or shard of a likely size is a multiple of it.
-constexpr std::int64_t kPeriod = 8191;
+int parts_of(const Case& c) { return c.has(kSendParts | kRecvParts) ? c.world_size : 1; }
 
-// Keeps a sum over all ranks within 255, which bfloat16 and uint8 still hold.
-int value_of(int rank, int world_size, std::int64_t index, int seed) {
-  if ((rank + index) % world_size >= 255) return 0;
-  std::uint64_t mixed = ((std::uint64_t{1} * seed * world_size + rank) * kPeriod + index + 1);
-  mixed *= 0x9E3779B97F4A7C15;
-  mixed = (mixed ^ (mixed >> 32)) * 0x9E3779B97F4A7C15;
-  return static_cast<int>((mixed >> 32) % (std::max(255 / world_size, 1) + 1));
-}
-
-double reduced_value(const Case& c, std::int64_t index, int seed) {
-  double result = value_of(0, c.world_size, index, seed);
-  for (int rank = 1; rank < c.world_size; ++rank) {
-    const double value = value_of(rank, c.world_size, index, seed);
-    result = c.op == SW_MIN   ? std::min(result, value)
-             : c.op == SW_MAX ? std::max(result, value)
-                              : result + value;
+bool gives_to(const Case& c, int giver, int taker) {
+  switch (describe(c.collective).route) {
+    case Route::from_root:
+      return giver == c.root;
+    case Route::to_root:
+      return taker == c.root;
+    case Route::to_next:
+      return taker == (giver + 1) % c.world_size;
+    case Route::first_to_second:
+      return giver == 0 && taker == 1;
+    default:
+      return true;
   }
-  return c.op == SW_AVG ? result / c.world_size : result;
 }
 
-template <class T>
-void put(std::byte* at, T value) {
-  std::memcpy(at, &value, sizeof value);
-}
-
-template <class T>
-T get(const std::byte* at) {
-  T value;
-  std::memcpy(&value, at, sizeof value);
-  return value;
-}
-
-void store(sw_dtype dtype, std::byte* at, double value) {
-  if (dtype == SW_FLOAT32) put(at, static_cast<float>(value));
-  if (dtype == SW_FLOAT16) put(at, element::to_float16(static_cast<float>(value)));
-  if (dtype == SW_BFLOAT16) put(at, element::to_bfloat16(static_cast<float>(value)));
-  if (dtype == SW_FLOAT64) put(at, value);
-  if (dtype == SW_INT32) put(at, static_cast<std::int32_t>(value));
-  if (dtype == SW_INT64) put(at, static_cast<std::int64_t>(value));
-  if (dtype == SW_UINT8) put(at, static_cast<std::uint8_t>(value));
-}
-
-// An average may be rounded twice, as a factor and as a product.
-bool close_to_average(sw_dtype dtype, const std::byte* at, double wanted) {
-  const auto within = [&](double got, int bits) {
-    return std::abs(got - wanted) <= std::ldexp(wanted, -bits);
+// Where the part for `taker` starts in the giver's buffer. Uneven parts have the weights 1, 2, 3, 0
+// in turn, and odd ranks start at 3: so two ranks already have an empty part, and what a rank
+// sends differs from what it receives.
+std::int64_t part_start(const Case& c, int giver, int taker) {
+  if (!c.has(kUneven)) return taker * c.count();
+  const auto weight_before = [&](int end) {
+    int weight = end / 4 * 6;
+    for (int i = 0; i < end % 4; ++i) weight += (2 * giver + i + 1) % 4;
+    return weight;
   };
-  if (dtype == SW_FLOAT16) return within(element::from_float16(get<std::uint16_t>(at)), 10);
-  if (dtype == SW_BFLOAT16) return within(element::from_bfloat16(get<std::uint16_t>(at)), 7);
-  return dtype == SW_FLOAT32 ? within(get<float>(at), 22) : within(get<double>(at), 51);
+  return c.count() * c.world_size * weight_before(taker) / weight_before(c.world_size);
 }
 
-using Values = std::function<double(std::int64_t index)>;
+std::int64_t part_count(const Case& c, int giver, int taker) {
+  return part_start(c, giver, taker + 1) - part_start(c, giver, taker);
+}
 
-// One period, or less, of the values from index `first` on.
-std::vector<std::byte> period_of(const Case& c, const Values& values, std::int64_t first,
-                                 std::int64_t count) {
-  count = std::min(count, kPeriod);
-  std::vector<std::byte> period(count * c.element_bytes());
-  for (std::int64_t i = 0; i < count; ++i) {
-    store(c.dtype, &period[i * c.element_bytes()], values((first + i) % kPeriod));
+Piece piece_of(const Case& c, int giver, int taker) {
+  Piece piece{giver, taker, 0, 0, part_count(c, giver, taker)};
+  if (c.has(kSendParts)) piece.send_offset = part_start(c, giver, taker);
+  for (int rank = 0; c.has(kRecvParts) && rank < giver; ++rank) {
+    piece.recv_offset += part_count(c, rank, taker);
   }
-  return period;
+  return piece;
 }
 
-// Compares count() elements at `output` with the values from index `first` on.
-std::int64_t count_different(const Case& c, const std::byte* output, const Values& values,
-                             std::int64_t first) {
-  const std::int64_t size = c.element_bytes();
-  const auto period = period_of(c, values, first, c.count());
-  const bool averaged = reduces(c.collective) && c.op == SW_AVG;
-  std::int64_t wrong = 0;
-  for (std::int64_t begin = 0; begin < c.count(); begin += kPeriod) {
-    const std::int64_t length = std::min(kPeriod, c.count() - begin);
-    if (std::memcmp(output + begin * size, period.data(), length * size) == 0) continue;
-    for (std::int64_t i = 0; i < length; ++i) {
-      const std::byte* got = output + (begin + i) * size;
-      if (std::memcmp(got, &period[i * size], size) == 0) continue;
-      if (!averaged || !close_to_average(c.dtype, got, values((first + i) % kPeriod))) ++wrong;
-    }
-  }
-  return wrong;
-}
-
-bool is_sharded(Collective collective) {
-  return collective == Collective::all_gather || collective == Collective::reduce_scatter;
+std::vector<std::int64_t> counts_of(const std::vector<Piece>& pieces) {
+  std::vector<std::int64_t> counts;
+  for (const Piece& piece : pieces) counts.push_back(piece.count);
+  return counts;
 }
 
 }  // namespace
 
-std::int64_t Case::element_bytes() const {
-  return static_cast<std::int64_t>(size_of(static_cast<DType>(dtype)));
-}
+std::int64_t Case::count() const { return wanted_bytes / element_bytes() / parts_of(*this); }
 
-std::int64_t Case::count() const {
-  return wanted_bytes / element_bytes() / (is_sharded(collective) ? world_size : 1);
-}
-
-std::int64_t Case::send_count() const {
-  return count() * (collective == Collective::reduce_scatter ? world_size : 1);
-}
-
-std::int64_t Case::recv_count() const {
-  return count() * (collective == Collective::all_gather ? world_size : 1);
-}
-
-std::int64_t Case::bytes() const { return std::max(send_count(), recv_count()) * element_bytes(); }
+std::int64_t Case::bytes() const { return count() * parts_of(*this) * element_bytes(); }
 
 double Case::bus_factor() const {
-  if (collective == Collective::broadcast) return 1;
-  return (is_sharded(collective) ? 1.0 : 2.0) * (world_size - 1) / world_size;
+  const double passes = describe(collective).bus_passes;
+  return passes == 0 ? 1 : passes * (world_size - 1) / world_size;
+}
+
+std::vector<Piece> Case::gives(int rank) const {
+  std::vector<Piece> pieces;
+  for (int taker = 0; taker < world_size; ++taker) {
+    if (gives_to(*this, rank, taker)) pieces.push_back(piece_of(*this, rank, taker));
+  }
+  return pieces;
+}
+
+std::vector<Piece> Case::takes(int rank) const {
+  std::vector<Piece> pieces;
+  for (int giver = 0; giver < world_size; ++giver) {
+    if (gives_to(*this, giver, rank)) pieces.push_back(piece_of(*this, giver, rank));
+  }
+  return pieces;
+}
+
+std::int64_t Case::send_bytes(int rank) const {
+  const auto pieces = gives(rank);
+  return pieces.empty() ? 0 : (pieces.back().send_offset + pieces.back().count) * element_bytes();
+}
+
+std::int64_t Case::recv_bytes(int rank) const {
+  const auto pieces = takes(rank);
+  return pieces.empty() ? 0 : (pieces.back().recv_offset + pieces.back().count) * element_bytes();
 }
 
 Call Case::call(int rank, std::byte* send, std::byte* recv) const {
   if (in_place) {
     const std::int64_t own = rank * count() * element_bytes();
-    send = recv + (collective == Collective::all_gather ? own : 0);
-    recv += collective == Collective::reduce_scatter ? own : 0;
+    send = recv + (has(kRecvParts) ? own : 0);
+    recv += has(kSendParts) ? own : 0;
   }
-  return {collective, send, recv, count(), dtype, op, root};
+  Call made{collective, send, recv, count(), dtype, op, root, gives(rank), takes(rank), {}, {}};
+  made.send_counts = counts_of(made.gives);
+  made.recv_counts = counts_of(made.takes);
+  return made;
 }
 
-std::vector<std::byte> Case::input(int rank, int seed) const {
-  const auto values = [&](std::int64_t index) { return value_of(rank, world_size, index, seed); };
-  const auto period = period_of(*this, values, 0, send_count());
-  std::vector<std::byte> all(send_count() * element_bytes());
-  for (std::size_t at = 0; at < all.size(); at += period.size()) {
-    std::memcpy(&all[at], period.data(), std::min(period.size(), all.size() - at));
+std::int64_t room_for(Collective collective, int world_size, std::int64_t wanted_bytes) {
+  if (!describe(collective).has(kUneven)) return wanted_bytes;
+  // Only the parity of a giver and a taker's place among four set a weight, so four takers suffice.
+  const Case c{collective, world_size, wanted_bytes, SW_UINT8};
+  std::int64_t most = wanted_bytes;
+  for (int rank = 0; rank < std::min(world_size, 4); ++rank) {
+    most = std::max(most, c.recv_bytes(rank));
   }
-  return all;
-}
-
-std::int64_t Case::count_wrong(const std::vector<std::byte>& output, int rank, int seed) const {
-  if (reduces(collective)) {
-    const auto values = [&](std::int64_t index) { return reduced_value(*this, index, seed); };
-    return count_different(*this, output.data(), values,
-                           is_sharded(collective) ? rank * count() : 0);
-  }
-  const auto wrong_from = [&](int source, std::int64_t part) {
-    const auto values = [&](std::int64_t i) { return value_of(source, world_size, i, seed); };
-    return count_different(*this, output.data() + part * count() * element_bytes(), values, 0);
-  };
-  if (collective == Collective::broadcast) return wrong_from(root, 0);
-  std::int64_t wrong = 0;
-  for (int source = 0; source < world_size; ++source) wrong += wrong_from(source, source);
-  return wrong;
+  // Another type or rank rounds each part differently.
+  return most + std::int64_t{16} * world_size;
 }
 
 }  // namespace sw::perf

@@ -1,4 +1,4 @@
-// The command line of the four perf binaries, which is that of nccl-tests.
+// The command line of the perf binaries, which is that of nccl-tests.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "perf/collectives/bench.hpp"
+#include "perf/collectives/environment.hpp"
 
 namespace sw::perf {
 
@@ -31,6 +32,14 @@ struct Options {
   int ranks = 0;
   sw_device_kind device = SW_DEVICE_HOST;
   bool plain_nccl = false;
+  Environment environment;
+
+  // These are only reported.
+  std::vector<std::string> arguments;
+  std::int64_t max_bytes = 0;
+  std::int64_t step = 0;
+  bool step_multiplies = false;
+  int parallel_init = 0;
 };
 
 // Exits after printing the help, or what is wrong.

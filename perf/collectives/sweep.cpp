@@ -1,7 +1,10 @@
 #include "perf/collectives/sweep.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 #include <numeric>
 #include <stdexcept>
 
@@ -18,16 +21,36 @@ double combine(const std::vector<double>& times, Average average) {
   return std::accumulate(times.begin(), times.end(), 0.0) / static_cast<double>(times.size());
 }
 
-// Every case of one cycle, with no size yet.
-std::vector<Case> list_cases(const Options& options, int world_size) {
-  if (options.root.value_or(0) >= world_size) {
-    throw std::runtime_error("--root: there are only " + std::to_string(world_size) + " ranks");
+std::vector<Place> find_places(const Options& options, sw_comm* job) {
+  const sw_comm_info info = info_of(job);
+  Place place{options.environment.split.group_of(info.rank), getpid(), 0, {}, {}};
+  gethostname(place.host.data(), place.host.size() - 1);
+  if (info.device == SW_DEVICE_CUDA) {
+    place.device_index = info.device_index;
+    place.device = cuda_device_name(job);
   }
+  return from_all_ranks(job, place);
+}
+
+int smallest_group(const std::vector<Place>& places) {
+  std::map<int, int> sizes;
+  for (const Place& place : places) ++sizes[place.group];
+  int smallest = static_cast<int>(places.size());
+  for (const auto& [group, size] : sizes) smallest = std::min(smallest, size);
+  return smallest;
+}
+
+// Every case of one cycle, with no size yet. Groups run in step, so all use the same `roots`.
+std::vector<Case> list_cases(const Options& options, int world_size, int roots) {
+  if (options.root.value_or(0) >= roots) {
+    throw std::runtime_error("--root: a communicator has only " + std::to_string(roots) + " ranks");
+  }
+  const bool reduces = describe(options.collective).has(kReduces);
   std::vector<Case> cases;
   for (const sw_dtype dtype : options.types) {
     for (const sw_op op : options.ops) {
-      for (int root = 0; root < world_size; ++root) {
-        if (!defined_for(op, dtype) || options.root.value_or(root) != root) continue;
+      for (int root = 0; root < roots; ++root) {
+        if ((reduces && !can_reduce(op, dtype)) || options.root.value_or(root) != root) continue;
         cases.push_back({options.collective, world_size, 0, dtype, op, root});
       }
     }
@@ -37,23 +60,25 @@ std::vector<Case> list_cases(const Options& options, int world_size) {
 
 class Sweep {
  public:
-  Sweep(const Options& options, sw_comm* comm)
+  Sweep(const Options& options, sw_comm* job, sw_comm* comm)
       : options_(options),
+        job_(job),
         comm_(comm),
         buffers_(
             [&](std::int64_t bytes) {
               return (options.library_buffers ? library_memory : own_memory)(comm, bytes);
             },
-            options.sizes.back(), options.fused),
+            room_for(options.collective, info_of(comm).world_size, options.sizes.back()),
+            options.fused),
         shardwire_(make_shardwire(comm, options.with_stream)),
         nccl_(options.plain_nccl ? make_plain_nccl(comm) : nullptr) {}
 
-  // Returns the number of wrong values.
-  std::int64_t run() {
+  // Tells whether the run passed. Only rank 0 judges the bandwidth.
+  bool run(const std::vector<Place>& places) {
     const sw_comm_info info = info_of(comm_);
-    const std::vector<Case> cases = list_cases(options_, info.world_size);
+    const std::vector<Case> cases = list_cases(options_, info.world_size, smallest_group(places));
     std::optional<Report> report;
-    if (info.rank == 0) report.emplace(options_, info);
+    if (info_of(job_).rank == 0) report.emplace(options_, info, places);
     for (std::int64_t cycle = 0; options_.cycles == 0 || cycle < options_.cycles; ++cycle) {
       for (Case c : cases) {
         for (const std::int64_t size : options_.sizes) {
@@ -64,22 +89,27 @@ class Sweep {
         }
       }
     }
-    if (report) report->finish(wrong_);
-    return wrong_;
+    const bool fast_enough = !report || report->finish(wrong_);
+    // A launcher ends the job when a rank fails, which must not cut the report short.
+    check(sw_barrier(job_, nullptr));
+    return fast_enough && wrong_ == 0;
   }
 
  private:
   Row measure_row(Backend& backend, const Case& c) {
-    Case in_place = c;
-    in_place.in_place = true;
-    return {c, measure(backend, c), measure(backend, in_place)};
+    // Scripts expect both halves of a row. nccl-tests too leaves the second unchecked where the
+    // call has no form in place.
+    Case second = c;
+    second.in_place = c.has(kInPlace);
+    return {c, measure(backend, c, options_.checks),
+            measure(backend, second, second.in_place ? options_.checks : 0)};
   }
 
-  Result measure(Backend& backend, const Case& c) {
-    Bench bench(comm_, backend, buffers_);
+  Result measure(Backend& backend, const Case& c, int checks) {
+    Bench bench(job_, comm_, backend, buffers_);
     bench.fill(c, 0);
     Result result{combine(bench.time(c, options_.timing), options_.average), std::nullopt};
-    for (int seed = 1; seed <= options_.checks; ++seed) {
+    for (int seed = 1; seed <= checks; ++seed) {
       result.wrong = result.wrong.value_or(0) + bench.count_wrong(c, seed);
     }
     wrong_ += result.wrong.value_or(0);
@@ -87,6 +117,7 @@ class Sweep {
   }
 
   const Options& options_;
+  sw_comm* job_;
   sw_comm* comm_;
   Buffers buffers_;
   std::unique_ptr<Backend> shardwire_;
@@ -98,17 +129,24 @@ int run_rank(sw_comm_config* config, void* user) {
   const Options& options = *static_cast<const Options*>(user);
   config->device = options.device;
   config->timeout = options.timeout;
-  sw_comm* comm = nullptr;
+  if (options.device == SW_DEVICE_CUDA) config->device_index = options.environment.device_index;
+  sw_comm* job = nullptr;
+  sw_comm* group = nullptr;
   int code = EXIT_FAILURE;
   try {
-    check(sw_comm_create(config, &comm));
-    if (Sweep(options, comm).run() == 0) code = EXIT_SUCCESS;
+    check(sw_comm_create(config, &job));
+    const std::vector<Place> places = find_places(options, job);
+    if (smallest_group(places) < std::ssize(places)) {
+      check(sw_comm_split(job, places[info_of(job).rank].group, 0, &group));
+    }
+    if (Sweep(options, job, group != nullptr ? group : job).run(places)) code = EXIT_SUCCESS;
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s_perf: %s\n", kCollectiveNames[static_cast<int>(options.collective)],
-                 error.what());
-    if (comm != nullptr) sw_comm_abort(comm, error.what());
+    std::fprintf(stderr, "%s_perf: %s\n", describe(options.collective).name, error.what());
+    if (group != nullptr) sw_comm_abort(group, error.what());
+    if (job != nullptr) sw_comm_abort(job, error.what());
   }
-  sw_comm_destroy(comm);
+  sw_comm_destroy(group);
+  sw_comm_destroy(job);
   return code;
 }
 

@@ -1,5 +1,8 @@
 // NCCL as nccl-tests drives it: a blocking communicator, one stream, and nothing else.
+#include <dlfcn.h>
+
 #include <array>
+#include <cstdio>
 
 #include "base/error.hpp"
 #include "comm/transports/nccl/library.hpp"
@@ -10,6 +13,16 @@ namespace {
 
 void check_cuda(cudaError_t status) {
   if (status != cudaSuccess) fail(SW_ERROR_DEVICE, "CUDA: ", cudaGetErrorString(status));
+}
+
+// A function from the copy of NCCL that `nccl` has opened.
+template <class Function>
+Function* look_up(const nccl::Library& nccl, const char* name) {
+  Dl_info file{};
+  dladdr(reinterpret_cast<void*>(nccl.group_start), &file);
+  void* const function = dlsym(dlopen(file.dli_fname, RTLD_NOW | RTLD_NOLOAD), name);
+  if (function == nullptr) fail(SW_ERROR_UNAVAILABLE, "NCCL lacks ", name);
+  return reinterpret_cast<Function*>(function);
 }
 
 class PlainNccl final : public Backend {
@@ -38,7 +51,7 @@ class PlainNccl final : public Backend {
 
   void launch() override {
     check_nccl(nccl_.group_start());
-    for (const Call& call : calls_) check_nccl(add(call));
+    for (const Call& call : calls_) add(call);
     check_nccl(nccl_.group_end());
   }
 
@@ -49,29 +62,58 @@ class PlainNccl final : public Backend {
     if (result != ncclSuccess) fail(SW_ERROR_DEVICE, "NCCL: ", nccl_.get_error_string(result));
   }
 
-  [[nodiscard]] ncclResult_t add(const Call& c) const {
-    constexpr std::array kOps{ncclSum, ncclMin, ncclMax, ncclAvg};
+  void add(const Call& c) const {
+    constexpr std::array kOps{ncclSum, ncclMin, ncclMax, ncclAvg, ncclProd};
     const ncclDataType_t type = nccl::to_nccl(static_cast<DType>(c.dtype));
     const ncclRedOp_t op = kOps.at(c.op);
     switch (c.collective) {
       case Collective::all_gather:
-        return nccl_.all_gather(c.send, c.recv, c.count, type, comm_, stream_);
+        return check_nccl(nccl_.all_gather(c.send, c.recv, c.count, type, comm_, stream_));
       case Collective::reduce_scatter:
-        return nccl_.reduce_scatter(c.send, c.recv, c.count, type, op, comm_, stream_);
+        return check_nccl(nccl_.reduce_scatter(c.send, c.recv, c.count, type, op, comm_, stream_));
       case Collective::all_reduce:
-        return nccl_.all_reduce(c.send, c.recv, c.count, type, op, comm_, stream_);
+        return check_nccl(nccl_.all_reduce(c.send, c.recv, c.count, type, op, comm_, stream_));
+      case Collective::broadcast:
+        return check_nccl(nccl_.broadcast(c.send, c.recv, c.count, type, c.root, comm_, stream_));
+      case Collective::reduce:
+        return check_nccl(nccl_.reduce(c.send, c.recv, c.count, type, op, c.root, comm_, stream_));
       default:
-        return nccl_.broadcast(c.send, c.recv, c.count, type, c.root, comm_, stream_);
+        add_messages(c, type);
+    }
+  }
+
+  void add_messages(const Call& c, ncclDataType_t type) const {
+    const std::int64_t size = kTypeBytes[c.dtype];
+    for (const Piece& p : c.gives) {
+      const auto* from = static_cast<const std::byte*>(c.send) + p.send_offset * size;
+      check_nccl(send_(from, p.count, type, p.taker, comm_, stream_));
+    }
+    for (const Piece& p : c.takes) {
+      auto* to = static_cast<std::byte*>(c.recv) + p.recv_offset * size;
+      check_nccl(recv_(to, p.count, type, p.giver, comm_, stream_));
     }
   }
 
   const nccl::Library& nccl_ = nccl::Library::open();
+  decltype(&ncclSend) send_ = look_up<decltype(ncclSend)>(nccl_, "ncclSend");
+  decltype(&ncclRecv) recv_ = look_up<decltype(ncclRecv)>(nccl_, "ncclRecv");
   ncclComm_t comm_ = nullptr;
   cudaStream_t stream_ = nullptr;
   std::vector<Call> calls_;
 };
 
 }  // namespace
+
+DeviceName cuda_device_name(sw_comm* comm) {
+  DeviceName name{.model = {"CUDA"}};
+  cudaDeviceProp device{};
+  // Only the header needs this, so a failure does not end the run.
+  if (cudaGetDeviceProperties(&device, info_of(comm).device_index) != cudaSuccess) return name;
+  std::snprintf(name.bus.data(), name.bus.size(), "%04x:%02x:%02x", device.pciDomainID,
+                device.pciBusID, device.pciDeviceID);
+  std::snprintf(name.model.data(), name.model.size(), "%s", device.name);
+  return name;
+}
 
 Memory cuda_memory(sw_comm* comm, std::int64_t bytes) {
   check_cuda(cudaSetDevice(info_of(comm).device_index));

@@ -2,10 +2,12 @@
 
     gloo_round.py STORE_FILE SECONDS COLLECTIVE,... BYTES,...
 
-Prints a line "collective bytes gloo seconds" for each, timed as perf/peers/mpi_round.cpp does.
+Prints a line "collective bytes gloo seconds" for each: the median of nine batches, as
+compare_tcp.py takes it for perf/peers/mpi_round.cpp.
 """
 
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -34,8 +36,8 @@ def measure(collective: str, size: int, seconds: float) -> float:
     }
     call = calls[collective]
     call()
-    iterations = max(1, int(seconds * 0.3 / slowest(call, 1)))
-    return min(slowest(call, iterations) for _ in range(3))
+    iterations = max(1, int(seconds / 9 / slowest(call, 1)))
+    return statistics.median(slowest(call, iterations) for _ in range(9))
 
 
 def main() -> None:

@@ -1,11 +1,20 @@
+pkg_check_modules(bare_hwy REQUIRED IMPORTED_TARGET libhwy)
 add_library(perf_bare_loop STATIC bare_loop.cpp)
 target_compile_options(perf_bare_loop PRIVATE -O3 -march=native)
-target_link_libraries(perf_bare_loop PUBLIC perf_bench)
+target_link_libraries(perf_bare_loop PUBLIC perf_bench PRIVATE PkgConfig::bare_hwy)
 
-# FindMPI knows one MPI at a time, and the comparison wants both.
+# FindMPI knows one MPI at a time, and the comparison wants all three.
 pkg_check_modules(openmpi QUIET ompi-c)
 pkg_check_modules(mpich QUIET mpich)
-foreach(mpi openmpi mpich)
+# Intel's wheels have no pkg-config file. Of its programs, only this one has a name of its own.
+find_program(SHARDWIRE_IMPI_INFO impi_info HINTS $ENV{I_MPI_ROOT}/bin)
+cmake_path(SET impi_root NORMALIZE "${SHARDWIRE_IMPI_INFO}/../..")
+if(SHARDWIRE_IMPI_INFO AND EXISTS ${impi_root}/include/mpi.h AND EXISTS ${impi_root}/lib/libmpi.so)
+  set(impi_FOUND TRUE)
+  set(impi_INCLUDE_DIRS ${impi_root}include)
+  set(impi_LINK_LIBRARIES ${impi_root}lib/libmpi.so)
+endif()
+foreach(mpi openmpi mpich impi)
   if(${mpi}_FOUND)
     add_executable(${mpi}_round mpi_round.cpp)
     target_compile_definitions(${mpi}_round PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)

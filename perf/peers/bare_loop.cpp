@@ -1,6 +1,8 @@
 #include "perf/peers/bare_loop.hpp"
 
 #include <fcntl.h>
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -40,7 +42,8 @@ Memory map_with_huge_pages(int file, std::size_t bytes) {
 
 }  // namespace
 
-BareLoop::BareLoop(sw_comm* comm) : comm_(comm), info_(info_of(comm)) {
+BareLoop::BareLoop(sw_comm* comm, bool streaming)
+    : comm_(comm), info_(info_of(comm)), streaming_(streaming) {
   allocate(sizeof(std::atomic<std::uint64_t>));
   for (const Memory& memory : mappings_.back()) {
     arrivals_.push_back(static_cast<std::atomic<std::uint64_t>*>(memory.get()));
@@ -78,10 +81,35 @@ std::vector<float*> BareLoop::on_all_ranks(const void* own) const {
   throw std::logic_error("the bare loop needs its own memory");
 }
 
+// A rank fills its own output. But where all ranks would repeat one sum, or the root would work
+// alone on what all give, they share the work and write into each other's memory.
 void BareLoop::prepare(const std::vector<Call>& calls) {
-  call_ = calls.front();
-  send_ = on_all_ranks(call_.send);
-  recv_ = on_all_ranks(call_.recv);
+  const Call& call = calls.front();
+  const Description& kind = describe(call.collective);
+  const bool to_root = kind.route == Route::to_root;
+  const auto send = on_all_ranks(call.send);
+  const auto recv = on_all_ranks(call.recv);
+  const int rank = info_.rank;
+  moves_.clear();
+  if (!kind.has(kReduces)) {
+    for (const Piece& piece : to_root ? call.gives : call.takes) {
+      const float* input = send[piece.giver] + piece.send_offset;
+      float* output = recv[piece.taker] + piece.recv_offset;
+      if (input != output) moves_.push_back({{input}, {output}, piece.count});
+    }
+    return;
+  }
+  const std::int64_t whole = call.count * (kind.has(kSendParts) ? info_.world_size : 1);
+  const std::int64_t begin = whole * rank / info_.world_size;
+  Move& move = moves_.emplace_back();
+  move.count = whole * (rank + 1) / info_.world_size - begin;
+  for (const float* input : send) move.inputs.push_back(input + begin);
+  if (kind.has(kSendParts)) {
+    move.outputs = {recv[rank]};
+  } else {
+    for (const Piece& piece : call.gives) move.outputs.push_back(recv[piece.taker] + begin);
+    if (!to_root) std::swap(move.outputs[0], move.outputs[rank]);
+  }
 }
 
 void BareLoop::barrier() {
@@ -93,40 +121,49 @@ void BareLoop::barrier() {
   }
 }
 
-void BareLoop::sum(std::int64_t begin, std::int64_t count, float* __restrict out) const {
-  const float* first = send_[0] + begin;
-  const float* second = send_[1] + begin;
-  for (std::int64_t i = 0; i < count; ++i) out[i] = first[i] + second[i];
-  for (int rank = 2; rank < info_.world_size; ++rank) {
-    const float* next = send_[rank] + begin;
-    for (std::int64_t i = 0; i < count; ++i) out[i] += next[i];
+void BareLoop::store(const Move& move, std::int64_t begin, std::int64_t end) {
+  if (move.inputs.size() == 1) {
+    std::memcpy(move.outputs[0] + begin, move.inputs[0] + begin, (end - begin) * sizeof(float));
+    return;
+  }
+  for (std::int64_t at = begin; at < end; at += kBlock) {
+    const std::int64_t length = std::min(kBlock, end - at);
+    float* const out = move.outputs[0] + at;
+    const float* first = move.inputs[0] + at;
+    for (std::size_t input = 1; input < move.inputs.size(); ++input, first = out) {
+      const float* next = move.inputs[input] + at;
+#pragma GCC ivdep
+      for (std::int64_t i = 0; i < length; ++i) out[i] = first[i] + next[i];
+    }
+    for (std::size_t other = 1; other < move.outputs.size(); ++other) {
+      std::memcpy(move.outputs[other] + at, out, length * sizeof(float));
+    }
   }
 }
 
-void BareLoop::launch() {
-  const int rank = info_.rank;
-  const int ranks = info_.world_size;
-  const std::int64_t count = call_.count;
-  float* out = recv_[rank];
-  barrier();
-  if (call_.collective == Collective::all_gather) {
-    for (int peer = 0; peer < ranks; ++peer) {
-      std::memcpy(out + peer * count, send_[peer], count * sizeof(float));
+void BareLoop::stream(const Move& move) {
+  namespace hn = hwy::HWY_NAMESPACE;
+  const hn::ScalableTag<float> tag;
+  const auto lanes = static_cast<std::int64_t>(hn::Lanes(tag));
+  // Streaming stores must be aligned. The outputs lie at one offset in their mappings.
+  const auto first = reinterpret_cast<std::intptr_t>(move.outputs[0]) / std::int64_t{sizeof(float)};
+  const std::int64_t begin = std::min(move.count, (lanes - first % lanes) % lanes);
+  const std::int64_t end = begin + (move.count - begin) / lanes * lanes;
+  store(move, 0, begin);
+  for (std::int64_t at = begin; at < end; at += lanes) {
+    auto sum = hn::LoadU(tag, move.inputs[0] + at);
+    for (std::size_t input = 1; input < move.inputs.size(); ++input) {
+      sum = hn::Add(sum, hn::LoadU(tag, move.inputs[input] + at));
     }
-  } else if (call_.collective == Collective::reduce_scatter) {
-    for (std::int64_t at = 0; at < count; at += kBlock) {
-      sum(rank * count + at, std::min(kBlock, count - at), out + at);
-    }
-  } else {
-    const std::int64_t end = count * (rank + 1) / ranks;
-    for (std::int64_t at = count * rank / ranks; at < end; at += kBlock) {
-      const std::int64_t length = std::min(kBlock, end - at);
-      sum(at, length, out + at);
-      for (float* other : recv_) {
-        if (other != out) std::memcpy(other + at, out + at, length * sizeof(float));
-      }
-    }
+    for (float* output : move.outputs) hn::Stream(sum, tag, output + at);
   }
+  store(move, end, move.count);
+  hwy::FlushStream();
+}
+
+void BareLoop::launch() {
+  barrier();
+  for (const Move& move : moves_) streaming_ ? stream(move) : store(move, 0, move.count);
   barrier();
 }
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times Shardwire's host collectives beside Open MPI, MPICH and a bare loop over mapped memory."""
+"""Times Shardwire's host collectives beside up to three MPIs and a bare loop over mapped memory."""
 
 import argparse
 import json
@@ -12,14 +12,29 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce")
-MPIS = {"openmpi": "Open MPI", "mpich": "MPICH"}
+COLLECTIVES = (
+    *("all_gather", "reduce_scatter", "all_reduce", "broadcast", "reduce", "gather", "scatter"),
+    *("alltoall", "alltoallv", "send", "sendrecv"),
+)
+MPIS = {"openmpi": "Open MPI", "mpich": "MPICH", "impi": "Intel MPI"}
+INSTALL = {
+    "openmpi": "install libopenmpi-dev",
+    "mpich": "install libmpich-dev",
+    "impi": "pip install impi-rt impi-devel into a virtual environment, name it in I_MPI_ROOT",
+}
 UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
-# Both MPIs stay on shared memory, and their launchers on loopback.
-ENVIRONMENT = {"UCX_TLS": "self,sm", "UCX_NET_DEVICES": "lo", "UCX_LOG_LEVEL": "error"}
+# The MPIs stay on shared memory, and their launchers on loopback.
+ENVIRONMENT = {
+    "UCX_TLS": "self,sm",
+    "UCX_NET_DEVICES": "lo",
+    "UCX_LOG_LEVEL": "error",
+    "I_MPI_FABRICS": "shm",
+}
 
-# For each collective and size, each contender's seconds per call in every round.
-Times = dict[tuple[str, int], dict[str, list[float]]]
+# Each contender's seconds per call under one MPI's launcher. Batches of one index are neighbours.
+Batches = dict[str, list[float]]
+# Those of each MPI, for each collective and size.
+Times = dict[tuple[str, int], dict[str, Batches]]
 
 
 def parse_size(text: str) -> int:
@@ -28,6 +43,11 @@ def parse_size(text: str) -> int:
     if not 1 << 10 <= size <= 1 << 32:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size from 1K to 4G")
     return size
+
+
+def spelling(name: str) -> str:
+    """Takes the C API's names too."""
+    return {"all_to_all": "alltoall", "all_to_all_v": "alltoallv"}.get(name, name)
 
 
 def size_name(size: int) -> str:
@@ -39,13 +59,16 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     sizes = [parse_size(s) for s in ("1K", "8K", "64K", "256K", "1M", "4M", "16M", "128M")]
     parser.add_argument("--build", type=Path, default=Path(__file__).parents[2] / "build")
-    parser.add_argument("--collectives", nargs="+", choices=COLLECTIVES, default=COLLECTIVES)
+    parser.add_argument(
+        "--collectives", nargs="+", type=spelling, choices=COLLECTIVES, default=COLLECTIVES
+    )
     parser.add_argument("--sizes", nargs="+", type=parse_size, default=sizes, help="such as 1K 16M")
-    parser.add_argument("--mpi", nargs="+", choices=MPIS, default=list(MPIS))
+    parser.add_argument("--mpi", nargs="+", choices=MPIS, help="by default, all that are there")
     parser.add_argument("-R", nargs="+", choices="10", default=["1", "0"], help="whose buffers")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3, help="launches of each MPI")
-    parser.add_argument("--seconds", type=float, default=0.02, help="for each measurement")
+    parser.add_argument("--seconds", type=float, default=0.02, help="for each contender and size")
+    parser.add_argument("--fresh", action="store_true", help="rewrite the input before each call")
     parser.add_argument("--json", type=Path, help="also write every measurement there")
     arguments = parser.parse_args()
     if arguments.ranks < 2 or arguments.rounds < 1 or not arguments.seconds > 0:
@@ -53,24 +76,49 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def launch_command(mpi: str, ranks: int, build: Path) -> list[str]:
-    launcher = shutil.which(f"mpirun.{mpi}")
-    program = build / "bin" / f"{mpi}_round"
-    if launcher is None or not program.exists():
-        sys.exit(f"{MPIS[mpi]} needs mpirun.{mpi} and {program}: install lib{mpi}-dev and build")
-    binding = "hwthread" if ranks <= len(os.sched_getaffinity(0)) else "none"
+def find_launcher(mpi: str) -> str | None:
+    if mpi != "impi":
+        return shutil.which(f"mpirun.{mpi}")
+    # MPICH has a launcher of the same name, but only Intel's has impi_info beside it.
+    root = os.environ.get("I_MPI_ROOT")
+    info = shutil.which("impi_info", path=f"{root}/bin" if root else None)
+    return info and str(Path(info).with_name("mpiexec.hydra"))
+
+
+def find_commands(arguments: argparse.Namespace) -> dict[str, list[str]]:
+    """How to start the ranks under each MPI that was named, or else each that is there."""
+    bound = arguments.ranks <= len(os.sched_getaffinity(0))
+    binding = "hwthread" if bound else "none"
     flags = {
         "openmpi": "--allow-run-as-root --oversubscribe --use-hwthread-cpus --mca pml ob1 "
         f"--mca btl self,vader --mca oob_tcp_if_include lo --bind-to {binding}",
         "mpich": f"-launcher fork -iface lo -bind-to {binding}",
-    }[mpi]
-    return [launcher, *flags.split(), "-np", str(ranks), str(program)]
+        "impi": f"-bootstrap fork -iface lo -hosts localhost -genv I_MPI_PIN {bound:d} "
+        "-genv I_MPI_PIN_DOMAIN 1",
+    }
+    ranks = ["-np", str(arguments.ranks)]
+    commands = {}
+    for mpi in arguments.mpi or MPIS:
+        launcher, program = find_launcher(mpi), arguments.build / "bin" / f"{mpi}_round"
+        if launcher and program.exists():
+            commands[mpi] = [launcher, *flags[mpi].split(), *ranks, str(program)]
+            continue
+        print(f"{MPIS[mpi]} needs its launcher and {program}:", file=sys.stderr)
+        print(f"  {INSTALL[mpi]}, then configure and build", file=sys.stderr)
+        if arguments.mpi:
+            sys.exit(1)
+    if not commands:
+        sys.exit("there is no MPI to compare with")
+    return commands
 
 
-def run_round(mpi: str, contenders: list[str], arguments: argparse.Namespace, times: Times) -> None:
+def run_round(mpi: str, launch: list[str], arguments: argparse.Namespace, times: Times) -> None:
+    # Those that are compared run next to each other.
+    order = ("mpi_counted", "R0", "mpi", "R1", "bare", "bare_streaming")
+    contenders = [name for name in order if name[0] != "R" or name[1] in arguments.R]
     lists = (arguments.collectives, map(str, arguments.sizes), contenders)
-    command = launch_command(mpi, arguments.ranks, arguments.build)
-    command += [str(arguments.seconds), *(",".join(words) for words in lists)]
+    command = [*launch, str(arguments.seconds), *(",".join(words) for words in lists)]
+    command += ["fresh"] if arguments.fresh else []
     run = subprocess.run(
         command, env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, text=True, check=False
     )
@@ -79,25 +127,42 @@ def run_round(mpi: str, contenders: list[str], arguments: argparse.Namespace, ti
     for collective, size, contender, seconds in re.findall(
         r"^(\w+) (\d+) (\w+) (\S+)$", run.stdout, re.MULTILINE
     ):
-        times[collective, int(size)][contender.replace("mpi", mpi)].append(float(seconds))
+        batches = times[collective, int(size)].setdefault(mpi, {})
+        batches.setdefault(contender, []).append(float(seconds))
 
 
-def table_row(rounds: dict[str, list[float]], mpis: list[str], ours: list[str]) -> dict[str, str]:
-    median = {name: statistics.median(seconds) for name, seconds in rounds.items()}
-    form = {m: min((n for n in median if n.startswith(m)), key=lambda n: median[n]) for m in mpis}
-    best_mpi = min(median[name] for name in form.values())
-    columns = {f"-R {name[1]}": name for name in ours}
-    columns |= {MPIS[mpi]: form[mpi] for mpi in mpis} | {"bare loop": "bare"}
+def ratio(batches: Batches, rival: str, ours: str) -> float:
+    """The time of the rival's faster form over ours: the median over neighbouring batches."""
+    return min(
+        statistics.median(a / b for a, b in zip(theirs, batches[ours], strict=True))
+        for name, theirs in batches.items()
+        if name.startswith(rival)
+    )
 
+
+def pooled(launches: dict[str, Batches]) -> Batches:
+    together: Batches = defaultdict(list)
+    for mpi, batches in launches.items():
+        for name, seconds in batches.items():
+            together[name.replace("mpi", mpi)] += seconds
+    return together
+
+
+def table_row(launches: dict[str, Batches], ours: list[str]) -> dict[str, str]:
+    together = pooled(launches)
     row = {}
-    for heading, name in columns.items():
-        spread = (max(rounds[name]) - min(rounds[name])) / 2 / median[name]
-        micros = median[name] * 1e6
-        row[heading] = f"{micros:.{2 if micros < 100 else 0}f} ±{spread:.0%}"
-    for name in ours:
-        row[f"best MPI / -R {name[1]}"] = f"{best_mpi / median[name]:.2f}"
+    for heading, prefix in ({f"-R {name[1]}": name for name in ours} | {"bare": "bare"}).items():
+        micros = 1e6 * min(
+            statistics.median(s) for n, s in together.items() if n.startswith(prefix)
+        )
+        row[f"{heading} µs"] = f"{micros:.{2 if micros < 100 else 0}f}"
+    for mpi, batches in launches.items():
+        row[f"{MPIS[mpi]} / -R {ours[-1][1]}"] = f"{ratio(batches, 'mpi', ours[-1]):.2f}"
+    for name in reversed(ours):
+        worst = min(ratio(batches, "mpi", name) for batches in launches.values())
+        row[f"best MPI / -R {name[1]}"] = f"{worst:.2f}"
     if "R1" in ours:
-        row["-R 1 / bare"] = f"{median['R1'] / median['bare']:.2f}"
+        row["-R 1 / bare"] = f"{1 / ratio(together, 'bare', 'R1'):.2f}"
     return row
 
 
@@ -110,25 +175,27 @@ def print_table(rows: list[dict[str, str]]) -> None:
 
 def main() -> None:
     arguments = parse_arguments()
-    ours = [f"R{value}" for value in arguments.R]
-    contenders = [*ours, "mpi", "mpi_counted", "bare"]
-    times: Times = defaultdict(lambda: defaultdict(list))
+    commands = find_commands(arguments)
+    times: Times = defaultdict(dict)
     for index in range(arguments.rounds):
-        for mpi in arguments.mpi:
+        for mpi, launch in commands.items():
             print(f"round {index + 1} of {arguments.rounds}, {MPIS[mpi]}", file=sys.stderr)
-            run_round(mpi, contenders, arguments, times)
-            # No contender always follows the same one into the caches.
-            contenders = contenders[1:] + contenders[:1]
+            run_round(mpi, launch, arguments, times)
 
-    print(f"{arguments.ranks} ranks, fp32, out of place. Median microseconds ± half the range.\n")
+    ours = [f"R{value}" for value in "10" if value in arguments.R]
+    inputs = "rewritten before each call" if arguments.fresh else "written once"
+    print(f"{arguments.ranks} ranks, fp32, inputs {inputs}. Median times, and ratios of times.\n")
     print_table(
         [
-            {"collective": name, "size": size_name(size)} | table_row(rounds, arguments.mpi, ours)
-            for (name, size), rounds in times.items()
+            {"collective": name, "size": size_name(size)} | table_row(launches, ours)
+            for (name, size), launches in times.items()
         ]
     )
     if arguments.json:
-        records = [{"collective": c, "bytes": b, "seconds": s} for (c, b), s in times.items()]
+        records = [
+            {"collective": name, "bytes": size, "seconds": pooled(launches), "launches": launches}
+            for (name, size), launches in times.items()
+        ]
         arguments.json.write_text(json.dumps(records, indent=1) + "\n")
 
 

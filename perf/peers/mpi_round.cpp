@@ -1,15 +1,17 @@
 // One round of compare.py, under the mpirun of the MPI that this was linked with. The same ranks
 // time Shardwire, MPI and the bare loop in turn, and check each one's values.
 //
-//   PROGRAM SECONDS COLLECTIVE,... BYTES,... CONTENDER,...
+//   PROGRAM SECONDS COLLECTIVE,... BYTES,... CONTENDER,... [fresh]
 //
-// Prints a line "collective bytes contender seconds" for each.
+// Prints a line "collective bytes contender seconds" for each batch, in the order in which they
+// ran.
 #include <mpi.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
+#include <numeric>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -20,41 +22,103 @@
 namespace sw::perf {
 namespace {
 
-// An MPI may be faster with a count per rank than with equal counts, so both forms are timed.
+// An MPI may be faster with a count per rank than with equal counts, or with two requests than with
+// MPI_Sendrecv. So those calls are timed in a second form too.
+bool has_second_form(Collective collective) {
+  const Description& kind = describe(collective);
+  return (kind.has(kSendParts | kRecvParts) && !kind.has(kUneven)) || kind.route == Route::to_next;
+}
+
 class Mpi final : public Backend {
  public:
-  Mpi(int ranks, bool counted) : counted_(counted), counts_(ranks), offsets_(ranks) {}
+  Mpi(int ranks, bool second_form) : ranks_(ranks), second_form_(second_form) {}
 
   void prepare(const std::vector<Call>& calls) override {
     call_ = calls.front();
-    for (std::size_t rank = 0; rank < counts_.size(); ++rank) {
-      counts_[rank] = static_cast<int>(call_.count);
-      offsets_[rank] = static_cast<int>(rank) * counts_[rank];
-    }
+    const auto parts = [&](std::vector<std::int64_t> counts) {
+      if (!describe(call_.collective).has(kUneven)) counts.assign(ranks_, call_.count);
+      Parts made{{counts.begin(), counts.end()}, std::vector<int>(ranks_)};
+      std::exclusive_scan(made.counts.begin(), made.counts.end(), made.offsets.begin(), 0);
+      return made;
+    };
+    send_ = parts(call_.send_counts);
+    recv_ = parts(call_.recv_counts);
   }
 
-  void launch() override {
-    const int count = counts_[0];
-    MPI_Comm world = MPI_COMM_WORLD;
-    if (call_.collective == Collective::all_reduce) {
-      MPI_Allreduce(call_.send, call_.recv, count, MPI_FLOAT, MPI_SUM, world);
-    } else if (call_.collective == Collective::reduce_scatter && counted_) {
-      MPI_Reduce_scatter(call_.send, call_.recv, counts_.data(), MPI_FLOAT, MPI_SUM, world);
-    } else if (call_.collective == Collective::reduce_scatter) {
-      MPI_Reduce_scatter_block(call_.send, call_.recv, count, MPI_FLOAT, MPI_SUM, world);
-    } else if (counted_) {
-      MPI_Allgatherv(call_.send, count, MPI_FLOAT, call_.recv, counts_.data(), offsets_.data(),
-                     MPI_FLOAT, world);
-    } else {
-      MPI_Allgather(call_.send, count, MPI_FLOAT, call_.recv, count, MPI_FLOAT, world);
-    }
-  }
+  void launch() override { second_form_ ? run_second_form() : run(); }
 
  private:
-  bool counted_;
-  std::vector<int> counts_;
-  std::vector<int> offsets_;
+  struct Parts {
+    std::vector<int> counts;
+    std::vector<int> offsets;
+  };
+
+  int run() {
+    const Call& c = call_;
+    const int n = static_cast<int>(c.count);
+    switch (c.collective) {
+      case Collective::all_gather:
+        return MPI_Allgather(c.send, n, type_, c.recv, n, type_, world_);
+      case Collective::reduce_scatter:
+        return MPI_Reduce_scatter_block(c.send, c.recv, n, type_, MPI_SUM, world_);
+      case Collective::all_reduce:
+        return MPI_Allreduce(c.send, c.recv, n, type_, MPI_SUM, world_);
+      case Collective::broadcast:
+        return MPI_Bcast(c.recv, n, type_, c.root, world_);
+      case Collective::reduce:
+        return MPI_Reduce(c.send, c.recv, n, type_, MPI_SUM, c.root, world_);
+      case Collective::gather:
+        return MPI_Gather(c.send, n, type_, c.recv, n, type_, c.root, world_);
+      case Collective::scatter:
+        return MPI_Scatter(c.send, n, type_, c.recv, n, type_, c.root, world_);
+      case Collective::alltoall:
+        return MPI_Alltoall(c.send, n, type_, c.recv, n, type_, world_);
+      case Collective::alltoallv:
+        return run_second_form();
+      case Collective::sendrecv:
+        return MPI_Sendrecv(c.send, n, type_, c.gives[0].taker, 0, c.recv, n, type_,
+                            c.takes[0].giver, 0, world_, MPI_STATUS_IGNORE);
+      default:
+        if (!c.gives.empty()) return MPI_Send(c.send, n, type_, c.gives[0].taker, 0, world_);
+        if (c.takes.empty()) return MPI_SUCCESS;
+        return MPI_Recv(c.recv, n, type_, c.takes[0].giver, 0, world_, MPI_STATUS_IGNORE);
+    }
+  }
+
+  int run_second_form() {
+    const Call& c = call_;
+    const int n = static_cast<int>(c.count);
+    const int* counts = send_.counts.data();
+    const int* offsets = send_.offsets.data();
+    switch (c.collective) {
+      case Collective::all_gather:
+        return MPI_Allgatherv(c.send, n, type_, c.recv, counts, offsets, type_, world_);
+      case Collective::reduce_scatter:
+        return MPI_Reduce_scatter(c.send, c.recv, counts, type_, MPI_SUM, world_);
+      case Collective::gather:
+        return MPI_Gatherv(c.send, n, type_, c.recv, counts, offsets, type_, c.root, world_);
+      case Collective::scatter:
+        return MPI_Scatterv(c.send, counts, offsets, type_, c.recv, n, type_, c.root, world_);
+      case Collective::sendrecv: {
+        MPI_Request requests[2];
+        MPI_Status statuses[2];
+        MPI_Irecv(c.recv, n, type_, c.takes[0].giver, 0, world_, &requests[0]);
+        MPI_Isend(c.send, n, type_, c.gives[0].taker, 0, world_, &requests[1]);
+        return MPI_Waitall(2, requests, statuses);
+      }
+      default:
+        return MPI_Alltoallv(c.send, counts, offsets, type_, c.recv, recv_.counts.data(),
+                             recv_.offsets.data(), type_, world_);
+    }
+  }
+
+  MPI_Comm world_ = MPI_COMM_WORLD;
+  MPI_Datatype type_ = MPI_FLOAT;
+  int ranks_;
+  bool second_form_;
   Call call_{};
+  Parts send_;
+  Parts recv_;
 };
 
 std::vector<std::string> split(const char* list) {
@@ -64,57 +128,96 @@ std::vector<std::string> split(const char* list) {
   return words;
 }
 
-// The slowest rank's seconds per call, in the best of three batches that together take `seconds`.
-double measure(Bench& bench, const Case& c, double seconds) {
-  if (bench.count_wrong(c, 1) != 0) throw std::runtime_error("wrong values");
-  const auto slowest = [&](int warmups, int iterations) {
-    const auto times = bench.time(c, {warmups, iterations});
-    return *std::max_element(times.begin(), times.end());
-  };
-  double best = slowest(0, 1);
-  const int warmups = best < seconds ? 2 : 0;
-  const auto batch = [&](double share) {
-    return slowest(warmups, static_cast<int>(std::clamp(seconds * share / best, 1.0, 1e7)));
-  };
-  best = batch(0.1);
-  double result = batch(0.3);
-  for (int i = 0; i < 2; ++i) result = std::min(result, batch(0.3));
-  return result;
+Collective collective_named(const std::string& name) {
+  for (std::size_t i = 0; i < kCollectives.size(); ++i) {
+    if (name == kCollectives[i].name) return static_cast<Collective>(i);
+  }
+  throw std::runtime_error("can't compare " + name);
 }
 
-void run_round(sw_comm* comm, char** words) {
+struct Contender {
+  // The slowest rank's seconds per call.
+  [[nodiscard]] double time(const Case& c) const {
+    const auto times = bench->time(c, timing);
+    return *std::max_element(times.begin(), times.end());
+  }
+
+  std::string name;
+  Bench* bench;
+  Timing timing;
+};
+
+// The time between two cores can change severalfold within a second, as in a virtual machine. So
+// contenders take turns in short batches, which together last `seconds` for each.
+void compare(const Case& c, std::vector<Contender> contenders, double seconds, bool prints) {
+  constexpr int kTurns = 9;
+  constexpr int kLongTurns = 5;
+  double longest = 0;
+  for (Contender& contender : contenders) {
+    if (contender.bench->count_wrong(c, 1) != 0) {
+      throw std::runtime_error(contender.name + " gave wrong values in " +
+                               describe(c.collective).name);
+    }
+    // A batch first takes the caches back from the last contender, if its data can fit there.
+    contender.timing.warmups = c.bytes() <= std::int64_t{64} << 20 ? 2 : 0;
+    // The first estimate is of one call, which is good enough only for a long one.
+    for (int estimate = 0; estimate < 2; ++estimate) {
+      const double call = contender.time(c);
+      longest = std::max(longest, call);
+      contender.timing.iterations = static_cast<int>(std::clamp(seconds / kTurns / call, 1.0, 1e7));
+      if (call > seconds) break;
+    }
+  }
+  for (int turn = 0; turn < (longest > seconds ? kLongTurns : kTurns); ++turn) {
+    for (const Contender& contender : contenders) {
+      const double time = contender.time(c);
+      if (!prints) continue;
+      std::printf("%s %s %s %g\n", describe(c.collective).name,
+                  std::to_string(c.wanted_bytes).c_str(), contender.name.c_str(), time);
+    }
+    std::reverse(contenders.begin(), contenders.end());
+  }
+}
+
+void run_round(sw_comm* comm, char** words, bool fresh) {
   const sw_comm_info info = info_of(comm);
-  const double seconds = std::stod(words[0]);
+  std::vector<Collective> collectives;
+  for (const auto& word : split(words[1])) collectives.push_back(collective_named(word));
   std::vector<std::int64_t> sizes;
   for (const auto& word : split(words[2])) sizes.push_back(std::stoll(word));
-  const std::int64_t most = *std::max_element(sizes.begin(), sizes.end());
+  const std::int64_t largest = *std::max_element(sizes.begin(), sizes.end());
+  std::int64_t room = 0;
+  for (const Collective c : collectives)
+    room = std::max(room, room_for(c, info.world_size, largest));
 
   const auto shardwire = make_shardwire(comm, false);
-  Mpi equal(info.world_size, false);
-  Mpi counted(info.world_size, true);
-  BareLoop bare(comm);
-  const Buffers own([&](std::int64_t bytes) { return own_memory(comm, bytes); }, most);
-  const Buffers library([&](std::int64_t bytes) { return library_memory(comm, bytes); }, most);
-  const Buffers mapped([&](std::int64_t bytes) { return bare.allocate(bytes); }, most);
+  Mpi mpi(info.world_size, false);
+  Mpi second_form(info.world_size, true);
+  BareLoop bare(comm, false);
+  BareLoop streaming(comm, true);
+  const Buffers own([&](std::int64_t bytes) { return own_memory(comm, bytes); }, room);
+  const Buffers library([&](std::int64_t bytes) { return library_memory(comm, bytes); }, room);
+  const Buffers mapped([&](std::int64_t bytes) { return bare.allocate(bytes); }, room);
+  const Buffers streamed([&](std::int64_t bytes) { return streaming.allocate(bytes); }, room);
   std::map<std::string, Bench> benches = {
-      {"R1", {comm, *shardwire, library}}, {"R0", {comm, *shardwire, own}},
-      {"mpi", {comm, equal, own}},         {"mpi_counted", {comm, counted, own}},
-      {"bare", {comm, bare, mapped}},
+      {"R1", {comm, comm, *shardwire, library}},
+      {"R0", {comm, comm, *shardwire, own}},
+      {"mpi", {comm, comm, mpi, own}},
+      {"mpi_counted", {comm, comm, second_form, own}},
+      {"bare", {comm, comm, bare, mapped}},
+      {"bare_streaming", {comm, comm, streaming, streamed}},
   };
 
-  for (const auto& name : split(words[1])) {
-    const auto* found = std::find(kCollectiveNames.begin(), kCollectiveNames.end(), name);
-    const auto collective = static_cast<Collective>(found - kCollectiveNames.begin());
-    if (collective >= Collective::broadcast) throw std::runtime_error("can't compare " + name);
+  for (const Collective collective : collectives) {
+    std::vector<Contender> contenders;
+    for (const auto& name : split(words[3])) {
+      if (name == "mpi_counted" && !has_second_form(collective)) continue;
+      contenders.push_back({name, &benches.at(name), {0, 1, Blocking::none, fresh}});
+    }
     for (const std::int64_t size : sizes) {
-      for (const auto& contender : split(words[3])) {
-        if (contender == "mpi_counted" && collective == Collective::all_reduce) continue;
-        const double time =
-            measure(benches.at(contender), {collective, info.world_size, size}, seconds);
-        if (info.rank != 0) continue;
-        std::printf("%s %s %s %g\n", name.c_str(), std::to_string(size).c_str(), contender.c_str(),
-                    time);
-      }
+      Case c{collective, info.world_size, size};
+      c.in_place = collective == Collective::broadcast;  // MPI has no other form.
+      compare(c, contenders, std::stod(words[0]), info.rank == 0);
     }
   }
 }
@@ -123,7 +226,7 @@ void run_round(sw_comm* comm, char** words) {
 }  // namespace sw::perf
 
 int main(int argc, char** argv) {
-  if (argc != 5) {
+  if (argc != 5 && argc != 6) {
     std::fputs("perf/peers/compare.py runs this program\n", stderr);
     return 2;
   }
@@ -131,7 +234,7 @@ int main(int argc, char** argv) {
   sw_comm* comm = nullptr;
   try {
     sw::perf::check(sw_comm_create(nullptr, &comm));
-    sw::perf::run_round(comm, argv + 1);
+    sw::perf::run_round(comm, argv + 1, argc == 6);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s: %s\n", argv[0], error.what());
     MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);

@@ -9,7 +9,10 @@ from typing import Any
 from . import machine
 from .session import Session
 
-COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "broadcast")
+COLLECTIVES = (
+    *("all_gather", "reduce_scatter", "all_reduce", "broadcast", "reduce", "gather", "scatter"),
+    *("alltoall", "alltoallv", "sendrecv"),
+)
 
 
 def read_table(output: str, last_heading: str) -> dict[str, list[float]]:

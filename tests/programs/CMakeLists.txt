@@ -6,8 +6,8 @@ endif()
 sw_add_test(programs_test
   SOURCES demo_test.cpp perf_test.cpp ${PROJECT_SOURCE_DIR}/examples/byte_lm/network.c
           ${PROJECT_SOURCE_DIR}/perf/collectives/case.cpp
+          ${PROJECT_SOURCE_DIR}/perf/collectives/values.cpp
   LABELS programs)
 target_compile_definitions(programs_test PRIVATE PROJECT_FOLDER="${PROJECT_SOURCE_DIR}"
                                                  BUILD_FOLDER="${PROJECT_BINARY_DIR}")
-add_dependencies(programs_test byte_lm all_gather_perf reduce_scatter_perf all_reduce_perf
-                 broadcast_perf offload_perf)
+add_dependencies(programs_test byte_lm collectives_perf offload_perf)

@@ -158,8 +158,9 @@ def test_the_rows_that_only_a_gpu_gives_are_read_and_judged(bundle):
     times = [("shardwire", 102), ("nccl", 100), ("shardwire", 404), ("nccl", 400)]
     results = ",".join(f'{{"backend": "{b}", "out_of_place": {{"time": {t}}}}}' for b, t in times)
     script = f"""for file; do :; done; echo '{{"results": [{results}]}}' >"$file" """
-    for name in ("all_gather", "reduce_scatter", "all_reduce", "broadcast"):
-        stand_in(bundle, f"{name}_perf", script)
+    for program in bundle.glob("bin/*_perf"):
+        if program.name != "kernel_perf":
+            stand_in(bundle, program.name, script)
 
     result, rows = check(bundle, "--checks", "kernels,collectives", CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 1
@@ -167,4 +168,5 @@ def test_the_rows_that_only_a_gpu_gives_are_read_and_judged(bundle):
     assert rows["norm / copy, bandwidth"] == ["0.950"]
     assert rows["fused update / PyTorch fused AdamW, time"] == ["no PyTorch with CUDA", "skipped"]
     assert rows["all_reduce / plain NCCL, time, 2 GPUs"] == ["1.020", "<= 1.03", "ok"]
+    assert sum(" / plain NCCL" in name for name in rows) == 10
     assert rows["part 2"][-1] == "MISSED"
