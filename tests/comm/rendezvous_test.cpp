@@ -1,6 +1,8 @@
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <barrier>
 #include <cstring>
 #include <list>
@@ -8,9 +10,8 @@
 #include <thread>
 
 #include "api/boundary.hpp"
-#include "base/hash.hpp"
 #include "comm/meeting/launcher.hpp"
-#include "comm/meeting/local_socket.hpp"
+#include "comm/meeting/star_bootstrap.hpp"
 #include "support/ranks.hpp"
 
 namespace sw::test {
@@ -143,12 +144,19 @@ TEST(Rendezvous, TurnsAwayAnotherJobOfTheSameNameAndGoesOn) {
   EXPECT_CONTAINS(try_joining_from_elsewhere(job, 0).finish(), "another rank 0 is starting");
   EXPECT_CONTAINS(try_joining_from_elsewhere(job, 1).finish(), "two jobs have this name");
 
-  const std::string name = cat("shardwire-", geteuid(), "-", hash_text(job.name()));
-  const local::Descriptor silent = local::connect_to(name);
-  const local::Descriptor noisy = local::connect_to(name);
-  ASSERT_TRUE(silent && noisy);
+  const net::Address address = net::local_address_of(job.name());
+  net::Introduction newer = net::introduce(1, 2, job.name());
+  newer.version = "9.0.0";
+  EXPECT_FAILS(api::guard([&] {
+                 net::connect_to_leader({{address}, {deadline()}}, newer, net::key_from_token(""));
+               }),
+               SW_ERROR_MISMATCH, "it runs Shardwire 9.0.0");
+
+  const net::Link silent = net::Link::to(address);
+  const net::Link noisy = net::Link::to(address);
+  ASSERT_TRUE(silent.open() && noisy.open());
   const std::string garbage(100, 'x');
-  local::send_all(noisy, garbage.data(), garbage.size(), Deadline(deadline()), {});
+  send(noisy.interest().fd, garbage.data(), garbage.size(), MSG_NOSIGNAL);
 
   EXPECT_EQ(try_joining(job, 1).finish(), "joined");
   EXPECT_EQ(first.finish(), "joined");
@@ -192,9 +200,131 @@ TEST(Rendezvous, NamesTheRanksThatNeverCame) {
   Process first = try_joining(job, 0, [](auto& config) { config.timeout = 1.5; });
   const Job other(2);
   EXPECT_CONTAINS(try_joining(other, 1, [](auto& config) { config.timeout = 0.1; }).finish(),
-                  "rank 0 has not arrived");
-  EXPECT_CONTAINS(first.finish(), "rank 1, rank 3 have not arrived");
-  EXPECT_CONTAINS(second.finish(), "rank 1, rank 3 have not arrived");
+                  "could not reach rank 0 within 0.1 s (the socket of the job \"" + other.name());
+  const std::string text = "rank 1, rank 3 did not join at the socket of the job \"" + job.name();
+  EXPECT_CONTAINS(first.finish(), text);
+  EXPECT_CONTAINS(second.finish(), text);
+}
+
+TEST(Rendezvous, EndsAtTheShortestTimeout) {
+  const Job job(3);
+  Process first = try_joining(job, 0);
+  expect_other_token_is_refused(job);
+  const std::string text =
+      cat("rank 2 did not join at the socket of the job \"", job.name(), "\" within 0.5 s");
+  EXPECT_CONTAINS(try_joining(job, 1, [](auto& config) { config.timeout = 0.5; }).finish(), text);
+  EXPECT_CONTAINS(first.finish(), text);
+}
+
+bool has_caller(const net::Socket& listener) {
+  pollfd caller{listener.get(), POLLIN, 0};
+  return poll(&caller, 1, static_cast<int>(deadline() * 1000)) == 1;
+}
+
+TEST(Rendezvous, NamesARankZeroThatGoesBeforeItHasAnswered) {
+  const Job job(2);
+  Process second = try_joining(job, 1);
+  EXPECT_TRUE(has_caller(net::listen_at(net::local_address_of(job.name()))));
+  EXPECT_CONTAINS(second.finish(), "rank 0 exited or gave up");
+}
+
+TEST(Rendezvous, SaysWhenRankZeroHasTooFewDescriptors) {
+  const Job job(64);
+  Process first = try_joining(job, 0, [](auto&) {
+    const auto few = static_cast<rlim_t>(descriptor_count()) + 8;
+    const rlimit limit{few, few};
+    ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+  });
+  expect_other_token_is_refused(job);
+  std::vector<net::Link> links(32);
+  for (net::Link& link : links) link = net::Link::to(net::local_address_of(job.name()));
+  EXPECT_CONTAINS(first.finish(), "no file descriptors left for 64 ranks");
+}
+
+// Runs `work` as the user nobody.
+template <class Work>
+auto as_another_user(const Work& work) {
+  EXPECT_EQ(seteuid(65534), 0);
+  auto result = work();
+  EXPECT_EQ(seteuid(0), 0);
+  return result;
+}
+
+TEST(Rendezvous, JoinsNoOtherUser) {
+  if (geteuid() != 0 || seteuid(65534) != 0) GTEST_SKIP() << "this test can't change its user";
+  ASSERT_EQ(seteuid(0), 0);
+  const Job job(2);
+  const net::Address address = net::local_address_of(job.name());
+  {
+    const net::Socket listener = as_another_user([&] { return net::listen_at(address); });
+    for (const int rank : {0, 1}) {
+      EXPECT_CONTAINS(try_joining(job, rank).finish(), "another user holds this job's socket");
+    }
+  }
+  Process first = try_joining(job, 0);
+  expect_other_token_is_refused(job);
+  net::Socket caller(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0));
+  ASSERT_EQ(as_another_user([&] { return connect(caller.get(), address.data(), address.size()); }),
+            0);
+  net::Link link(std::move(caller));
+  EXPECT_TRUE(eventually([&] { return link.receive() || !link.open(); }));
+  EXPECT_FALSE(link.open()) << "rank 0 should hang up without a challenge";
+  EXPECT_EQ(try_joining(job, 1).finish(), "joined");
+  EXPECT_EQ(first.finish(), "joined");
+}
+
+// The error, as text, of a rank of two that meets the other and then runs `body`.
+Process meet_and(const Job& job, int rank, const std::function<void(Bootstrap&)>& body,
+                 const WaitLimits& limits = {deadline() / 2}) {
+  return Process([&] {
+    const JobOptions options{rank, 2, job.name(), "", "", limits};
+    EXPECT_NE(api::guard([&] { body(*meet_on_this_machine(options)); }), SW_OK);
+    Process::reply(sw_last_error());
+  });
+}
+
+void gather_bytes(Bootstrap& bootstrap, std::size_t bytes) {
+  std::string all(2 * bytes, '\0');
+  bootstrap.all_gather(std::string(bytes, 'x').data(), all.data(), bytes);
+}
+
+TEST(Rendezvous, NamesARankThatIsAtAnotherStep) {
+  const Job job(2);
+  std::array ranks{meet_and(job, 0, [](Bootstrap& bootstrap) { gather_bytes(bootstrap, 4); }),
+                   meet_and(job, 1, [](Bootstrap& bootstrap) { gather_bytes(bootstrap, 8); })};
+  for (Process& rank : ranks) EXPECT_CONTAINS(rank.finish(), "rank 1 is at another step");
+}
+
+TEST(Rendezvous, TellsRankZeroWhyARankGaveUp) {
+  const Job job(2);
+  std::int32_t cancel = 0;
+  const Shared<std::atomic<bool>> proceed;
+  Process first = meet_and(job, 0, [&](Bootstrap& bootstrap) {
+    ASSERT_TRUE(eventually([&] { return proceed->load(); }));
+    gather_bytes(bootstrap, 4);
+  });
+  const auto give_up = [&](Bootstrap& bootstrap) {
+    cancel = 1;
+    gather_bytes(bootstrap, 4);
+  };
+  EXPECT_CONTAINS(meet_and(job, 1, give_up, {deadline(), &cancel}).finish(), "cancelled");
+  *proceed = true;
+  EXPECT_CONTAINS(first.finish(), "rank 1: cancelled by the caller");
+}
+
+TEST(Rendezvous, NamesARankThatDoesNotTakeALargeAnswer) {
+  constexpr std::size_t kBytes = std::size_t{4} << 20;
+  const Job job(2);
+  Process first =
+      meet_and(job, 0, [](Bootstrap& bootstrap) { gather_bytes(bootstrap, kBytes); }, {1.5});
+  net::Link link = net::connect_to_leader({{net::local_address_of(job.name())}, {deadline()}},
+                                          net::introduce(1, 2, job.name()), net::key_from_token(""))
+                       .link;
+  link.send(net::FrameType::gather, std::string(kBytes, 'x'));
+  while (!link.flush()) std::this_thread::yield();  // Rank 0's timeout ends this at the latest.
+  const std::string error = first.finish();
+  EXPECT_CONTAINS(error, cat("rank 1 (pid ", getpid()));
+  EXPECT_CONTAINS(error, "did not answer within 1.5 s");
 }
 
 TEST(Rendezvous, GivesEveryRankTheErrorOfOneThatCannotStart) {

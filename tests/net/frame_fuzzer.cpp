@@ -57,6 +57,7 @@ void try_payload(std::string_view payload) {
     std::abort();
   });
   ignoring_refusal([&] { insist(read_error(payload).status() != SW_OK); });
+  ignoring_refusal([&] { insist(read_failure(payload).status() != SW_OK); });
 }
 
 }  // namespace

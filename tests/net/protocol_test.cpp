@@ -61,7 +61,7 @@ class Handshake : public testing::Test {
   const std::string token_ = "a token that nobody may overhear";
   const Key key_ = key_from_token(token_);
   const Introduction host_{"1.2.3", "secret project", 0, 4, "pid 7 on a"};
-  const Introduction joiner_{"1.2.3", "secret project", 1, 4, "pid 8 on b"};
+  const Introduction joiner_{"1.2.3", "secret project", 1, 4, "pid 8 on b", 6};
   const Challenger challenger_;
 };
 
@@ -70,6 +70,7 @@ TEST_F(Handshake, AdmitsAHolderOfTheTokenWithoutSendingIt) {
   const auto verdict = judge(responder.join(), challenger_);
   ASSERT_EQ(verdict.type, FrameType::welcome);
   EXPECT_EQ(verdict.joiner.who, joiner_.who);
+  EXPECT_EQ(verdict.joiner.parent, joiner_.parent);
   EXPECT_EQ(responder.accept(verdict.payload), host_.who);
   const std::string wire = challenger_.challenge() + responder.join() + verdict.payload;
   EXPECT_EQ(wire.find(token_), std::string::npos);
@@ -98,12 +99,20 @@ TEST_F(Handshake, AnyChangedByteOfAJoinIsRefused) {
 TEST_F(Handshake, SaysWhyARankIsRefused) {
   EXPECT_CONTAINS(refusal({"2.0.0", host_.job, 1, 4, "b"}, key_), "2.0.0 and rank 0 runs 1.2.3");
   EXPECT_CONTAINS(refusal({"1.2.3", "other\n", 1, 4, "b"}, key_), "the job \"other?\"");
-  EXPECT_CONTAINS(refusal({"1.2.3", host_.job, 5, 8, "b"}, key_), "is 8 and rank 0's is 4");
+  EXPECT_CONTAINS(refusal({"1.2.3", host_.job, 5, 8, "b"}, key_), "is 8, but rank 0's is 4");
   EXPECT_CONTAINS(refusal({"1.2.3", host_.job, 4, 4, "b"}, key_), "has no rank 4");
   EXPECT_CONTAINS(refusal({"1.2.3", host_.job, 2, 4, "b"}, key_), "already joined (pid 9)");
   const std::string stranger = refusal({"0", "other", 1, 4, "b"}, key_from_token("guess"));
   EXPECT_CONTAINS(stranger, "token differs");
   EXPECT_EQ(stranger.find(host_.job), std::string::npos);
+}
+
+TEST_F(Handshake, AnswersAClaimThatNamesNoParent) {
+  FieldWriter claim;
+  claim.text("nonce").text("0.0.1").text(host_.job).number(1).number(4).text("pid 8 on b");
+  const auto verdict = judge(FieldWriter().text(claim.bytes()).text("proof").bytes(), challenger_);
+  EXPECT_EQ(verdict.type, FrameType::refusal);
+  EXPECT_EQ(verdict.joiner.who, "pid 8 on b");
 }
 
 TEST(KeyPairs, GiveAKeyToTwoRanksAlone) {

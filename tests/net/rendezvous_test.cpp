@@ -5,7 +5,7 @@
 #include <atomic>
 
 #include "base/config.hpp"
-#include "comm/meeting/tcp_bootstrap.hpp"
+#include "comm/meeting/star_bootstrap.hpp"
 #include "support/ranks.hpp"
 
 namespace sw::test {
@@ -99,7 +99,7 @@ TEST_F(Rendezvous, RefusalsLeaveTheRealJobUnharmed) {
   };
   refused([](auto& config) { config.token = "a wrong one"; }, "token differs from rank 0's");
   refused([](auto& config) { config.job = "intruder"; }, "belongs to the job \"intruder\"");
-  refused([](auto& config) { config.world_size = 2; }, "world size is 2 and rank 0's is 3");
+  refused([](auto& config) { config.world_size = 2; }, "world size is 2, but rank 0's is 3");
   net::Introduction newer = net::introduce(1, 3, job_.name());
   newer.version = "9.0.0";
   Link link;

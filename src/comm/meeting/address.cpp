@@ -6,29 +6,45 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstddef>
 #include <cstring>
 #include <memory>
 
 #include "base/error.hpp"
-#include "comm/meeting/local_socket.hpp"
+#include "comm/meeting/descriptor.hpp"
 
 namespace sw::net {
+namespace {
 
-Address::Address(const sockaddr& address) {
-  std::memcpy(&bytes_, &address,
-              address.sa_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in));
+// An abstract name follows a zero byte, and the address's size gives its length.
+constexpr socklen_t kNameOffset = offsetof(sockaddr_un, sun_path) + 1;
+
+}  // namespace
+
+Address::Address(const sockaddr& address)
+    : size_(address.sa_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in)) {
+  std::memcpy(&bytes_, &address, size_);
+}
+
+Address Address::local(const std::string& name) {
+  Address address;
+  sockaddr_un& bytes = address.bytes_.local;
+  bytes.sun_family = AF_UNIX;
+  const std::size_t length = name.copy(&bytes.sun_path[1], sizeof bytes.sun_path - 1);
+  address.size_ = kNameOffset + static_cast<socklen_t>(length);
+  return address;
 }
 
 Address Address::of(int socket) {
   Address address;
-  socklen_t size = sizeof address.bytes_;
-  if (getsockname(socket, reinterpret_cast<sockaddr*>(&address.bytes_), &size) != 0) {
+  if (getsockname(socket, reinterpret_cast<sockaddr*>(&address.bytes_), &address.size_) != 0) {
     fail_errno("getsockname");
   }
   return address;
 }
 
 bool Address::is_loopback() const {
+  if (is_local()) return true;
   const std::string name = host();
   return name.starts_with("127.") || name.starts_with("::ffff:127.") || name == "::1";
 }
@@ -40,15 +56,24 @@ std::string Address::host() const {
 }
 
 std::string Address::text() const {
-  const std::uint16_t port = ntohs(bytes_.sin6_port);
+  if (is_local()) {
+    return "@" + std::string(&bytes_.local.sun_path[1], std::max(size_, kNameOffset) - kNameOffset);
+  }
+  const std::uint16_t port = ntohs(bytes_.ip.sin6_port);
   return is_v6() ? cat("[", host(), "]:", port) : cat(host(), ":", port);
 }
 
 Address Address::wildcard() const {
   Address any;
-  any.bytes_.sin6_family = bytes_.sin6_family;
-  any.bytes_.sin6_port = bytes_.sin6_port;
+  any.bytes_.ip = {};
+  any.bytes_.ip.sin6_family = bytes_.ip.sin6_family;
+  any.bytes_.ip.sin6_port = bytes_.ip.sin6_port;
+  any.size_ = size_;
   return any;
+}
+
+std::string place_of(const Address& address, const std::string& job) {
+  return address.is_local() ? cat("the socket of the job \"", job, "\"") : address.text();
 }
 
 HostAndPort parse_address(const std::string& text) {

@@ -99,6 +99,16 @@ Error read_error(std::string_view payload) {
   return {status == SW_OK ? SW_ERROR_PEER : status, std::string(fields.text())};
 }
 
+std::string write_failure(const Error& error) {
+  return FieldWriter().number(0).text(write_error(error)).bytes();
+}
+
+Error read_failure(std::string_view payload) {
+  FieldReader fields(payload);
+  fields.number();
+  return read_error(fields.text());
+}
+
 std::string printable(std::string_view text) {
   std::string result(text);
   std::ranges::replace_if(

@@ -1,5 +1,5 @@
-// What travels on the rendezvous port: frames of numbers and text. This file does no I/O, so it can
-// be fuzzed.
+// What travels on a link between ranks: frames of numbers and text. This file does no I/O, so it
+// can be fuzzed.
 #pragma once
 
 #include <cstdint>
@@ -72,6 +72,7 @@ class FieldReader {
   // A number below `limit`, such as a rank.
   int index(int limit);
   std::string_view text();
+  [[nodiscard]] bool at_end() const { return rest_.empty(); }
 
  private:
   std::string_view take(std::uint64_t bytes);
@@ -81,6 +82,11 @@ class FieldReader {
 
 std::string write_error(const Error& error);
 Error read_error(std::string_view payload);
+
+// The payload of a `failure` frame while a job starts. The other end may already belong to the
+// running job, so it has that layout: the number of calls that have ended, 0, and then the error.
+std::string write_failure(const Error& error);
+Error read_failure(std::string_view payload);
 
 // Another machine's text, safe to quote in a message.
 std::string printable(std::string_view text);

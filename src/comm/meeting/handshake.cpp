@@ -60,6 +60,8 @@ Introduction read_claim(std::string_view claim) {
   joiner.rank = fields.index(std::numeric_limits<int>::max());
   joiner.size = fields.index(std::numeric_limits<int>::max());
   joiner.who = printable(fields.text().substr(0, kMaxNameBytes));
+  // An older version ends here, and must still hear why it is refused.
+  if (!fields.at_end()) joiner.parent = fields.index(std::numeric_limits<int>::max());
   return joiner;
 }
 
@@ -74,7 +76,7 @@ std::string difference(const Introduction& joiner, const Introduction& leader) {
                printable(leader.job.substr(0, kMaxNameBytes)), "\"; give each job its own port");
   }
   if (joiner.size != leader.size) {
-    return cat("its world size is ", joiner.size, " and rank 0's is ", leader.size);
+    return cat("its world size is ", joiner.size, ", but rank 0's is ", leader.size);
   }
   if (joiner.rank >= leader.size)
     return cat("a job of ", leader.size, " has no rank ", joiner.rank);
@@ -139,7 +141,7 @@ Responder::Responder(std::string_view challenge, const Introduction& self, const
     : key_(key) {
   FieldWriter claim;
   claim.text(make_nonce()).text(self.version).text(self.job);
-  claim.number(self.rank).number(self.size).text(self.who);
+  claim.number(self.rank).number(self.size).text(self.who).number(self.parent);
   transcript_ = transcript_of(challenge, claim.bytes());
   join_ = FieldWriter().text(claim.bytes()).text(prove(key, kJoinerRole, transcript_)).bytes();
 }

@@ -33,12 +33,16 @@ class KeyPair {
   Key secret_{};
 };
 
+// How long either side waits for the other to do its part.
+inline constexpr double kHandshakeSeconds = 10;
+
 struct Introduction {
   std::string version;
   std::string job;
   int rank = 0;
   int size = 0;
   std::string who;  // "pid 4117 on node-b"
+  int parent = 0;   // The pid of the process that started it.
 };
 
 // Rank 0's side of one connection.

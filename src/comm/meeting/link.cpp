@@ -22,6 +22,7 @@ bool means_silence(int error) {
 
 }  // namespace
 
+// A Unix socket needs none of these options, and refuses or ignores them.
 Link::Link(Socket socket) : socket_(std::move(socket)), state_(State::open) {
   set_option(socket_.get(), IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(socket_.get(), IPPROTO_TCP, TCP_KEEPIDLE, 1);
@@ -31,19 +32,9 @@ Link::Link(Socket socket) : socket_(std::move(socket)), state_(State::open) {
 }
 
 Link Link::to(const Address& address) {
-  Socket socket(::socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (!socket && errno != EAFNOSUPPORT) fail_errno("can't open a socket");
-  Link link(std::move(socket));
-  if (connect(link.socket_.get(), address.data(), address.size()) != 0 && errno != EINPROGRESS) {
-    link.error_ = errno;
-    link.close();
-  } else if (link.local_address().text() == address.text()) {
-    // With nobody listening, the kernel may pick that very port and connect the socket to itself.
-    const linger reset{.l_onoff = 1, .l_linger = 0};
-    setsockopt(link.socket_.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
-    link.error_ = ECONNREFUSED;
-    link.close();
-  }
+  Link link;
+  if (Socket socket = connect_to(address, link.error_)) return Link(std::move(socket));
+  link.close();
   return link;
 }
 

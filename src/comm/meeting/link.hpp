@@ -13,8 +13,8 @@
 
 namespace sw::net {
 
-// A TCP connection that carries frames and never blocks. The kernels at its ends probe each other,
-// so a stopped process keeps it open while a dead machine or a cut cable ends it.
+// A connection that carries frames and never blocks. Over TCP the kernels at its ends probe each
+// other, so a stopped process keeps it open while a dead machine or a cut cable ends it.
 class Link {
  public:
   enum class State { open, closed, silent, garbled };

@@ -4,10 +4,9 @@
 #include <cerrno>
 #include <map>
 #include <mutex>
-#include <system_error>
-#include <thread>
 
 #include "base/log.hpp"
+#include "comm/meeting/connector.hpp"
 
 namespace sw::net {
 namespace {
@@ -15,10 +14,12 @@ namespace {
 // Past this many beside the job's own ranks, the oldest pending connection is dropped. A real rank
 // whose connection is dropped, for this or at the deadline, connects again.
 constexpr std::size_t kMaxStrangers = 128;
-constexpr double kHandshakeSeconds = 10;
 constexpr int kAcceptsPerTurn = 32;
+constexpr const char* kNoSibling =
+    "two jobs have this name, and another process started rank 0; give each job its own name or "
+    "MASTER_PORT";
 
-// A listener whose ranks have all joined stays open, to tell latecomers why they are refused. It is
+// A port whose ranks have all joined stays open, to tell latecomers why they are refused. It is
 // shut when the process makes its next communicator at the same address.
 class IdleListeners {
  public:
@@ -46,90 +47,27 @@ class IdleListeners {
   std::map<std::string, std::weak_ptr<Socket>> listeners_;
 };
 
-Socket listen_at(const Address& address) {
-  IdleListeners::instance().shut(address);
-  Socket listener(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  const int yes = 1;
-  if (listener && setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes) == 0 &&
-      bind(listener.get(), address.data(), address.size()) == 0 &&
-      listen(listener.get(), SOMAXCONN) == 0) {
-    return listener;
-  }
-  const int error = errno;
-  const char* advice = "";
-  if (error == EADDRINUSE)
-    advice = "; another job or another rank 0 has it, so choose another port";
-  if (error == EADDRNOTAVAIL) advice = "; SHARDWIRE_ADDR must name the machine that runs rank 0";
-  fail(SW_ERROR_SYSTEM, "rank 0 can't listen at ", address.text(), ": ",
-       std::generic_category().message(error), advice);
-}
-
-// One attempt to connect to rank 0 and be admitted. run() returns nothing if another attempt may do
-// better, and obstacle() then says what stopped this one.
-class ConnectAttempt {
- public:
-  ConnectAttempt(const Address& address, const Introduction& self, const Key& key)
-      : where_(address.text()), self_(self), key_(key), link_(Link::to(address)) {}
-
-  std::optional<Admission> run(const WaitLimits& limits, const Deadline& deadline) {
-    while (link_.open() && !deadline.expired()) {
-      limits.check_cancel();
-      pollfd interest = link_.interest();
-      wait_for_any({&interest, 1}, kPollInterval);
-      while (std::optional<Frame> frame = link_.receive()) {
-        if (std::optional<Admission> admission = handle(*frame)) return admission;
-      }
-    }
-    if (link_.state() == Link::State::garbled) fail_foreign();
-    return std::nullopt;
-  }
-
-  [[nodiscard]] bool port_refused() const { return link_.error() == ECONNREFUSED; }
-
-  [[nodiscard]] std::string obstacle() const {
-    if (link_.error() != 0)
-      return cat(where_, ": ", std::generic_category().message(link_.error()));
-    return cat(where_, link_.open() ? ": no answer" : ": not ready for this rank");
-  }
-
- private:
-  std::optional<Admission> handle(const Frame& frame) {
-    if (frame.type == FrameType::challenge && !responder_) {
-      link_.send(FrameType::join, responder_.emplace(frame.payload, self_, key_).join());
-    } else if (frame.type == FrameType::welcome && responder_) {
-      std::string leader = responder_->accept(frame.payload);
-      link_.trust();
-      return Admission{std::move(link_), std::move(leader)};
-    } else if (frame.type == FrameType::refusal) {
-      fail(SW_ERROR_MISMATCH, "rank 0 at ", where_, " refused rank ", self_.rank, ": ",
-           printable(frame.payload));
-    } else if (frame.type == FrameType::later) {
-      link_.close();
-    } else {
-      fail_foreign();
-    }
-    return std::nullopt;
-  }
-
-  [[noreturn]] void fail_foreign() const {
-    fail(SW_ERROR_PEER, "what listens at ", where_, " is not Shardwire; choose another port");
-  }
-
-  std::string where_;
-  const Introduction& self_;
-  const Key& key_;
-  Link link_;
-  std::optional<Responder> responder_;
-};
-
 }  // namespace
 
-Listener::Listener(const Address& address, Introduction leader, std::function<Key(int)> key_of)
+Listener::Listener(const Address& address, Introduction leader, std::function<Key(int)> key_of,
+                   const WaitLimits& limits)
     : leader_(std::move(leader)),
       key_of_(std::move(key_of)),
-      socket_(std::make_shared<Socket>(listen_at(address))),
       members_(leader_.size),
+      siblings_(leader_.size),
       missing_(leader_.size) {
+  IdleListeners::instance().shut(address);
+  socket_ = std::make_shared<Socket>(listen_at(address));
+  if (!*socket_ && address.is_local()) {
+    warn_other_leader(address, leader_, key_of_(0), limits);
+    fail(SW_ERROR_PEER, "another rank 0 is starting the job \"", leader_.job,
+         "\" on this machine; give each job its own name or MASTER_PORT");
+  }
+  if (!*socket_) {
+    fail(SW_ERROR_SYSTEM, "rank 0 can't listen at ", address.text(),
+         ": another job or another rank 0 has it, so choose another port");
+  }
+  address_ = Address::of(socket_->get());
   admit(leader_);
 }
 
@@ -139,11 +77,10 @@ void Listener::add_interests(std::vector<pollfd>& interests) const {
     interests.push_back(connection.link.interest());
 }
 
-std::vector<Listener::AdmittedRank> Listener::serve() {
-  std::vector<AdmittedRank> admitted;
+void Listener::serve(std::span<Link> links) {
   for (PendingConnection& connection : pending_) {
     if (const std::optional<Frame> frame = connection.link.receive()) {
-      answer(connection, *frame, admitted);
+      answer(connection.link, connection.challenger, *frame, links);
       connection.link = {};
     }
   }
@@ -151,88 +88,102 @@ std::vector<Listener::AdmittedRank> Listener::serve() {
     return !connection.link.open() || connection.deadline.expired();
   });
   accept_connections();
-  return admitted;
+}
+
+void Listener::release_name() {
+  if (!address_.is_local()) return;
+  listening_ = false;
+  socket_.reset();
+  pending_.clear();
 }
 
 void Listener::accept_connections() {
   for (int turn = 0; listening_ && turn < kAcceptsPerTurn; ++turn) {
-    Socket socket(accept4(socket_->get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    if (socket) {
+    int error = 0;
+    if (Socket socket = accept_from(*socket_, error)) {
       if (pending_.size() >= kMaxStrangers + missing_) pending_.pop_front();
       PendingConnection& connection = pending_.emplace_back(PendingConnection{
           .link = Link(std::move(socket)), .deadline = Deadline(kHandshakeSeconds)});
       connection.link.send(FrameType::challenge, connection.challenger.challenge());
       continue;
     }
-    const bool exhausted = errno == EMFILE || errno == ENFILE;
-    if (exhausted && !pending_.empty()) {
+    const bool exhausted = error == EMFILE || error == ENFILE;
+    // Dropping a connection helps only if that leaves enough descriptors for the missing ranks.
+    if (exhausted && std::ssize(pending_) > missing_) {
       pending_.pop_front();
     } else if (exhausted && !complete()) {
       fail(SW_ERROR_SYSTEM, "rank 0 has no file descriptors left for ", leader_.size,
            " ranks; raise `ulimit -n`");
-    } else if (exhausted || errno == EINVAL) {
+    } else if (exhausted || error == EINVAL) {
       listening_ = false;
     }
     return;
   }
 }
 
-void Listener::answer(PendingConnection& connection, const Frame& frame,
-                      std::vector<AdmittedRank>& admitted) {
+void Listener::answer(Link& link, const Challenger& challenger, const Frame& frame,
+                      std::span<Link> links) {
   if (frame.type != FrameType::join) return;
+  const bool local = address_.is_local();
   std::optional<Challenger::Verdict> verdict;
   try {
-    verdict = connection.challenger.judge(frame.payload, leader_, key_of_,
-                                          [&](int rank) { return members_[rank]; });
+    verdict = challenger.judge(frame.payload, leader_, key_of_,
+                               [&](int rank) { return local ? "" : members_[rank]; });
   } catch (const Error& error) {
-    log_debug("dropped a connection to the rendezvous port: ", error.what());
+    log_debug("dropped a connection to ", place(), ": ", error.what());
     return;
   }
   const Introduction& joiner = verdict->joiner;
-  // A member that connects again is making its next communicator, ahead of rank 0.
-  if (complete() && std::ranges::find(members_, joiner.who) != members_.end()) {
-    connection.link.send(FrameType::later, {});
-    return;
-  }
-  connection.link.send(verdict->type, verdict->payload);
-  if (verdict->type == FrameType::welcome) {
-    connection.link.trust();
-    admitted.push_back({joiner.rank, std::move(connection.link)});
+  if (!local && complete() && std::ranges::find(members_, joiner.who) != members_.end()) {
+    // A member that connects again is making its next communicator, ahead of rank 0.
+    link.send(FrameType::later, {});
+  } else if (verdict->type == FrameType::refusal) {
+    link.send(FrameType::refusal, verdict->payload);
+    note_refusal(joiner.rank, joiner.who, verdict->payload);
+  } else if (!local || belongs_here(joiner, link, links)) {
+    link.send(FrameType::welcome, verdict->payload);
+    link.trust();
+    links[joiner.rank] = std::move(link);
     admit(joiner);
-  } else {
-    last_refusal_ =
-        cat("rank ", joiner.rank, " (", joiner.who, ") was refused: ", verdict->payload);
-    log_warn(last_refusal_);
   }
+}
+
+// Two jobs on one machine may share a name, and need no token. A rank that comes twice gives them
+// away, and from then on only a rank's parent tells whose it is. Refuses the other job's ranks.
+bool Listener::belongs_here(const Introduction& joiner, Link& link, std::span<Link> links) {
+  const bool sibling = joiner.parent == leader_.parent;
+  if (!members_[joiner.rank].empty()) {
+    if (sibling == siblings_[joiner.rank]) {
+      // Nothing tells which of the two belongs here, so going on could mix two jobs.
+      const std::string twice = cat("rank ", joiner.rank, " joined the job \"", leader_.job,
+                                    "\" twice; give each job its own name or MASTER_PORT");
+      link.send(FrameType::refusal, twice);
+      throw Error(SW_ERROR_MISMATCH, twice);
+    }
+    contested_ = true;
+    for (int rank = 1; rank < leader_.size; ++rank) {
+      if (members_[rank].empty() || siblings_[rank]) continue;
+      note_refusal(rank, std::exchange(members_[rank], {}), kNoSibling);
+      links[rank].send(FrameType::failure, write_failure({SW_ERROR_MISMATCH, last_refusal_}));
+      links[rank] = {};
+      ++missing_;
+    }
+  }
+  if (sibling || !contested_) return true;
+  link.send(FrameType::refusal, kNoSibling);
+  note_refusal(joiner.rank, joiner.who, kNoSibling);
+  return false;
 }
 
 void Listener::admit(const Introduction& joiner) {
   members_[joiner.rank] = joiner.who.empty() ? "unnamed" : joiner.who;
-  if (--missing_ == 0) IdleListeners::instance().add(socket_);
+  siblings_[joiner.rank] = joiner.parent == leader_.parent;
+  if (--missing_ == 0 && !address_.is_local()) IdleListeners::instance().add(socket_);
 }
 
-Admission connect_to_leader(const ConnectOptions& options, const Introduction& self,
-                            const Key& key) {
-  const Deadline deadline(options.limits.timeout);
-  std::string obstacle;
-  for (std::chrono::milliseconds pause{1};; pause = std::min(2 * pause, kPollInterval)) {
-    for (const Address& address : options.addresses) {
-      ConnectAttempt attempt(address, self, key);
-      if (std::optional<Admission> admission = attempt.run(options.limits, deadline)) {
-        return std::move(*admission);
-      }
-      // An attempt that the deadline cut short says less than the one before it.
-      if (obstacle.empty() || !deadline.expired()) obstacle = attempt.obstacle();
-      const bool gone = options.known_to_listen && attempt.port_refused();
-      if (gone || deadline.expired()) {
-        fail(gone ? SW_ERROR_PEER : SW_ERROR_TIMEOUT, "rank ", self.rank, " could not reach rank 0",
-             gone ? "" : cat(" within ", options.limits.timeout, " s"), " (", obstacle, "); ",
-             options.advice);
-      }
-    }
-    options.limits.check_cancel();
-    std::this_thread::sleep_for(pause);
-  }
+void Listener::note_refusal(int rank, const std::string& who, std::string_view reason) {
+  last_refusal_ = cat("rank ", rank, " (", who, ") was refused at ", place(), ": ", reason);
+  log_warn(last_refusal_);
 }
 
 }  // namespace sw::net

@@ -1,9 +1,10 @@
-// Rank 0's listening port, and how another rank connects to it.
+// Rank 0's listening socket.
 #pragma once
 
 #include <deque>
 #include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "comm/meeting/bootstrap.hpp"
@@ -15,19 +16,21 @@ namespace sw::net {
 // Admits each rank once. It never blocks, and strangers cost it bounded time and memory.
 class Listener {
  public:
-  struct AdmittedRank {
-    int rank;
-    Link link;
-  };
+  // Port 0 in `address` stands for any free port. If another rank 0 has the Unix socket, it is told
+  // of this one, within `limits`, before the constructor throws.
+  Listener(const Address& address, Introduction leader, std::function<Key(int)> key_of,
+           const WaitLimits& limits = {});
 
-  // Port 0 in `address` stands for any free port.
-  Listener(const Address& address, Introduction leader, std::function<Key(int)> key_of);
-
-  [[nodiscard]] Address address() const { return Address::of(socket_->get()); }
+  [[nodiscard]] const Address& address() const { return address_; }
+  [[nodiscard]] std::string place() const { return place_of(address_, leader_.job); }
   void add_interests(std::vector<pollfd>& interests) const;
   [[nodiscard]] bool has_pending() const { return !pending_.empty(); }
-  // Deals with whatever has arrived, and returns the ranks that it admitted.
-  std::vector<AdmittedRank> serve();
+  // Deals with whatever has arrived, and keeps each member's link at its rank in `links`. Once a
+  // port's ranks are complete it only refuses, and needs no `links`.
+  void serve(std::span<Link> links = {});
+  // Closes a Unix socket; a port stays open. This must precede rank 0's answer to the members,
+  // because they may go straight on to the job's next communicator, under the same name.
+  void release_name();
 
   // "pid 4117 on node-b" for each rank, or nothing for one that has not joined.
   [[nodiscard]] const std::vector<std::string>& members() const { return members_; }
@@ -42,34 +45,22 @@ class Listener {
   };
 
   void accept_connections();
-  void answer(PendingConnection& connection, const Frame& frame,
-              std::vector<AdmittedRank>& admitted);
+  void answer(Link& link, const Challenger& challenger, const Frame& frame, std::span<Link> links);
+  bool belongs_here(const Introduction& joiner, Link& link, std::span<Link> links);
   void admit(const Introduction& joiner);
+  void note_refusal(int rank, const std::string& who, std::string_view reason);
 
   Introduction leader_;
   std::function<Key(int)> key_of_;
+  Address address_;
   std::shared_ptr<Socket> socket_;
   bool listening_ = true;
   std::deque<PendingConnection> pending_;
   std::vector<std::string> members_;
+  std::vector<bool> siblings_;  // Whether each member has rank 0's parent.
+  bool contested_ = false;      // Two jobs are known to share the name.
   int missing_;
   std::string last_refusal_;
 };
-
-struct Admission {
-  Link link;
-  std::string leader;  // Rank 0's `who`.
-};
-
-struct ConnectOptions {
-  std::vector<Address> addresses;
-  WaitLimits limits;
-  bool known_to_listen = false;  // Rank 0 has been listening, so a refusal means it is gone.
-  const char* advice = "";
-};
-
-// Connects again and again until rank 0 admits or refuses this rank, or the timeout ends.
-Admission connect_to_leader(const ConnectOptions& options, const Introduction& self,
-                            const Key& key);
 
 }  // namespace sw::net

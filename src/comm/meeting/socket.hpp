@@ -1,8 +1,10 @@
+// Stream sockets, Unix or TCP, that never block. A Unix one joins only processes of one user.
 #pragma once
 
 #include <utility>
 
-#include "comm/meeting/local_socket.hpp"
+#include "comm/meeting/address.hpp"
+#include "comm/meeting/descriptor.hpp"
 
 namespace sw::net {
 
@@ -25,5 +27,13 @@ class Socket {
  private:
   local::Descriptor descriptor_;
 };
+
+// Returns no socket if the address is taken.
+Socket listen_at(const Address& address);
+
+// On failure these return no socket, and set `error` to an errno. A TCP connection may still be
+// under way when connect_to() returns.
+Socket connect_to(const Address& address, int& error);
+Socket accept_from(const Socket& listener, int& error);
 
 }  // namespace sw::net

@@ -4,7 +4,7 @@
 
 #include "base/log.hpp"
 #include "comm/meeting/interfaces.hpp"
-#include "comm/meeting/tcp_bootstrap.hpp"
+#include "comm/meeting/star_bootstrap.hpp"
 #include "comm/transports/ucx/algorithms.hpp"
 #include "comm/transports/ucx/messages.hpp"
 
@@ -84,10 +84,10 @@ class UcxTransport final : public HostTransport {
 
     const WaitLimits limits{std::min(health_.limits().timeout, kLinkUpSeconds),
                             health_.limits().cancel};
-    net::TcpBootstrap tcp =
+    net::StarBootstrap tcp =
         listener
-            ? net::TcpBootstrap(std::move(listener), limits)
-            : net::TcpBootstrap(
+            ? net::StarBootstrap(std::move(listener), limits)
+            : net::StarBootstrap(
                   {.addresses = net::resolve(net::parse_address(endpoints[0].listener_address)),
                    .limits = limits,
                    .known_to_listen = true,
@@ -101,7 +101,7 @@ class UcxTransport final : public HostTransport {
       addresses.push_back(std::move(endpoint.worker_address));
       processes.push_back(endpoint.process);
     }
-    liveness_.emplace(health_, tcp.take_links(), net::TcpBootstrap::listener_of(bootstrap),
+    liveness_.emplace(health_, tcp.take_links(), net::StarBootstrap::listener_of(bootstrap),
                       net::choose_neighbour(roster, processes));
     worker_->start(std::move(addresses));
   }

@@ -1,0 +1,112 @@
+#include "comm/meeting/connector.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <thread>
+
+namespace sw::net {
+namespace {
+
+// One attempt to connect to rank 0 and be admitted. run() returns nothing if another attempt may do
+// better, and obstacle() then says what stopped this one.
+class ConnectAttempt {
+ public:
+  ConnectAttempt(const Address& address, const Introduction& self, const Key& key)
+      : where_(place_of(address, self.job)), self_(self), key_(key), link_(Link::to(address)) {}
+
+  std::optional<Admission> run(const WaitLimits& limits, const Deadline& deadline) {
+    while (link_.open() && !deadline.expired()) {
+      limits.check_cancel();
+      pollfd interest = link_.interest();
+      wait_for_any({&interest, 1}, kPollInterval);
+      while (std::optional<Frame> frame = link_.receive()) {
+        if (std::optional<Admission> admission = handle(*frame)) return admission;
+      }
+    }
+    if (link_.state() == Link::State::garbled) fail_foreign();
+    return std::nullopt;
+  }
+
+  [[nodiscard]] bool connected() const { return link_.open(); }
+  [[nodiscard]] bool port_refused() const { return link_.error() == ECONNREFUSED; }
+
+  [[nodiscard]] std::string obstacle() const {
+    if (link_.error() != 0)
+      return cat(where_, ": ", std::generic_category().message(link_.error()));
+    return cat(where_, link_.open() ? ": no answer" : ": not ready for this rank");
+  }
+
+ private:
+  std::optional<Admission> handle(const Frame& frame) {
+    if (frame.type == FrameType::challenge && !responder_) {
+      link_.send(FrameType::join, responder_.emplace(frame.payload, self_, key_).join());
+    } else if (frame.type == FrameType::welcome && responder_) {
+      std::string leader = responder_->accept(frame.payload);
+      link_.trust();
+      return Admission{std::move(link_), std::move(leader)};
+    } else if (frame.type == FrameType::refusal) {
+      fail(SW_ERROR_MISMATCH, "rank 0 at ", where_, " refused rank ", self_.rank, ": ",
+           printable(frame.payload));
+    } else if (frame.type == FrameType::later) {
+      link_.close();
+    } else {
+      fail_foreign();
+    }
+    return std::nullopt;
+  }
+
+  [[noreturn]] void fail_foreign() const {
+    fail(SW_ERROR_PEER, "what listens at ", where_, " is not Shardwire; choose another port");
+  }
+
+  std::string where_;
+  const Introduction& self_;
+  const Key& key_;
+  Link link_;
+  std::optional<Responder> responder_;
+};
+
+}  // namespace
+
+Admission connect_to_leader(const ConnectOptions& options, const Introduction& self,
+                            const Key& key) {
+  const Deadline deadline(options.limits.timeout);
+  std::string obstacle;
+  bool seen = false;
+  for (std::chrono::milliseconds pause{1};; pause = std::min(2 * pause, kPollInterval)) {
+    for (const Address& address : options.addresses) {
+      ConnectAttempt attempt(address, self, key);
+      // Unlike a port, a Unix socket is never shut and opened again for the rank that waits at it.
+      if (seen && attempt.port_refused()) {
+        fail(SW_ERROR_PEER, "rank 0 exited or gave up while the job was starting");
+      }
+      seen = seen || (address.is_local() && attempt.connected());
+      if (std::optional<Admission> admission = attempt.run(options.limits, deadline)) {
+        return std::move(*admission);
+      }
+      // An attempt that the deadline cut short says less than the one before it.
+      if (obstacle.empty() || !deadline.expired()) obstacle = attempt.obstacle();
+      const bool gone = options.known_to_listen && attempt.port_refused();
+      if (gone || deadline.expired()) {
+        fail(gone ? SW_ERROR_PEER : SW_ERROR_TIMEOUT, "rank ", self.rank, " could not reach rank 0",
+             gone ? "" : cat(" within ", options.limits.timeout, " s"), " (", obstacle, "); ",
+             options.advice);
+      }
+    }
+    options.limits.check_cancel();
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+void warn_other_leader(const Address& address, const Introduction& self, const Key& key,
+                       const WaitLimits& limits) {
+  try {
+    const Deadline deadline(std::min(limits.timeout, kHandshakeSeconds));
+    ConnectAttempt(address, self, key).run(limits, deadline);
+  } catch (const Error& error) {
+    if (error.status() != SW_ERROR_MISMATCH) throw;  // A second rank 0 is always refused.
+  }
+}
+
+}  // namespace sw::net

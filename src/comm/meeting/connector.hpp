@@ -1,0 +1,34 @@
+// How a rank connects to rank 0's listener.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "comm/meeting/bootstrap.hpp"
+#include "comm/meeting/handshake.hpp"
+#include "comm/meeting/link.hpp"
+
+namespace sw::net {
+
+struct Admission {
+  Link link;
+  std::string leader;  // Rank 0's `who`.
+};
+
+struct ConnectOptions {
+  std::vector<Address> addresses;
+  WaitLimits limits;
+  bool known_to_listen = false;  // Rank 0 has been listening, so a refusal means it is gone.
+  const char* advice = "";
+};
+
+// Connects again and again until rank 0 admits or refuses this rank, or the timeout ends.
+Admission connect_to_leader(const ConnectOptions& options, const Introduction& self,
+                            const Key& key);
+
+// Shows this rank 0 to the one that holds `address`, which would otherwise take this job's ranks
+// for its own.
+void warn_other_leader(const Address& address, const Introduction& self, const Key& key,
+                       const WaitLimits& limits);
+
+}  // namespace sw::net
