@@ -325,9 +325,6 @@ HWY_EXPORT(sum_blocks);
 HWY_EXPORT(update_segment);
 HWY_EXPORT(own_name);
 
-// Below this, the unaligned ends and the fence cost more than streaming saves.
-constexpr std::size_t kLeastStreamed = 4096;
-
 bool worth_streaming(Stores stores, const void* destination, std::size_t count, DType type) {
   return stores == Stores::streaming && count >= kLeastStreamed && destination != nullptr &&
          reinterpret_cast<std::uintptr_t>(destination) % size_of(type) == 0;

@@ -27,6 +27,8 @@ struct Reduction {
 // How output that a loop does not also read is written. Streaming stores skip the caches, and with
 // them the read of each line that they overwrite: they pay when the whole job exceeds the cache.
 enum class Stores { cached, streaming };
+// Below this many elements, the unaligned ends and the fence cost more than streaming saves.
+inline constexpr std::size_t kLeastStreamed = 2048;
 
 // min and max keep a NaN. Integer sums and products wrap.
 void reduce(const Reduction& work, Stores stores = Stores::cached);

@@ -1,7 +1,5 @@
 #include "comm/calls/channel.hpp"
 
-#include "comm/calls/counts.hpp"
-
 namespace sw {
 
 template <class Condition>
@@ -31,11 +29,8 @@ void Channel::run(std::uint64_t ticket, const Call& call, bool moves_data) {
   health_.check();
   try {
     Call completed = call;
-    std::vector<Collective> group;
-    if (has_counts_by_pair(call.group)) {
-      group = compare_counts(call, *transport_, health_.roster());
-      completed.group = group;
-    }
+    if (has_counts_by_pair(call.group))
+      completed.group = counts_.run(call, *transport_, health_.roster());
     if (!moves_data) completed.group = {};
     transport_->run(completed);
   } catch (...) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "comm/calls/counts.hpp"
 #include "comm/transports/transport.hpp"
 
 namespace sw {
@@ -50,6 +51,7 @@ class Channel {
   std::mutex turn_mutex_;  // Held while a call runs.
   std::condition_variable turn_changed_;
   std::uint64_t turn_ = 0;
+  CountComparer counts_;
 
   std::mutex lanes_mutex_;
   std::condition_variable lanes_changed_;

@@ -76,7 +76,7 @@ struct Collective {
   std::vector<std::size_t> send_starts{};
   std::vector<std::size_t> recv_starts{};
 
-  // With both lists, a rank knows only its own counts. compare_counts() learns the rest: where each
+  // With both lists, a rank knows only its own counts. CountComparer learns the rest: where each
   // rank's part for this one starts in that rank's `send`, and as `count` the job's longest part.
   std::vector<std::size_t> origins{};
 

@@ -1,16 +1,7 @@
 #include "comm/calls/counts.hpp"
 
-#include "comm/calls/lowering.hpp"
-
 namespace sw {
 namespace {
-
-// What a rank tells one peer about one collective.
-struct Terms {
-  Piece gives;
-  std::size_t takes;
-  std::size_t longest;
-};
 
 void require_equal(const Call& call, DType type, int sender, std::size_t sent, int receiver,
                    std::size_t expected) {
@@ -22,24 +13,24 @@ void require_equal(const Call& call, DType type, int sender, std::size_t sent, i
 
 }  // namespace
 
-std::vector<Collective> compare_counts(const Call& call, HostTransport& transport,
-                                       const Roster& roster) {
+std::span<const Collective> CountComparer::run(const Call& call, HostTransport& transport,
+                                               const Roster& roster) {
   const int rank = roster.rank;
   const int size = roster.size();
-  std::vector<Collective> group(call.group.begin(), call.group.end());
+  group_.assign(call.group.begin(), call.group.end());
   const auto listed =
-      static_cast<std::size_t>(std::ranges::count_if(group, &Collective::counts_by_pair));
+      static_cast<std::size_t>(std::ranges::count_if(group_, &Collective::counts_by_pair));
 
   // Both halves have the terms for rank 0, then those for rank 1, and so on.
-  std::vector<Terms> terms(2 * listed * size);
-  Terms* mine = terms.data();
+  terms_.resize(2 * listed * size);
+  Terms* mine = terms_.data();
   const Terms* theirs = mine + listed * size;
   const Collective swap{.kind = CollectiveKind::all_to_all,
                         .send = mine,
                         .recv = mine + listed * size,
                         .count = listed * sizeof(Terms),
                         .type = DType::uint8};
-  for (const Collective& collective : group) {
+  for (const Collective& collective : group_) {
     if (!collective.counts_by_pair()) continue;
     const Move move = lower(collective, rank, size);
     for (int peer = 0; peer < size; ++peer) {
@@ -49,8 +40,8 @@ std::vector<Collective> compare_counts(const Call& call, HostTransport& transpor
   }
   transport.run({call.signature, {&swap, 1}, call.advice, call.background});
 
-  mine = terms.data();
-  for (Collective& collective : group) {
+  mine = terms_.data();
+  for (Collective& collective : group_) {
     if (!collective.counts_by_pair()) continue;
     collective.origins.resize(size);
     for (int peer = 0; peer < size; ++peer) {
@@ -64,7 +55,7 @@ std::vector<Collective> compare_counts(const Call& call, HostTransport& transpor
     ++mine;
     ++theirs;
   }
-  return group;
+  return group_;
 }
 
 }  // namespace sw

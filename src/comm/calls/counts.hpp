@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "comm/calls/lowering.hpp"
 #include "comm/transports/transport.hpp"
 
 namespace sw {
@@ -12,9 +13,24 @@ inline bool has_counts_by_pair(std::span<const Collective> group) {
   return std::ranges::any_of(group, &Collective::counts_by_pair);
 }
 
-// Each two ranks compare what one sends with what the other expects, in an extra run of the call.
-// Returns the call's group with `origins` and `count` filled in.
-std::vector<Collective> compare_counts(const Call& call, HostTransport& transport,
-                                       const Roster& roster);
+class CountComparer {
+ public:
+  // Each two ranks compare what one sends with what the other expects, in an extra run of the call.
+  // Returns the call's group with `origins` and `count` filled in, which is valid until the next
+  // use.
+  std::span<const Collective> run(const Call& call, HostTransport& transport, const Roster& roster);
+
+ private:
+  // What a rank tells one peer about one collective.
+  struct Terms {
+    Piece gives;
+    std::size_t takes;
+    std::size_t longest;
+  };
+
+  // These are reused, to spare allocations.
+  std::vector<Collective> group_;
+  std::vector<Terms> terms_;
+};
 
 }  // namespace sw

@@ -82,10 +82,24 @@ struct Move {
   }
 
   // How many elements of each buffer this rank uses.
-  [[nodiscard]] std::size_t source_count() const;
-  [[nodiscard]] std::size_t result_count() const;
+  [[nodiscard]] std::size_t source_count() const {
+    if (!givers.has(rank)) return 0;
+    if (scatters) return source_parts.total;
+    return gathers ? result_parts.of(rank).count : longest;
+  }
+  [[nodiscard]] std::size_t result_count() const {
+    if (!takers.has(rank)) return 0;
+    if (gathers) return result_parts.total;
+    return scatters ? source_parts.of(rank).count : longest;
+  }
   // Whether this rank's piece for itself already lies where it belongs.
-  [[nodiscard]] bool in_place() const;
+  [[nodiscard]] bool in_place() const {
+    const auto address = [this](const std::byte* buffer, Piece piece) {
+      return reinterpret_cast<std::uintptr_t>(buffer) + piece.begin * element;
+    };
+    return givers.has(rank) && takers.has(rank) &&
+           address(source, gives(rank)) == address(result, takes(rank));
+  }
 
   // Whether every piece is a whole buffer, so that relay() can share the work out.
   [[nodiscard]] bool whole() const { return !scatters && !gathers; }
@@ -96,8 +110,34 @@ struct Move {
                                          std::size_t count) const;
 };
 
+std::size_t longest_part(const std::vector<std::size_t>& starts);
+
 // The collective as one move, in which each piece goes straight to the rank that takes it.
-Move lower(const Collective& collective, int rank, int size);
+// It is inline because a small call lowers three times, for a few fields each.
+[[gnu::always_inline]] inline Move lower(const Collective& collective, int rank, int size) {
+  const Pattern& pattern = collective.pattern();
+  std::size_t longest = collective.count;
+  const auto divide = [&](const std::vector<std::size_t>& starts) -> Parts {
+    if (starts.empty())
+      return {collective.count * static_cast<std::size_t>(size), collective.count};
+    longest = std::max(longest, longest_part(starts));
+    return {.total = starts.back(), .starts = starts.data()};
+  };
+  return {.collective = &collective,
+          .rank = rank,
+          .size = size,
+          .givers = {pattern.has(Pattern::kFromRoot) ? collective.root : kNoRank},
+          .takers = {pattern.has(Pattern::kToRoot) ? collective.root : kNoRank},
+          .scatters = pattern.has(Pattern::kScatters),
+          .gathers = pattern.has(Pattern::kGathers),
+          .reduces = pattern.has(Pattern::kReduces),
+          .source = static_cast<const std::byte*>(collective.send),
+          .result = static_cast<std::byte*>(collective.recv),
+          .source_parts = divide(collective.send_starts),
+          .result_parts = divide(collective.recv_starts),
+          .element = size_of(collective.type),
+          .longest = longest};
+}
 
 // A whole move as two, in which no rank takes or gives much more than one buffer. Each rank gets a
 // share of the result in `spread`, and passes it on in `collect`, so a slice of `collect` needs the

@@ -29,7 +29,7 @@ class Liveness {
     Signature signature;
   };
 
-  // `links` come from TcpBootstrap::take_links(). `listener`, if any, is served until the first
+  // `links` come from StarBootstrap::take_links(). `listener`, if any, is served until the first
   // rank departs.
   Liveness(Health& health, std::vector<Link> links, std::shared_ptr<Listener> listener,
            std::optional<Neighbour> neighbour);

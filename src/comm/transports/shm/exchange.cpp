@@ -7,8 +7,9 @@ namespace sw::shm {
 namespace {
 
 constexpr std::size_t kUnlimited = std::size_t{1} << 62U;
-// Up to this size, every taker reduces the whole, which saves a round.
-constexpr std::size_t kOneRoundBytes = 2048;
+// While a rank reads no more than this of its peers, it reduces the whole, which saves a round.
+constexpr std::size_t kOneRoundBytes = std::size_t{16} << 10U;
+constexpr std::size_t kSumBlockBytes = std::size_t{64} << 10U;
 // The ring holds this many of the largest windows. With three, a window never meets the last one.
 constexpr std::size_t kWindowsInRing = 4;
 
@@ -36,7 +37,7 @@ bool worth_relaying(const Move& move) {
   // Of two ranks, the root would read as much of the other either way.
   const int least_ranks = move.takers.only == kNoRank ? 2 : 3;
   return move.reduces && move.whole() && move.size >= least_ranks &&
-         move.longest * move.element > kOneRoundBytes;
+         move.longest * move.element * (move.size - 1) > kOneRoundBytes;
 }
 
 }  // namespace
@@ -81,16 +82,17 @@ void Exchange::plan() {
   std::size_t staged = 0;
   std::size_t touched = 0;
   for (const Collective& collective : call_->group) {
-    const Move move = lower(collective, rank_, size_);
-    if (move.longest == 0) continue;
+    Task& task = tasks_.emplace_back(collective, rank_, size_);
+    Move& move = task.first.move;
     touched += (move.source_count() + move.result_count()) * move.element;
     staged += round_up(move.longest * move.element, kLine) * staged_pieces(move);
-    if (worth_relaying(move)) {
+    if (move.longest == 0) {
+      tasks_.pop_back();
+    } else if (worth_relaying(move)) {
       const Relay halves = relay(move);
-      tasks_.push_back({{halves.spread}, Offer{halves.collect}});
-      staged += round_up(halves.collect.longest * move.element, kLine) * size_;
-    } else {
-      tasks_.push_back({{move}});
+      move = halves.spread;
+      task.collect = Offer{halves.collect};
+      staged += round_up(move.longest * move.element, kLine) * size_;
     }
   }
   fits_in_slot_ = staged <= Slot::kWindowBytes;
@@ -103,7 +105,8 @@ void Exchange::plan() {
     const bool in_place = move.collective->send == move.collective->recv;
     if (task.collect) out_of_place_ = out_of_place_ && !in_place;
     // In place, the sums of a whole move overwrite the source that peers are reading.
-    const bool may_lend = staged > kStagedBytes && !(move.whole() && move.reduces && in_place);
+    const bool may_lend = staged > kStagedBytes && !(move.whole() && move.reduces && in_place &&
+                                                     move.takers.only == kNoRank);
     for (Offer* offer : {&task.first, task.collect ? &*task.collect : nullptr}) {
       if (offer == nullptr || !has_readers(offer->move)) continue;
       if (may_lend) locate(*offer);
@@ -170,9 +173,10 @@ void Exchange::stage(const Slice& slice) {
   for (int taker = 0; taker < size_; ++taker) {
     const Piece piece = move.gives(taker).slice(slice.begin, slice.count);
     if (taker == rank_ || piece.count == 0) continue;
-    memory_.stage(move.source + piece.begin * move.element,
-                  window_ + slice.window_offset + place_of(move, rank_, taker) * slice.stride,
-                  piece.count * move.element);
+    memory_.stager().stage(
+        move.source + piece.begin * move.element,
+        window_ + slice.window_offset + place_of(move, rank_, taker) * slice.stride,
+        piece.count * move.element);
     if (!move.scatters) return;
   }
 }
@@ -244,7 +248,7 @@ void Exchange::copy(const Slice& slice, std::size_t index) {
   const Move& move = slice.offer->move;
   // This rank's own piece comes first, while staging it has left it in the cache.
   for (int distance = 0; distance < size_; ++distance) {
-    const int giver = (rank_ + distance) % size_;
+    const int giver = rank_ + distance - (rank_ + distance < size_ ? 0 : size_);
     const Piece piece = move.takes(giver).slice(slice.begin, slice.count);
     if (piece.count == 0) continue;
     std::byte* to = move.result + piece.begin * move.element;
@@ -273,10 +277,20 @@ void Exchange::reduce(const Slice& slice, std::size_t index) {
   for (int giver = 0; giver < size_; ++giver) sources_[giver] = read(giver, slice, index, count);
   std::byte* result =
       move.result == nullptr ? nullptr : move.result + slice.begin * move.result_element();
-  Workers& workers = memory_.workers();
-  if (window == nullptr) return workers.reduce(move.reduction(sources_, result, count), stores_);
-  workers.reduce(move.reduction(sources_, window, count), cpu::Stores::cached);
-  if (result != nullptr) workers.copy(window, result, count * move.element, stores_);
+  if (window == nullptr)
+    return memory_.workers().reduce(move.reduction(sources_, result, count), stores_);
+
+  // The sums go to two places, a block at a time, while they are in the cache.
+  sums_.resize(kSumBlockBytes);
+  const bool direct = result != nullptr && stores_ == cpu::Stores::cached;
+  for (std::size_t done = 0; done < count * move.element; done += kSumBlockBytes) {
+    const std::size_t bytes = std::min(kSumBlockBytes, count * move.element - done);
+    std::byte* sums = direct ? result + done : sums_.data();
+    cpu::reduce(move.reduction(sources_, sums, bytes / move.element));
+    memory_.stager().stage(sums, window + done, bytes);
+    if (result != nullptr) cpu::copy(sums, result + done, bytes, stores_);
+    for (const void*& source : sources_) source = static_cast<const std::byte*>(source) + bytes;
+  }
 }
 
 }  // namespace sw::shm

@@ -28,8 +28,10 @@ class Exchange {
   };
   // One collective. The slices of `collect` run a round after those of `first`.
   struct Task {
+    Task(const Collective& collective, int rank, int size) : first{lower(collective, rank, size)} {}
+
     Offer first;
-    std::optional<Offer> collect{};
+    std::optional<Offer> collect;
   };
   // What one round carries of a move: the same range of elements from each of its pieces.
   struct Slice {
@@ -88,6 +90,7 @@ class Exchange {
   std::byte* window_ = nullptr;  // The next round's.
   std::size_t window_used_ = 0;
   std::vector<const void*> sources_;
+  std::vector<std::byte> sums_;  // Sized at first use.
 };
 
 }  // namespace sw::shm

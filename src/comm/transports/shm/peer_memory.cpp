@@ -1,7 +1,6 @@
 #include "comm/transports/shm/peer_memory.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "device/topology.hpp"
 
@@ -32,11 +31,6 @@ SourceLocation PeerMemory::locate(const void* data, std::size_t bytes, std::size
   const bool fetches =
       reader_.usable() && fetched > kFetchAbove && (background || waiter_.crowded());
   return fetches ? SourceLocation::in_process(data) : SourceLocation();
-}
-
-void PeerMemory::stage(const std::byte* source, std::byte* destination, std::size_t bytes) {
-  std::memcpy(destination, source, bytes);
-  staged_.fetch_add(bytes, std::memory_order_relaxed);
 }
 
 void PeerMemory::fetch(int rank, SourceLocation source, std::byte* destination, std::size_t bytes,

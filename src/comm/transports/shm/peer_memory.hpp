@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/transports/shm/process_reader.hpp"
+#include "comm/transports/shm/stager.hpp"
 #include "comm/transports/shm/waiter.hpp"
 #include "device/workers.hpp"
 
@@ -25,7 +26,7 @@ class PeerMemory {
   [[nodiscard]] SharedRegion make_region(std::size_t bytes) const {
     return heap_.make_region(bytes);
   }
-  void stage(const std::byte* source, std::byte* destination, std::size_t bytes);
+  Stager& stager() { return stager_; }
 
   [[nodiscard]] PeerView view_of(int rank) const { return {arena_, rank}; }
   void fetch(int rank, SourceLocation source, std::byte* destination, std::size_t bytes,
@@ -36,7 +37,6 @@ class PeerMemory {
     return bytes >= cache_share_ ? cpu::Stores::streaming : cpu::Stores::cached;
   }
   [[nodiscard]] Workers& workers() const { return workers_; }
-  [[nodiscard]] std::uint64_t staged_bytes() const { return staged_; }
 
  private:
   std::shared_ptr<const Arena> arena_;
@@ -45,7 +45,7 @@ class PeerMemory {
   const Waiter& waiter_;
   Workers& workers_;
   std::size_t cache_share_;
-  std::atomic<std::uint64_t> staged_{0};
+  Stager stager_;
 };
 
 }  // namespace sw::shm

@@ -1,0 +1,55 @@
+#include "comm/transports/shm/stager.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/trace.hpp"
+#include "kernels/cpu/kernels.hpp"
+
+namespace sw::shm {
+namespace {
+
+constexpr std::size_t kLine = 64;
+constexpr std::size_t kProbeEvery = std::size_t{1} << 20U;
+// A probe times this many bytes in each way, or at least half as many: in fewer, the fences
+// dominate.
+constexpr std::size_t kProbeBytes = std::size_t{8} << 10U;
+// Streaming leaves the reader more to do, so it has to win by this factor.
+constexpr double kWinningFactor = 1.25;
+// One disturbed probe does not change the choice.
+constexpr int kTopScore = 3;
+
+std::int64_t time_copy(const std::byte* source, std::byte* destination, std::size_t bytes,
+                       cpu::Stores stores) {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  const std::int64_t start = trace::now();
+  cpu::copy(source, destination, bytes, stores);
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // The stores must have landed.
+  return trace::now() - start;
+}
+
+}  // namespace
+
+void Stager::stage(const std::byte* source, std::byte* destination, std::size_t bytes) {
+  const std::uint64_t before = staged_.fetch_add(bytes, std::memory_order_relaxed);
+  const bool due = before / kProbeEvery != (before + bytes) / kProbeEvery;
+  const std::size_t done = due && bytes >= kProbeBytes ? probe(source, destination, bytes) : 0;
+  const bool streams = score_.load(std::memory_order_relaxed) > kTopScore / 2;
+  cpu::copy(source + done, destination + done, bytes - done,
+            streams ? cpu::Stores::streaming : cpu::Stores::cached);
+}
+
+std::size_t Stager::probe(const std::byte* source, std::byte* destination, std::size_t bytes) {
+  const std::size_t half = std::min(kProbeBytes, bytes / 2 / kLine * kLine);
+  // A source that has to come from memory would hide the difference.
+  for (std::size_t at = 0; at < 2 * half; at += kLine) {
+    [[maybe_unused]] const std::byte warm = *static_cast<const volatile std::byte*>(source + at);
+  }
+  const auto cached = time_copy(source, destination, half, cpu::Stores::cached);
+  const auto streamed = time_copy(source + half, destination + half, half, cpu::Stores::streaming);
+  const bool wins = static_cast<double>(cached) > kWinningFactor * static_cast<double>(streamed);
+  score_ = std::clamp(score_ + (wins ? 1 : -1), 0, kTopScore);
+  return 2 * half;
+}
+
+}  // namespace sw::shm
