@@ -20,13 +20,14 @@ std::vector<std::size_t> starts_of(const int64_t* counts, int size, const char* 
 }  // namespace
 
 Collective parse(const CollectiveArguments& given, const Communicator& comm) {
-  Collective collective{.kind = given.kind,
-                        .send = given.send,
-                        .recv = given.recv,
-                        .count = to_size(given.count, "count"),
-                        .type = to_dtype(given.dtype),
-                        .op = to_op(given.op),
-                        .root = given.root};
+  Collective collective;
+  collective.kind = given.kind;
+  collective.send = given.send;
+  collective.recv = given.recv;
+  collective.count = to_size(given.count, "count");
+  collective.type = to_dtype(given.dtype);
+  collective.op = to_op(given.op);
+  collective.root = given.root;
   if (given.listed) {
     const bool scatters = collective.pattern().has(Pattern::kScatters);
     const bool gathers = collective.pattern().has(Pattern::kGathers);

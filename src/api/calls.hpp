@@ -31,13 +31,11 @@ struct MessageArguments {
 Collective parse(const CollectiveArguments& given, const Communicator& comm);
 Message parse(const MessageArguments& given, const Communicator& comm);
 
-// Returns the stream, once `check` has passed. If either throws, `refuse(reason)` lets the call
-// take its number.
+// Returns check(). If that throws, `refuse(reason)` lets the call take its number.
 template <class Check, class Refuse>
-Stream& admit(Communicator& comm, sw_stream* stream, const Check& check, const Refuse& refuse) {
+decltype(auto) or_refuse(Communicator& comm, const Check& check, const Refuse& refuse) {
   try {
-    check();
-    return resolve(comm, stream);
+    return check();
   } catch (...) {
     comm.check();
     refuse(current_error().what());

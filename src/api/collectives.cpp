@@ -4,32 +4,44 @@ using sw::CollectiveKind;
 using sw::Communicator;
 using sw::api::checked;
 using sw::api::guard;
+using sw::api::or_refuse;
+using sw::api::resolve;
 
 namespace {
 
 sw_status run(const sw::api::CollectiveArguments& given, sw_comm* handle, sw_stream* stream) {
   return guard([&] {
     Communicator& comm = *checked(handle, "comm").comm;
-    sw::Collective collective;
-    sw::Stream& resolved = sw::api::admit(
-        comm, stream, [&] { collective = parse(given, comm); },
+    sw::Stream* resolved = nullptr;
+    const sw::Collective collective = or_refuse(
+        comm,
+        [&] {
+          resolved = &resolve(comm, stream);
+          return parse(given, comm);
+        },
         [&](const char* reason) { comm.refuse(reason); });
-    comm.submit({&collective, 1}, resolved);
-    if (stream == nullptr) comm.synchronize(resolved);
+    comm.submit({&collective, 1}, *resolved);
+    if (stream == nullptr) comm.synchronize(*resolved);
   });
 }
 
 sw_status run_message(const sw::api::MessageArguments& given, sw_comm* handle, sw_stream* stream) {
   return guard([&] {
     Communicator& comm = *checked(handle, "comm").comm;
-    sw::Message message{given.sends, given.peer};
     sw::require(given.peer != comm.rank(), "peer ", given.peer,
                 " is this rank, which needs a group that has both the send and the receive");
-    sw::Stream& resolved = sw::api::admit(
-        comm, stream, [&] { message = parse(given, comm); },
-        [&](const char* reason) { comm.refuse(reason, message); });
-    comm.submit_messages({&message, 1}, resolved);
-    if (stream == nullptr) comm.synchronize(resolved);
+    sw::Stream* resolved = nullptr;
+    const sw::Message message = or_refuse(
+        comm,
+        [&] {
+          resolved = &resolve(comm, stream);
+          return parse(given, comm);
+        },
+        [&](const char* reason) {
+          comm.refuse(reason, {given.sends, given.peer});
+        });
+    comm.submit_messages({&message, 1}, *resolved);
+    if (stream == nullptr) comm.synchronize(*resolved);
   });
 }
 

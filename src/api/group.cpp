@@ -153,8 +153,13 @@ sw_status sw_group_recv(void* recv, int64_t count, sw_dtype dtype, int32_t peer,
 sw_status sw_group_launch(sw_group* group, sw_stream* stream) {
   return guard([&] {
     Communicator& comm = *checked(group, "group").comm;
-    sw::Stream& resolved = sw::api::admit(
-        comm, stream, [&] { check(*group); }, [&](const char* reason) { refuse(*group, reason); });
+    sw::Stream& resolved = sw::api::or_refuse(
+        comm,
+        [&]() -> sw::Stream& {
+          check(*group);
+          return sw::api::resolve(comm, stream);
+        },
+        [&](const char* reason) { refuse(*group, reason); });
     comm.check();
     if (group->is_collective()) comm.submit(group->collectives, resolved);
     comm.submit_messages(group->with_peers, resolved);

@@ -24,7 +24,7 @@ struct BufferRanges {
   bool in_place;
 };
 
-BufferRanges ranges_of(const Move& move) {
+[[gnu::always_inline]] inline BufferRanges ranges_of(const Move& move) {
   // In an all-to-all, the other ranks' parts would overwrite what is still to be sent.
   return {{move.source, move.source_count() * move.element},
           {move.result, move.result_count() * move.element},
@@ -60,10 +60,12 @@ void check_buffer(const void* data, const AddressRange& range, std::size_t align
   device.require_reachable(data, name);
 }
 
-const char* in_place_rule(const Move& move) {
-  if (move.gathers && move.scatters) return "never in place";
-  if (move.gathers) return "in place only when send is this rank's part of recv";
-  if (move.scatters) return "in place only when recv is this rank's part of send";
+const char* in_place_rule(const Pattern& pattern) {
+  const bool gathers = pattern.has(Pattern::kGathers);
+  const bool scatters = pattern.has(Pattern::kScatters);
+  if (gathers && scatters) return "never in place";
+  if (gathers) return "in place only when send is this rank's part of recv";
+  if (scatters) return "in place only when recv is this rank's part of send";
   return "in place only when send == recv";
 }
 
@@ -78,15 +80,19 @@ void check_collective(const Collective& collective, int rank, int size, Device& 
 
   const Move move = lower(collective, rank, size);
   check_size(std::max(move.source_count(), move.result_count()), collective.type, pattern.name);
-  require(move.gives(rank).count == move.takes(rank).count, "this rank sends itself ",
-          move.gives(rank).count, " elements, but expects ", move.takes(rank).count);
+  if (collective.counts_by_pair()) {
+    const std::size_t sent = move.gives(rank).count;
+    const std::size_t expected = move.takes(rank).count;
+    require(sent == expected, "this rank sends itself ", sent, " elements, but expects ", expected);
+  }
 
   const auto [send, recv, in_place] = ranges_of(move);
   const std::size_t alignment = move.reduces ? move.element : 1;
   check_buffer(collective.send, send, alignment, device, "send");
   check_buffer(collective.recv, recv, alignment, device, "recv");
   if (!in_place && std::max(send.begin, recv.begin) < std::min(send.end, recv.end)) {
-    fail(SW_ERROR_ARGUMENT, "send and recv overlap; ", pattern.name, " is ", in_place_rule(move));
+    fail(SW_ERROR_ARGUMENT, "send and recv overlap; ", pattern.name, " is ",
+         in_place_rule(pattern));
   }
 }
 
