@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
 # Runs the suite on the simulator with the seeds 1 to SHARDWIRE_SIM_SEEDS.
 set -uo pipefail
+# Messages that only wait for a timeout do so alike under every seed.
+skipped='Large*:*/Large*:Simulator.*:Peer.ThatNeverCalls*:CudaFaults.AMessageThat*'
 for ((seed = 1; seed <= ${SHARDWIRE_SIM_SEEDS:-2}; ++seed)); do
   echo "SHARDWIRE_SIM_SEED=$seed"
-  SHARDWIRE_SIM_SEED=$seed "$1" --gtest_brief=1 --gtest_filter='-Large*:*/Large*:Simulator.*' || exit
+  SHARDWIRE_SIM_SEED=$seed "$1" --gtest_brief=1 --gtest_filter="-$skipped" || exit
 done

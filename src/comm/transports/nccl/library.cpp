@@ -55,6 +55,8 @@ Library load(void* handle) {
   need(handle, "ncclAllReduce", nccl.all_reduce);
   need(handle, "ncclBroadcast", nccl.broadcast);
   need(handle, "ncclReduce", nccl.reduce);
+  need(handle, "ncclSend", nccl.send);
+  need(handle, "ncclRecv", nccl.recv);
   if (nccl.version >= NCCL_VERSION(2, 19, 0)) {
     need(handle, "ncclMemAlloc", nccl.mem_alloc);
     need(handle, "ncclMemFree", nccl.mem_free);

@@ -14,10 +14,12 @@ inline bool failed(ncclResult_t result) {
   return result != ncclSuccess && result != ncclInProgress;
 }
 
+// NCCL has no booleans, and its older versions have no 8-bit floats.
 inline ncclDataType_t to_nccl(DType type) {
-  if (size_of(type) == 1) return ncclUint8;  // Older versions of NCCL have no 8-bit floats.
-  constexpr std::array kTypes{ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat64,
-                              ncclInt32,   ncclInt64,   ncclUint8};
+  constexpr std::array kTypes{ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat64, ncclInt32,
+                              ncclInt64,   ncclUint8,   ncclInt8,     ncclUint8,   ncclUint8,
+                              ncclUint8,   ncclUint32,  ncclUint64};
+  static_assert(kTypes.size() == static_cast<std::size_t>(kLastDType) + 1);
   return kTypes.at(static_cast<std::size_t>(type));
 }
 
@@ -48,6 +50,8 @@ struct Library {
   decltype(&ncclAllReduce) all_reduce = nullptr;
   decltype(&ncclBroadcast) broadcast = nullptr;
   decltype(&ncclReduce) reduce = nullptr;
+  decltype(&ncclSend) send = nullptr;
+  decltype(&ncclRecv) recv = nullptr;
 
   // Null before 2.19. These types are spelled out, since older headers lack the functions.
   ncclResult_t (*mem_alloc)(void**, size_t) = nullptr;

@@ -1,11 +1,10 @@
-// NCCL moves the data. It only ever sums: its average rounds 1/W to the element type, and before
-// 2.29.7 it can skip elements when there is one rank. Our kernels divide afterwards.
+// NCCL moves the data between ranks. Our own copies and kernels follow it on the stream.
 #include <algorithm>
 #include <atomic>
 #include <optional>
 
 #include "base/log.hpp"
-#include "comm/calls/lowering.hpp"
+#include "comm/transports/nccl/operations.hpp"
 #include "comm/transports/nccl/watchdog.hpp"
 #include "comm/transports/transport.hpp"
 #include "device/cuda/cuda_device.hpp"
@@ -15,16 +14,6 @@
 namespace sw {
 namespace nccl {
 namespace {
-
-ncclRedOp_t without_avg(ReduceOp op) {
-  if (op == ReduceOp::min) return ncclMin;
-  return op == ReduceOp::max ? ncclMax : ncclSum;
-}
-
-// A gradient reduce-scatter may overwrite `send`, hence the cast.
-void* element(const void* array, std::size_t index, DType type) {
-  return static_cast<std::byte*>(const_cast<void*>(array)) + index * size_of(type);
-}
 
 class NcclTransport final : public DeviceTransport {
  public:
@@ -89,17 +78,20 @@ class NcclTransport final : public DeviceTransport {
 
   void enqueue(const Call& call, Stream& stream) override {
     if (call.group.empty()) return;
-    cuda::reclaimer::collect();
-    if (Event* previous = in_flight_->latest()) stream.wait(*previous);
-    cudaStream_t native = cuda::CudaStream::native(stream);
+    const Collective token = in_place(CollectiveKind::all_reduce, DType::uint8, 1, tokens_);
+    std::vector<Move> moves;
+    for (const Collective& collective : call.group) {
+      const bool barrier = collective.kind == CollectiveKind::barrier;
+      moves.push_back(lower(barrier ? token : collective, rank_, size_));
+    }
     track(call.signature, &stream, [&] {
-      session_->launch([&](ncclComm_t comm) { return add_all(call.group, comm, native); }, check_);
-      for (const Collective& collective : call.group) finish(collective, stream);
+      launch(moves, stream);
+      for (const Move& move : moves) finish(move, stream);
     });
   }
 
-  void enqueue(std::span<const Message>, const Signature&, Stream&) override {
-    fail(SW_ERROR_UNAVAILABLE, "the NCCL transport has no sends and receives");
+  void enqueue(std::span<const Message> messages, const Signature& first, Stream& stream) override {
+    track(first, &stream, [&] { launch(messages, stream); });
   }
 
   // NCCL picks an algorithm by a call's kind, type and size. At the first use of each it connects
@@ -153,7 +145,7 @@ class NcclTransport final : public DeviceTransport {
                                     const Buffer& memory) const {
     Collective call{
         .kind = kind, .send = memory.data(), .recv = memory.data(), .count = count, .type = type};
-    void* mine = element(memory.data(), static_cast<std::size_t>(rank_) * count, type);
+    void* mine = static_cast<std::byte*>(memory.data()) + rank_ * count * size_of(type);
     if (kind == CollectiveKind::all_gather) call.send = mine;
     if (kind == CollectiveKind::reduce_scatter) call.recv = mine;
     return call;
@@ -174,11 +166,16 @@ class NcclTransport final : public DeviceTransport {
     health_.check();
   }
 
-  template <class Launch>
-  void track(const Signature& call, Stream* stream, const Launch& launch) {
+  // Puts `work` after the earlier calls, and has the watchdog watch it.
+  template <class Work>
+  void track(const Signature& call, Stream* stream, const Work& work) {
+    if (stream != nullptr) {
+      cuda::reclaimer::collect();
+      if (Event* previous = in_flight_->latest()) stream->wait(*previous);
+    }
     in_flight_->begin(call);
     try {
-      launch();
+      work();
       in_flight_->launched(stream);
     } catch (...) {
       in_flight_->launched(nullptr);
@@ -186,82 +183,39 @@ class NcclTransport final : public DeviceTransport {
     }
   }
 
-  ncclResult_t add_all(std::span<const Collective> group, ncclComm_t comm, cudaStream_t stream) {
-    for (const Collective& collective : group) {
-      const ncclResult_t result = collective.send_starts.empty() && collective.recv_starts.empty()
-                                      ? add(collective, comm, stream)
-                                      : add_uneven(collective, comm, stream);
-      if (failed(result)) return result;
+  // Launches moves or messages as one NCCL group.
+  template <class Items>
+  void launch(const Items& items, Stream& stream) {
+    const auto add_all = [&](ncclComm_t comm) {
+      Operations operations(*nccl_, comm, cuda::CudaStream::native(stream));
+      for (const auto& item : items) operations.add(item);
+      return operations.result();
+    };
+    session_->launch(add_all, check_);
+  }
+
+  // What NCCL leaves undone: this rank's piece for itself, the average's division, and widening.
+  void finish(const Move& move, Stream& stream) {
+    const Piece own = move.takes(rank_);
+    if (own.count == 0) return;
+    if (by_messages(move) && !move.in_place()) {
+      device_.copy(move.source + move.gives(rank_).begin * move.element,
+                   move.result + own.begin * move.element, own.count * move.element, stream);
     }
-    return ncclSuccess;
-  }
-
-  ncclResult_t add(const Collective& c, ncclComm_t comm, cudaStream_t stream) const {
-    const ncclDataType_t type = to_nccl(c.type);
-    if (c.kind != CollectiveKind::barrier && c.count == 0) return ncclSuccess;
-    switch (c.kind) {
-      case CollectiveKind::all_gather:
-        return nccl_->all_gather(c.send, c.recv, c.count, type, comm, stream);
-      case CollectiveKind::reduce_scatter:
-        return nccl_->reduce_scatter(c.send, sums_of(c), c.count, type, without_avg(c.op), comm,
-                                     stream);
-      case CollectiveKind::all_reduce:
-        return nccl_->all_reduce(c.send, c.recv, c.count, type, without_avg(c.op), comm, stream);
-      case CollectiveKind::broadcast:
-        return nccl_->broadcast(rank_ == c.root ? c.send : c.recv, c.recv, c.count, type, c.root,
-                                comm, stream);
-      case CollectiveKind::barrier:
-        break;
-      default:
-        return ncclInvalidUsage;
-    }
-    return nccl_->all_reduce(tokens_.data(), tokens_.data(), 1, ncclUint8, ncclSum, comm, stream);
-  }
-
-  // NCCL has equal counts only, so each rank's part is a broadcast from it or a reduction to it.
-  ncclResult_t add_uneven(const Collective& c, ncclComm_t comm, cudaStream_t stream) const {
-    const ncclDataType_t type = to_nccl(c.type);
-    ncclResult_t result = ncclSuccess;
-    std::size_t offset = 0;
-    for (int owner = 0; owner < size_ && !failed(result); ++owner) {
-      const std::size_t count = c.kind == CollectiveKind::all_gather
-                                    ? lower(c, rank_, size_).takes(owner).count
-                                    : lower(c, rank_, size_).gives(owner).count;
-      if (count == 0) continue;
-      if (c.kind == CollectiveKind::all_gather) {
-        void* part = element(c.recv, offset, c.type);
-        result = nccl_->broadcast(owner == rank_ ? c.send : part, part, count, type, owner, comm,
-                                  stream);
-      } else {
-        result = nccl_->reduce(element(c.send, offset, c.type), owner == rank_ ? c.recv : nullptr,
-                               count, type, without_avg(c.op), owner, comm, stream);
-      }
-      offset += count;
-    }
-    return result;
-  }
-
-  // Where NCCL leaves this rank's sums.
-  [[nodiscard]] void* sums_of(const Collective& c) const {
-    return c.widen ? element(c.send, c.count * rank_, c.type) : c.recv;
-  }
-
-  void finish(const Collective& c, Stream& stream) {
-    if (c.kind != CollectiveKind::reduce_scatter && c.kind != CollectiveKind::all_reduce) return;
-    const int divisor = c.op == ReduceOp::avg ? size_ : 1;
+    const Collective& c = *move.collective;
+    const int divisor = move.reduces && c.op == ReduceOp::avg ? size_ : 1;
     if (!c.widen && divisor == 1) return;
-    const std::size_t count = lower(c, rank_, size_).result_count();
     if (c.type == DType::float64) {
       const cuda::Gpu::Scope scope(*gpu_);
-      return gpu_->check(cuda::divide(static_cast<double*>(c.recv), count, divisor,
+      return gpu_->check(cuda::divide(static_cast<double*>(c.recv), own.count, divisor,
                                       cuda::CudaStream::native(stream)),
                          "launching a division");
     }
-    device_.convert({.source = sums_of(c),
+    device_.convert({.source = sums_of(move),
                      .source_type = c.type,
                      .destination = c.recv,
                      .destination_type = c.widen ? DType::float32 : c.type,
-                     .count = count,
+                     .count = own.count,
                      .add = c.add,
                      .divisor = static_cast<float>(divisor)},
                     stream);

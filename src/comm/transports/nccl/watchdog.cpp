@@ -84,7 +84,7 @@ void Watchdog::inspect() {
   if (oldest->seconds < timeout + kHostChannelLead) return;
   const Signature& call = oldest->call;
   fail(SW_ERROR_TIMEOUT,
-       call.number == 0 ? "starting NCCL" : cat("call ", call.number, ", ", describe(call), ","),
+       call.number == 0 ? "starting NCCL" : cat(name_of(call), ", ", describe(call), ","),
        " has not ended on GPU ", gpu_.index(), " after ", timeout,
        " s: a rank's GPU is stuck or can't be reached; NCCL_DEBUG=INFO tells more");
 }
