@@ -38,8 +38,8 @@ TEST_P(Collectives, WorkAtAwkwardSizesInPlaceAndWithAnyMixOfMemory) {
 
 TEST_P(Collectives, CarryMoreThanTwoMebibytesForARank) {
   run_ranks(GetParam(), [](const Rank& self) {
-    // At 7 ranks the sizes are those of whole buffers, to spare the time.
-    const int64_t piece = self.size == 7 ? 40'009 : 270'001;
+    // With more ranks only whole buffers are that large, to spare the time.
+    const int64_t piece = self.size <= 2 ? 270'001 : 270'011 / self.size;
     const int root = self.size / 2;
     for (const unsigned own_memory : {0U, 0b1010101U}) {
       if (own_memory != 0 && test_device() != SW_DEVICE_HOST) continue;

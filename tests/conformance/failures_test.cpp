@@ -199,7 +199,9 @@ enum class Fate { dies, leaves, never_calls, aborts };
 // A job of three, whose rank 1 meets its fate instead of making a call. Rank 2 has no message.
 class Desertion {
  public:
-  Desertion(Fate fate, const Shape& call) : fate_(fate), call_(call) {
+  // `starting` counts the ranks of all jobs that are not yet ready.
+  Desertion(Fate fate, const Shape& call, std::atomic<size_t>& starting)
+      : fate_(fate), call_(call), starting_(starting) {
     ranks_ = job_.start([this](const Rank& self) { live(self); },
                         [fate](sw_comm_config& config) {
                           if (fate == Fate::never_calls) config.timeout = deadline() / 40;
@@ -214,7 +216,6 @@ class Desertion {
 
  private:
   struct Progress {
-    std::atomic<int> ready;
     std::atomic<int> failed;
     std::atomic<double> deserted_at;
   };
@@ -222,8 +223,8 @@ class Desertion {
   void live(const Rank& self) {
     Trial trial(self, call_);
     const int callers = call_.kind >= Kind::send ? 1 : 2;
-    ++progress_->ready;
-    ASSERT_TRUE(eventually([&] { return progress_->ready == 3; }));
+    --starting_;
+    ASSERT_TRUE(eventually([&] { return starting_ == 0; }));
     if (self.rank == 1) {
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
       progress_->deserted_at = now();
@@ -247,6 +248,7 @@ class Desertion {
 
   Fate fate_;
   Shape call_;
+  std::atomic<size_t>& starting_;
   Job job_{3};
   Shared<Progress> progress_;
   std::vector<Process> ranks_;
@@ -262,13 +264,12 @@ void expect_deserter_is_named(Fate fate) {
       {Kind::gather, 70001},
       {Kind::scatter, 5},
       {Kind::all_to_all, 0, SW_FLOAT32, SW_SUM, 0, false, {1, 0, 2, 0, 0, 0, 3, 0, 4}}};
-  // Jobs that wait for the timeout do so side by side.
+  // The jobs mostly sleep, so they run side by side.
+  const Shared<std::atomic<size_t>> starting;
+  *starting = 3 * calls.size();
   std::deque<Desertion> jobs;
-  for (const Shape& call : calls) {
-    jobs.emplace_back(fate, call);
-    if (fate != Fate::never_calls) jobs.back().finish();
-  }
-  if (fate == Fate::never_calls) std::ranges::for_each(jobs, &Desertion::finish);
+  for (const Shape& call : calls) jobs.emplace_back(fate, call, *starting);
+  std::ranges::for_each(jobs, &Desertion::finish);
 }
 
 TEST(Peer, ThatDiesIsNamedInMessagesAndCollectives) { expect_deserter_is_named(Fate::dies); }

@@ -27,11 +27,16 @@ void add_in_any_order(GroupTrial& group, const std::vector<Shape>& shapes, std::
   }
 }
 
-// Makes this rank's end of a message, if it has one.
+// Makes this rank's end of a message, if it has one. A message to itself needs a group.
 void pass(const Rank& self, int from, int to, int64_t count, unsigned seed = 0,
           sw_dtype dtype = SW_FLOAT32, unsigned own_memory = 0) {
-  if (self.rank == from) check(self, message(Kind::send, to, count, seed, dtype, own_memory));
-  if (self.rank == to) check(self, message(Kind::recv, from, count, seed, dtype, own_memory));
+  const Shape send = message(Kind::send, to, count, seed, dtype, own_memory);
+  const Shape recv = message(Kind::recv, from, count, seed, dtype, own_memory);
+  if (self.rank != from && self.rank != to) return;
+  if (from != to) return check(self, self.rank == from ? send : recv);
+  GroupTrial both(self, {send, recv});
+  ok(both.run());
+  both.verify();
 }
 
 class Messages : public testing::TestWithParam<int> {};
@@ -39,7 +44,6 @@ INSTANTIATE_TEST_SUITE_P(Ranks, Messages, testing::Values(1, 2, 3, 4, 7),
                          testing::PrintToStringParamName());
 
 TEST_P(Messages, CarryEveryTypeAndSizeFromAnyMemoryToAny) {
-  if (GetParam() == 1) GTEST_SKIP() << "a lone rank sends only in groups";
   run_ranks(GetParam(), [](const Rank& self) {
     for (sw_dtype dtype = 0; dtype < kDtypes; ++dtype) {
       pass(self, dtype % self.size, (dtype + 1) % self.size, 67, dtype, dtype);
