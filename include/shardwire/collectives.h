@@ -79,7 +79,8 @@ SW_API sw_status sw_refuse(const char* reason, sw_comm* comm);
  *  other has begun, so two ranks that both send first wait for the timeout: use a group.
  *  On the host, a message waits for its stream, and for earlier messages from the same sender to
  *  the same receiver. On CUDA, all of a communicator's calls run in the order in which they were
- *  made. A rank sends to itself only in a group that also has the receive. */
+ *  made. A rank sends to itself only in a group that also has the receive, as a plain copy on the
+ * stream. */
 SW_API sw_status sw_send(const void* send, int64_t count, sw_dtype dtype, int32_t peer,
                          sw_comm* comm, sw_stream* stream);
 SW_API sw_status sw_recv(void* recv, int64_t count, sw_dtype dtype, int32_t peer, sw_comm* comm,

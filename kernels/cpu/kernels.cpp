@@ -40,6 +40,9 @@ SW_ELEMENT void sweep(const Loop& loop, std::size_t count, std::size_t head) {
   }
 }
 
+// A lambda would not be compiled for this target.
+#define SW_EACH_VECTOR _Pragma("GCC unroll 4") for (std::size_t v = 0; v < kVectors; ++v)
+
 // Reductions and conversions of fp32, fp16 and bf16.
 template <DType kFrom, DType kTo>
 struct CombineLoop {
@@ -52,59 +55,45 @@ struct CombineLoop {
     return Lanes::template load<kFrom>(static_cast<const Stored<kFrom>*>(work.sources[index]) + i);
   }
 
-  template <class Lanes>
+  // Takes kVectors vectors at a time: in cache, the branches of one take longer than its loads.
+  template <class Lanes, std::size_t kVectors = 1>
   SW_ELEMENT void at(std::size_t i) const {
-    auto value = source<Lanes>(0, i);
-    if (work.op == ReduceOp::sum) {
-      for (std::size_t s = 1; s < work.sources.size(); ++s) {
-        value = Lanes::add(value, source<Lanes>(s, i));
-      }
-    } else if (work.op == ReduceOp::prod) {
-      for (std::size_t s = 1; s < work.sources.size(); ++s) {
-        value = Lanes::mul(value, source<Lanes>(s, i));
-      }
-    } else {
-      for (std::size_t s = 1; s < work.sources.size(); ++s) {
-        value = Lanes::extreme(work.op == ReduceOp::min, value, source<Lanes>(s, i));
+    constexpr std::size_t kLanes = Lanes::kLanes;
+    typename Lanes::Value values[kVectors];  // std::array is not compiled for this target.
+    SW_EACH_VECTOR values[v] = source<Lanes>(0, i + v * kLanes);
+    for (std::size_t s = 1; s < work.sources.size(); ++s) {
+      if (work.op == ReduceOp::sum) {
+        SW_EACH_VECTOR values[v] = Lanes::add(values[v], source<Lanes>(s, i + v * kLanes));
+      } else if (work.op == ReduceOp::prod) {
+        SW_EACH_VECTOR values[v] = Lanes::mul(values[v], source<Lanes>(s, i + v * kLanes));
+      } else {
+        const bool least = work.op == ReduceOp::min;
+        SW_EACH_VECTOR values[v] =
+            Lanes::extreme(least, values[v], source<Lanes>(s, i + v * kLanes));
       }
     }
-    if (divisor != 1) value = Lanes::div(value, Lanes::splat(divisor));
+    if (divisor != 1) {
+      SW_EACH_VECTOR values[v] = Lanes::div(values[v], Lanes::splat(divisor));
+    }
     auto* to = static_cast<Stored<kTo>*>(work.destination) + i;
-    if constexpr (kTo == DType::float32) {
-      if (work.add) value = Lanes::add(Lanes::template load<kTo>(to), value);
+    if (kTo == DType::float32 && work.add) {
+      SW_EACH_VECTOR values[v] = Lanes::add(Lanes::template load<kTo>(to + v * kLanes), values[v]);
     }
-    Lanes::template store<kTo>(value, to, streaming);
-  }
-};
-
-// The plain sum of two ranks. In cache, the general loop's branches take longer than its loads.
-template <DType kType>
-struct PairSumLoop {
-  const Stored<kType>* first;
-  const Stored<kType>* second;
-  Stored<kType>* to;
-
-  template <class Lanes>
-  SW_ELEMENT void at(std::size_t i) const {
-    const auto sum =
-        Lanes::add(Lanes::template load<kType>(first + i), Lanes::template load<kType>(second + i));
-    Lanes::template store<kType>(sum, to + i, false);
+    SW_EACH_VECTOR Lanes::template store<kTo>(values[v], to + v * kLanes, streaming);
   }
 };
 
 template <DType kFrom, DType kTo>
 void combine_as(const Reduction& work, float divisor, bool streaming) {
-  if constexpr (kFrom == kTo) {
-    if (work.sources.size() == 2 && work.op == ReduceOp::sum && divisor == 1 && !work.add &&
-        !streaming) {
-      const PairSumLoop<kTo> pair{static_cast<const Stored<kFrom>*>(work.sources[0]),
-                                  static_cast<const Stored<kFrom>*>(work.sources[1]),
-                                  static_cast<Stored<kTo>*>(work.destination)};
-      return sweep(pair, work.count, 0);
-    }
-  }
+  constexpr std::size_t kVectors = Wide::kLanes > 1 ? 4 : 1;
+  constexpr std::size_t kBlock = kVectors * Wide::kLanes;
   const CombineLoop<kFrom, kTo> loop{work, divisor, streaming};
-  sweep(loop, work.count, streaming ? until_line(static_cast<Stored<kTo>*>(work.destination)) : 0);
+  const std::size_t head = streaming ? until_line(static_cast<Stored<kTo>*>(work.destination)) : 0;
+  std::size_t i = 0;
+  for (; i < std::min(head, work.count); ++i) loop.template at<Narrow>(i);
+  for (; i + kBlock <= work.count; i += kBlock) loop.template at<Wide, kVectors>(i);
+  for (; i + Wide::kLanes <= work.count; i += Wide::kLanes) loop.template at<Wide>(i);
+  for (; i < work.count; ++i) loop.template at<Narrow>(i);
 }
 
 template <DType kFrom>
@@ -217,11 +206,17 @@ void refine(const Conversion& work) {
 }
 
 void stream_copy(const std::uint8_t* source, std::uint8_t* destination, std::size_t bytes) {
-  const hn::ScalableTag<std::uint8_t> tag;
+  constexpr std::size_t kPrefetchedBytes = 1024;
+  const hn::CappedTag<std::uint8_t, kLine> tag;
   std::size_t i = std::min(until_line(destination), bytes);
   std::memcpy(destination, source, i);
-  for (; i + hn::Lanes(tag) <= bytes; i += hn::Lanes(tag)) {
-    hn::Stream(hn::LoadU(tag, source + i), tag, destination + i);
+  for (; i + kLine <= bytes; i += kLine) {
+    // The processor's own prefetcher stops at the end of each page.
+    hwy::Prefetch(source + std::min(i + kPrefetchedBytes, bytes));
+#pragma GCC unroll 4
+    for (std::size_t at = 0; at < kLine; at += hn::Lanes(tag)) {
+      hn::Stream(hn::LoadU(tag, source + i + at), tag, destination + i + at);
+    }
   }
   std::memcpy(destination + i, source + i, bytes - i);
 }

@@ -1,5 +1,4 @@
 // NCCL as nccl-tests drives it: a blocking communicator, one stream, and nothing else.
-#include <dlfcn.h>
 
 #include <array>
 #include <cstdio>
@@ -13,16 +12,6 @@ namespace {
 
 void check_cuda(cudaError_t status) {
   if (status != cudaSuccess) fail(SW_ERROR_DEVICE, "CUDA: ", cudaGetErrorString(status));
-}
-
-// A function from the copy of NCCL that `nccl` has opened.
-template <class Function>
-Function* look_up(const nccl::Library& nccl, const char* name) {
-  Dl_info file{};
-  dladdr(reinterpret_cast<void*>(nccl.group_start), &file);
-  void* const function = dlsym(dlopen(file.dli_fname, RTLD_NOW | RTLD_NOLOAD), name);
-  if (function == nullptr) fail(SW_ERROR_UNAVAILABLE, "NCCL lacks ", name);
-  return reinterpret_cast<Function*>(function);
 }
 
 class PlainNccl final : public Backend {
@@ -86,17 +75,15 @@ class PlainNccl final : public Backend {
     const std::int64_t size = kTypeBytes[c.dtype];
     for (const Piece& p : c.gives) {
       const auto* from = static_cast<const std::byte*>(c.send) + p.send_offset * size;
-      check_nccl(send_(from, p.count, type, p.taker, comm_, stream_));
+      check_nccl(nccl_.send(from, p.count, type, p.taker, comm_, stream_));
     }
     for (const Piece& p : c.takes) {
       auto* to = static_cast<std::byte*>(c.recv) + p.recv_offset * size;
-      check_nccl(recv_(to, p.count, type, p.giver, comm_, stream_));
+      check_nccl(nccl_.recv(to, p.count, type, p.giver, comm_, stream_));
     }
   }
 
   const nccl::Library& nccl_ = nccl::Library::open();
-  decltype(&ncclSend) send_ = look_up<decltype(ncclSend)>(nccl_, "ncclSend");
-  decltype(&ncclRecv) recv_ = look_up<decltype(ncclRecv)>(nccl_, "ncclRecv");
   ncclComm_t comm_ = nullptr;
   cudaStream_t stream_ = nullptr;
   std::vector<Call> calls_;

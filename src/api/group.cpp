@@ -56,6 +56,7 @@ void check(sw_group& group) {
     auto& own = message.sends ? group.own_sends : group.own_receives;
     (message.peer == rank ? own : group.with_peers).push_back(message);
   }
+  std::ranges::stable_sort(group.with_peers, {}, &Message::lane);
   sw::require(group.own_sends.size() == group.own_receives.size(), "the group has ",
               group.own_sends.size(), " sends to this rank itself, but ", group.own_receives.size(),
               " receives from it");

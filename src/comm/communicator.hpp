@@ -37,7 +37,8 @@ class Communicator {
   // touches this rank's buffers any more.
   void submit(std::span<const Collective> group, Stream& stream, const Label& label = {});
 
-  // Runs checked messages together, in stream order. No peer is this rank.
+  // Runs checked messages together, in stream order. They are sorted by lane, and no peer is this
+  // rank.
   void submit_messages(std::span<const Message> messages, Stream& stream);
 
   // Has the transport set up now what these calls will need, which may take device memory and

@@ -37,7 +37,7 @@ struct Communicator::State {
   std::uint64_t admit(Signature& signature, std::span<const Collective> group, bool control);
   // Gives a signature the next number of the message's lane. Needs submit_mutex.
   void number(Signature& signature, const Message& message);
-  // Signs, numbers and counts messages, and sorts them by lane. Needs submit_mutex.
+  // Signs, numbers and counts messages. Needs submit_mutex.
   std::vector<SignedMessage> admit(std::span<const Message> messages);
   // Runs a call on host memory, on this thread. A `control` call is one of the host channel.
   void run_now(std::span<const Collective> group, const Label& label, bool control);

@@ -1,6 +1,5 @@
 // How a communicator numbers its calls and messages, and gets them to the transports in stream
 // order.
-#include <algorithm>
 #include <optional>
 
 #include "comm/calls/counts.hpp"
@@ -106,17 +105,13 @@ void Communicator::State::number(Signature& signature, const Message& message) {
 
 std::vector<SignedMessage> Communicator::State::admit(std::span<const Message> messages) {
   check();
-  std::vector<SignedMessage> admitted;
-  admitted.reserve(messages.size());
-  for (const Message& message : messages) {
-    admitted.push_back({message, sign(message), lanes[message.lane()].tickets++});
-    number(admitted.back().signature, message);
+  std::vector<SignedMessage> admitted(messages.begin(), messages.end());
+  for (SignedMessage& message : admitted) {
+    message.ticket = lanes[message.lane()].tickets++;
+    number(message.signature, message);
     traffic.count(message);
   }
   bump(message_tickets, messages.size());
-  std::ranges::sort(admitted, {}, [](const SignedMessage& message) {
-    return std::pair(message.lane(), message.ticket);
-  });
   return admitted;
 }
 

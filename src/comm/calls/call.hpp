@@ -67,6 +67,8 @@ struct Call {
 
 // A message as a transport gets it. Its count is zero if the device moves the data.
 struct SignedMessage : Message {
+  explicit SignedMessage(const Message& message) : Message(message), signature(sign(message)) {}
+
   Signature signature;
   std::uint64_t ticket = 0;  // Its place in its lane, where refused messages have none.
 };

@@ -124,7 +124,8 @@ struct alignas(kLinePair) RankStatus {
   std::atomic<Fate> fate;
   Word liveness_futex;  // The rank's liveness thread sleeps on it.
   cpu_set_t cpus;
-  RefusalRecord refusals;  // Of collectives.
+  std::atomic<int> last_cpu;  // One more than the CPU on which the rank last waited, or 0.
+  RefusalRecord refusals;     // Of collectives.
   // Each rank has its own place for a failure, so none can die while it holds a lock.
   sw_status failure_status;
   std::array<char, 2048> failure_text;

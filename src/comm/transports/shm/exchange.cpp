@@ -173,10 +173,9 @@ void Exchange::stage(const Slice& slice) {
   for (int taker = 0; taker < size_; ++taker) {
     const Piece piece = move.gives(taker).slice(slice.begin, slice.count);
     if (taker == rank_ || piece.count == 0) continue;
-    memory_.stager().stage(
-        move.source + piece.begin * move.element,
-        window_ + slice.window_offset + place_of(move, rank_, taker) * slice.stride,
-        piece.count * move.element);
+    memory_.stage(move.source + piece.begin * move.element,
+                  window_ + slice.window_offset + place_of(move, rank_, taker) * slice.stride,
+                  piece.count * move.element);
     if (!move.scatters) return;
   }
 }
@@ -277,20 +276,40 @@ void Exchange::reduce(const Slice& slice, std::size_t index) {
   for (int giver = 0; giver < size_; ++giver) sources_[giver] = read(giver, slice, index, count);
   std::byte* result =
       move.result == nullptr ? nullptr : move.result + slice.begin * move.result_element();
-  if (window == nullptr)
-    return memory_.workers().reduce(move.reduction(sources_, result, count), stores_);
+  if (window != nullptr) return reduce_and_stage(move, count, result, window);
+  if (slice.collect != nullptr && slice.collect->location)
+    return reduce_for_peers(move, count, result);
+  memory_.workers().reduce(move.reduction(sources_, result, count), stores_);
+}
 
-  // The sums go to two places, a block at a time, while they are in the cache.
+void Exchange::reduce_block(const Move& move, std::byte* sums, std::size_t bytes) {
+  cpu::reduce(move.reduction(sources_, sums, bytes / move.element));
+  for (const void*& source : sources_) source = static_cast<const std::byte*>(source) + bytes;
+}
+
+void Exchange::reduce_and_stage(const Move& move, std::size_t count, std::byte* result,
+                                std::byte* window) {
   sums_.resize(kSumBlockBytes);
   const bool direct = result != nullptr && stores_ == cpu::Stores::cached;
   for (std::size_t done = 0; done < count * move.element; done += kSumBlockBytes) {
     const std::size_t bytes = std::min(kSumBlockBytes, count * move.element - done);
     std::byte* sums = direct ? result + done : sums_.data();
-    cpu::reduce(move.reduction(sources_, sums, bytes / move.element));
-    memory_.stager().stage(sums, window + done, bytes);
+    reduce_block(move, sums, bytes);
+    memory_.stage(sums, window + done, bytes);
     if (result != nullptr) cpu::copy(sums, result + done, bytes, stores_);
-    for (const void*& source : sources_) source = static_cast<const std::byte*>(source) + bytes;
   }
+}
+
+void Exchange::reduce_for_peers(const Move& move, std::size_t count, std::byte* result) {
+  StoreChooser& chooser = memory_.chooser();
+  const std::size_t probed = chooser.bytes_to_probe(count * move.element);
+  if (probed > 0) {
+    sums_.resize(kSumBlockBytes);
+    reduce_block(move, sums_.data(), probed);
+    chooser.probe(sums_.data(), result, probed);
+  }
+  memory_.workers().reduce(move.reduction(sources_, result + probed, count - probed / move.element),
+                           std::max(stores_, chooser.stores()));
 }
 
 }  // namespace sw::shm

@@ -65,6 +65,12 @@ class Exchange {
   const std::byte* read(int giver, const Slice& slice, std::size_t index, std::size_t count);
   void copy(const Slice& slice, std::size_t index);
   void reduce(const Slice& slice, std::size_t index);
+  // These reduce sources_. The first also moves them on.
+  void reduce_block(const Move& move, std::byte* sums, std::size_t bytes);
+  // Stages the sums a block at a time, while they are in the cache. `result` may be null.
+  void reduce_and_stage(const Move& move, std::size_t count, std::byte* result, std::byte* window);
+  // For a result that peers will read where it lies.
+  void reduce_for_peers(const Move& move, std::size_t count, std::byte* result);
 
   Rounds& rounds_;
   PeerMemory& memory_;

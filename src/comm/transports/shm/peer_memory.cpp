@@ -33,6 +33,13 @@ SourceLocation PeerMemory::locate(const void* data, std::size_t bytes, std::size
   return fetches ? SourceLocation::in_process(data) : SourceLocation();
 }
 
+void PeerMemory::stage(const std::byte* source, std::byte* destination, std::size_t bytes) {
+  staged_.fetch_add(bytes, std::memory_order_relaxed);
+  const std::size_t probed = chooser_.bytes_to_probe(bytes);
+  if (probed > 0) chooser_.probe(source, destination, probed);
+  cpu::copy(source + probed, destination + probed, bytes - probed, chooser_.stores());
+}
+
 void PeerMemory::fetch(int rank, SourceLocation source, std::byte* destination, std::size_t bytes,
                        const Signature& during) const {
   std::atomic<int> failure{0};

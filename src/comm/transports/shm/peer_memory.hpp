@@ -1,7 +1,7 @@
 #pragma once
 
 #include "comm/transports/shm/process_reader.hpp"
-#include "comm/transports/shm/stager.hpp"
+#include "comm/transports/shm/store_chooser.hpp"
 #include "comm/transports/shm/waiter.hpp"
 #include "device/workers.hpp"
 
@@ -26,7 +26,8 @@ class PeerMemory {
   [[nodiscard]] SharedRegion make_region(std::size_t bytes) const {
     return heap_.make_region(bytes);
   }
-  Stager& stager() { return stager_; }
+  void stage(const std::byte* source, std::byte* destination, std::size_t bytes);
+  StoreChooser& chooser() { return chooser_; }
 
   [[nodiscard]] PeerView view_of(int rank) const { return {arena_, rank}; }
   void fetch(int rank, SourceLocation source, std::byte* destination, std::size_t bytes,
@@ -37,6 +38,7 @@ class PeerMemory {
     return bytes >= cache_share_ ? cpu::Stores::streaming : cpu::Stores::cached;
   }
   [[nodiscard]] Workers& workers() const { return workers_; }
+  [[nodiscard]] std::uint64_t staged_bytes() const { return staged_; }
 
  private:
   std::shared_ptr<const Arena> arena_;
@@ -45,7 +47,8 @@ class PeerMemory {
   const Waiter& waiter_;
   Workers& workers_;
   std::size_t cache_share_;
-  Stager stager_;
+  StoreChooser chooser_;
+  std::atomic<std::uint64_t> staged_{0};
 };
 
 }  // namespace sw::shm

@@ -98,7 +98,7 @@ class Pipes::Transfer {
     const std::uint64_t end = start_ + done_ + bytes;
     if (bytes == 0 || (end > pipes_.ring_bytes_ && !has_received(end - pipes_.ring_bytes_)))
       return false;
-    memory_.stager().stage(data_ + done_, pipe_.ring.data + ring_place(), bytes);
+    memory_.stage(data_ + done_, pipe_.ring.data + ring_place(), bytes);
     done_ += bytes;
     return true;
   }

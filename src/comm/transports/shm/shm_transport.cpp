@@ -61,7 +61,7 @@ class Transport final : public HostTransport {
 
   [[nodiscard]] Counters counters() const override {
     return {counter("shm_rounds", rounds_->count()), counter("shm_sleeps", waiter_->sleeps()),
-            counter("shm_bytes_staged", memory_->stager().staged_bytes())};
+            counter("shm_bytes_staged", memory_->staged_bytes())};
   }
 
  private:

@@ -43,7 +43,10 @@ bool is_crowded(const ControlBlock& control, int ranks) {
 }  // namespace
 
 Waiter::Waiter(const ControlBlock& control, const Presence& presence, Health& health)
-    : presence_(presence), health_(health), crowded_(is_crowded(control, health.roster().size())) {}
+    : control_(control),
+      presence_(presence),
+      health_(health),
+      crowded_(is_crowded(control, health.roster().size())) {}
 
 void Waiter::start_reading() { order_next_reads(); }
 
@@ -52,9 +55,22 @@ void Waiter::finish_reading() const {
   if (presence_.any_failed()) check_failure();
 }
 
+bool Waiter::shares_core() const {
+  const Roster& roster = health_.roster();
+  const int cpu = sched_getcpu() + 1;
+  std::atomic<int>& mine = control_.status(roster.rank).last_cpu;
+  if (mine.load(std::memory_order_relaxed) != cpu) mine.store(cpu, std::memory_order_relaxed);
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    const int theirs = control_.status(rank).last_cpu.load(std::memory_order_relaxed);
+    if (rank != roster.rank && theirs == cpu) return true;
+  }
+  return false;
+}
+
 Waiter::SpinPolicy Waiter::policy_for(bool background) const {
-  // With more ranks than cores, spinning could keep the awaited rank off this very core.
-  if (crowded_) return {0, background ? 0 : 50e-6};
+  // Spinning could keep the awaited rank off this very core. A scheduler may put two ranks on one
+  // even while another is idle.
+  if (crowded_ || shares_core()) return {0, background ? 0 : 50e-6};
   // A stream's thread never yields: a computing thread would keep the core for a whole time slice,
   // whereas the scheduler runs a sleeper as soon as it wakes.
   if (background) return {10e-6, 0};

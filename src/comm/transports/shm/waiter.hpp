@@ -55,6 +55,7 @@ class Waiter {
     double yield;
   };
 
+  [[nodiscard]] bool shares_core() const;
   [[nodiscard]] SpinPolicy policy_for(bool background) const;
 
   template <class Ready>
@@ -94,6 +95,7 @@ class Waiter {
   [[noreturn]] void fail_to_match(const Signature& mine, int rank, const Signature& theirs,
                                   const RefusalRecord& refusals, const char* advice) const;
 
+  const ControlBlock& control_;
   const Presence& presence_;
   Health& health_;
   bool crowded_;

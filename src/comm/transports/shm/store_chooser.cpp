@@ -1,10 +1,8 @@
-#include "comm/transports/shm/stager.hpp"
+#include "comm/transports/shm/store_chooser.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/trace.hpp"
-#include "kernels/cpu/kernels.hpp"
 
 namespace sw::shm {
 namespace {
@@ -30,26 +28,28 @@ std::int64_t time_copy(const std::byte* source, std::byte* destination, std::siz
 
 }  // namespace
 
-void Stager::stage(const std::byte* source, std::byte* destination, std::size_t bytes) {
-  const std::uint64_t before = staged_.fetch_add(bytes, std::memory_order_relaxed);
-  const bool due = before / kProbeEvery != (before + bytes) / kProbeEvery;
-  const std::size_t done = due && bytes >= kProbeBytes ? probe(source, destination, bytes) : 0;
-  const bool streams = score_.load(std::memory_order_relaxed) > kTopScore / 2;
-  cpu::copy(source + done, destination + done, bytes - done,
-            streams ? cpu::Stores::streaming : cpu::Stores::cached);
+std::size_t StoreChooser::bytes_to_probe(std::size_t bytes) {
+  if (bytes < kProbeBytes) return 0;
+  const std::uint64_t before = written_.fetch_add(bytes, std::memory_order_relaxed);
+  if (before / kProbeEvery == (before + bytes) / kProbeEvery) return 0;
+  return 2 * std::min(kProbeBytes, bytes / 2 / kLine * kLine);
 }
 
-std::size_t Stager::probe(const std::byte* source, std::byte* destination, std::size_t bytes) {
-  const std::size_t half = std::min(kProbeBytes, bytes / 2 / kLine * kLine);
+cpu::Stores StoreChooser::stores() const {
+  const bool streams = score_.load(std::memory_order_relaxed) > kTopScore / 2;
+  return streams ? cpu::Stores::streaming : cpu::Stores::cached;
+}
+
+void StoreChooser::probe(const std::byte* source, std::byte* destination, std::size_t bytes) {
+  const std::size_t half = bytes / 2;
   // A source that has to come from memory would hide the difference.
-  for (std::size_t at = 0; at < 2 * half; at += kLine) {
+  for (std::size_t at = 0; at < bytes; at += kLine) {
     [[maybe_unused]] const std::byte warm = *static_cast<const volatile std::byte*>(source + at);
   }
   const auto cached = time_copy(source, destination, half, cpu::Stores::cached);
   const auto streamed = time_copy(source + half, destination + half, half, cpu::Stores::streaming);
   const bool wins = static_cast<double>(cached) > kWinningFactor * static_cast<double>(streamed);
   score_ = std::clamp(score_ + (wins ? 1 : -1), 0, kTopScore);
-  return 2 * half;
 }
 
 }  // namespace sw::shm
