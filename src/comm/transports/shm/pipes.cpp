@@ -7,14 +7,13 @@ namespace sw::shm {
 namespace {
 
 // The receiver can start on a chunk while the sender copies the next.
-constexpr std::size_t kChunkBytes = std::size_t{32} << 10U;
+constexpr std::size_t kChunkBytes = std::size_t{64} << 10U;
 
-// A long ring is quicker, since its lines have left the peer's cache when they are written again.
 // With many ranks the rings shrink, to bound what one rank can need.
 std::size_t ring_bytes_for(int ranks) {
   constexpr std::size_t kAllRings = std::size_t{16} << 20U;
-  return std::clamp(std::bit_floor(kAllRings / static_cast<std::size_t>(ranks)), 4 * kChunkBytes,
-                    kHugePage);
+  return std::clamp(std::bit_floor(kAllRings / static_cast<std::size_t>(ranks)), 2 * kChunkBytes,
+                    8 * kChunkBytes);
 }
 
 }  // namespace
