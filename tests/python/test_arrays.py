@@ -94,7 +94,7 @@ def read_only(array):
         (np.zeros(4, np.int16), "must be one of float32, .*not 'int16'"),
         (np.zeros(4, ">f4"), "not '>f4'"),
         (Foreign(np.zeros(4, np.complex64)), "not 'complex64'"),
-        (torch.zeros(4, dtype=torch.bool), "all_reduce can't reduce bool"),
+        (torch.zeros(4, dtype=torch.float8_e5m2), "all_reduce can't reduce float8_e5m2"),
         (torch.zeros(4, dtype=torch.float8_e4m3fnuz), "not 'float8_e4m3fnuz'"),
         (np.zeros(8, np.float32)[::-1], "not contiguous"),
         (read_only(np.zeros(4, np.float32)), "x is read-only"),

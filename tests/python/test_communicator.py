@@ -54,6 +54,66 @@ def test_each_collective_gives_what_numpy_does(world):
     assert run_with_comm(world, body) == [(rank, world, world) for rank in range(world)]
 
 
+@pytest.mark.parametrize("world", [1, 3])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_rooted_calls_and_all_to_all_give_what_numpy_does(world, grouped):
+    data = np.random.default_rng(0).integers(0, 4, (world, world, 5))
+    counts = np.array([[2, 0, 3], [1, 0, 0], [5, 4, 1]])[:world, :world]
+    root = world - 1
+
+    def body(comm):
+        rank, calls, expected = comm.rank, comm.group() if grouped else comm, []
+
+        def output(values, dtype="float32", *, only_on_root=False):
+            if only_on_root and rank != root:
+                return None
+            values = np.asarray(values).astype(dtype)
+            expected.append((comm.empty(values.shape, dtype), values.tolist()))
+            return expected[-1][0]
+
+        for dtype in ("int8", "uint32", "uint64", "bool", "float32"):
+            x = put(comm, data[rank], dtype)
+            calls.reduce(x, root, "prod", out=output(data.prod(0), dtype, only_on_root=True))
+            calls.all_reduce(x, out=output(data.sum(0), dtype))
+            calls.gather(output(data, dtype, only_on_root=True), x, root)
+            calls.scatter(output(data[root, rank], dtype), x if rank == root else None, root)
+            calls.all_to_all(output(data[:, rank], dtype), x)
+        x = put(comm, data[rank])
+        calls.reduce(x, root)
+        expected.append((x, (data.sum(0) if rank == root else data[rank]).tolist()))
+        ranks, sizes = np.arange(world), counts[0]
+        sent = put(comm, np.repeat(10 * rank + ranks, counts[rank]))
+        received = output(np.repeat(10 * ranks + rank, counts[:, rank]))
+        calls.all_to_all(received, sent, counts[rank], counts[:, rank])
+        whole = np.repeat(ranks, sizes)
+        calls.all_gather(output(whole), put(comm, [rank] * sizes[rank]), counts=sizes)
+        calls.reduce_scatter(output([world * rank] * sizes[rank]), put(comm, whole), counts=sizes)
+        if grouped:
+            calls.send(put(comm, [rank, 7]), (rank + 1) % world)
+            calls.recv(output([(rank - 1) % world, 7]), (rank - 1) % world)
+            calls.launch()
+        for array, values in expected:
+            assert get(comm, array) == values
+
+    run_with_comm(world, body)
+
+
+def test_messages_pair_in_order_and_need_no_other_rank():
+    def body(comm):
+        first, second = put(comm, [comm.rank] * 3, "int64"), put(comm, [comm.rank + 0.5])
+        with comm.stream() as stream:
+            if comm.rank == 2:
+                comm.send(first, 0, stream=stream)
+                comm.send(second, peer=0)
+            elif comm.rank == 0:
+                comm.recv(first, 2)
+                comm.recv(second, peer=2, stream=stream)
+            stream.synchronize()
+        return get(comm, first), get(comm, second)
+
+    assert run_with_comm(3, body) == [([2] * 3, [2.5]), ([1] * 3, [1.5]), ([2] * 3, [2.5])]
+
+
 def test_a_group_runs_again_on_a_stream_that_another_waits_for():
     def body(comm):
         x, y, gathered = put(comm, [comm.rank + 1.0]), put(comm, [comm.rank]), comm.empty(2)
@@ -106,6 +166,14 @@ def test_wrong_sizes_and_settings_are_refused_by_name():
             (lambda: comm.all_reduce(x, op="mean"), "op must be one of sum, min, max, avg"),
             (lambda: comm.all_reduce(x[:3], out=x[1:]), "overlap"),
             (lambda: comm.broadcast(x, root=1 << 32), "root is 4294967296"),
+            (lambda: comm.gather(None, x), "out: expected a NumPy or DLPack array"),
+            (lambda: comm.scatter(x[:3], x), "x, .* has 4 elements, but must have 3"),
+            (lambda: comm.reduce(x, root=1), "root"),
+            (lambda: comm.all_to_all(x.copy(), x, [3]), "x has 4 elements, but must have 3"),
+            (lambda: comm.all_to_all(x, x), "overlap"),
+            (lambda: comm.send(x, "next"), "peer must be an integer"),
+            (lambda: comm.recv(np.frombuffer(b"four", "f"), 0), "x is read-only"),
+            (lambda: sw.set_log_callback(print, "loud"), "level must be one of warn, info, debug"),
             (lambda: comm.copy(x[:3], x), "out has 3 elements"),
             (lambda: comm.counter("calls\0x"), "NUL"),
             (lambda: sw.Communicator(device="tpu"), "device must be"),
@@ -123,6 +191,7 @@ def test_wrong_sizes_and_settings_are_refused_by_name():
     [
         (lambda comm, x: comm.all_reduce(x[::2] if comm.rank else x[:4]), "not contiguous"),
         (lambda comm, _: comm.barrier(stream=0 if comm.rank else None), "Stream, not 0"),
+        (lambda comm, x: comm.send(x[::2], 0) if comm.rank else comm.recv(x, 1), "not contiguous"),
     ],
 )
 def test_a_call_that_one_rank_refuses_fails_on_its_peer_with_the_reason(call, reason):
@@ -181,6 +250,32 @@ def test_an_allgathers_exception_comes_out_of_the_constructor():
         sw.Communicator(0, 2, allgather=lambda mine: {}["no store"])
     with pytest.raises(sw.ArgumentError, match="must return 2 items"):
         sw.Communicator(0, 2, allgather=lambda mine: [mine])
+
+
+def test_the_log_goes_to_a_callback_that_may_call_the_library_or_raise(capfd):
+    def body(_rank):
+        heard = []
+
+        def note(level, message):
+            heard.append((level, message))
+            sw.version()
+            raise KeyError("a fault of the callback")
+
+        sw.set_log_callback(note, "debug")
+        if (child := os.fork()) == 0:
+            sw.Communicator(0, 1).close()
+            os._exit(len(heard))
+        assert os.waitpid(child, 0)[1] == 0
+        sw.Communicator.from_env(device=DEVICE).close()
+        sw.set_log_callback(None)
+        count = len(heard)
+        sw.Communicator.from_env(device=DEVICE).close()
+        assert len(heard) == count
+        return heard
+
+    for heard in run_ranks(2, body):
+        assert any(level == "info" and "2 ranks" in message for level, message in heard), heard
+    assert "a fault of the callback" in capfd.readouterr().err
 
 
 @host_only

@@ -66,6 +66,7 @@ def test_every_function_is_used_by_a_binding():
     source = "".join(path.read_text() for path in package.glob("*.py") if path.name != "_abi.py")
     by_pattern = r".*_(destroy|counter|counter_key|init)|sw_optimizer_(partition|reducer)"
     unused = {name for name in _abi.FUNCTIONS if not re.fullmatch(by_pattern, name)}
+    unused.remove("sw_status_name")  # Errors must have names even where no library can be loaded.
     unused -= set(re.findall(r"lib\.(\w+)", source))
     assert {
         name for name in unused if f'"{re.sub("sw_(group_)?", "", name)}"' not in source
@@ -126,6 +127,9 @@ def test_enums_have_the_headers_names_in_order(prefix, names):
 def test_constants_and_statuses_have_the_headers_values():
     errors = {name[6:]: value for name, value in CONSTANTS.items() if name.startswith("ERROR_")}
     assert {status.name: status for status in sw.Status} == {"OK": 0, **errors}
+    for status in list(sw.Status)[1:]:
+        assert sw.Error("", status).status_name == _library.lib.sw_status_name(status).decode()
+    assert [CONSTANTS[f"LOG_{level.upper()}"] for level in _abi.LOG_LEVELS] == [1, 2, 3]
     numbers = {name: value for name, value in vars(_abi).items() if type(value) is int}
     assert numbers == {name: CONSTANTS[name] for name in numbers}
     assert {"AUTO", "FROZEN", "UNIT_OUTER"} <= numbers.keys()

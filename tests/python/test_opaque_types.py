@@ -1,4 +1,4 @@
-"""The types that are only ever copied: int8, bool and the 8-bit floats."""
+"""The types that are never converted: int8, bool and the 8-bit floats."""
 
 import pytest
 import torch
@@ -32,7 +32,7 @@ def frozen_model(dtype):
 
 
 @host_only
-def test_tensors_are_gathered_and_broadcast_but_not_reduced(name):
+def test_tensors_are_gathered_and_broadcast_and_8_bit_floats_are_not_reduced(name):
     def body(comm):
         values = every_value(name)
         out = torch.empty_like(values)
@@ -41,8 +41,9 @@ def test_tensors_are_gathered_and_broadcast_but_not_reduced(name):
         out.view(torch.uint8).mul_(comm.rank)
         comm.broadcast(out, root=1)
         assert_same_bits(out, values)
-        with pytest.raises(sw.ArgumentError, match=f"can't reduce {name}"):
-            comm.all_reduce(out, "max")
+        if name.startswith("float8"):
+            with pytest.raises(sw.ArgumentError, match=f"can't reduce {name}"):
+                comm.all_reduce(out, "max")
 
     run_with_comm(2, body)
 

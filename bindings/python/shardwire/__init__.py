@@ -1,6 +1,7 @@
 """Shardwire: collectives and ZeRO sharding. shardwire.torch is the adapter for PyTorch."""
 
 from ._library import describe, library_path, version
+from ._log import set_log_callback
 from .arrays import Array
 from .checkpoint import export
 from .comm import Communicator, Group, MemoryUsage
@@ -50,5 +51,6 @@ __all__ = [
     "export",
     "library_path",
     "plan_memory",
+    "set_log_callback",
     "version",
 ]

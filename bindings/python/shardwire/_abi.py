@@ -25,8 +25,10 @@ DTYPES = (
     "bool",
     "float8_e4m3fn",
     "float8_e5m2",
+    "uint32",
+    "uint64",
 )
-OPS = ("sum", "min", "max", "avg")
+OPS = ("sum", "min", "max", "avg", "prod")
 DEVICES = ("cpu", "cuda")
 TIERS = ("device", "host")
 PASSES = ("forward", "backward", "evaluate")
@@ -34,6 +36,7 @@ SYNCS = ("default", "now", "defer")
 ALGORITHMS = ("adamw", "adam", "sgd", "sgd_momentum", "no_update")
 STATES = ("master", "moment1", "moment2")
 GRADIENTS = ("none", "local", "reducing", "reduced", "finished")
+LOG_LEVELS = ("warn", "info", "debug")  # From 1.
 
 
 class sw_comm_config(Structure):
@@ -182,10 +185,32 @@ class sw_step_result(Structure):
 ptr, text, i32, i64, f64, size = c_void_p, c_char_p, c_int32, c_int64, c_double, c_size_t
 out, out_text, p_i32, p_i64, p_f64 = (POINTER(kind) for kind in (ptr, text, i32, i64, f64))
 
-# The parameters of each function. All but sw_last_error return a status.
+# The parameters of each collective and message, up to its communicator or group.
+CALLS: dict[str, tuple[Any, ...]] = {
+    "all_gather": (ptr, ptr, i64, i32),
+    "all_gather_v": (ptr, ptr, p_i64, i32),
+    "reduce_scatter": (ptr, ptr, i64, i32, i32),
+    "reduce_scatter_v": (ptr, ptr, p_i64, i32, i32),
+    "all_reduce": (ptr, ptr, i64, i32, i32),
+    "broadcast": (ptr, ptr, i64, i32, i32),
+    "reduce": (ptr, ptr, i64, i32, i32, i32),
+    "gather": (ptr, ptr, i64, i32, i32),
+    "scatter": (ptr, ptr, i64, i32, i32),
+    "all_to_all": (ptr, ptr, i64, i32),
+    "all_to_all_v": (ptr, p_i64, ptr, p_i64, i32),
+    "send": (ptr, i64, i32, i32),
+    "recv": (ptr, i64, i32, i32),
+}
+
+# The functions that return text. All others return a status.
+RETURN_TEXT = ("sw_last_error", "sw_status_name")
+
+# The parameters of each function.
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
     # types.h
     "sw_last_error": (),
+    "sw_status_name": (i32,),
+    "sw_set_log_callback": (ptr, ptr, i32),
     "sw_version": (out_text,),
     "sw_describe": (out_text,),
     # comm.h
@@ -215,19 +240,12 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_event_synchronize": (ptr,),
     "sw_event_destroy": (ptr,),
     # collectives.h
-    "sw_all_gather": (ptr, ptr, i64, i32, ptr, ptr),
-    "sw_all_gather_v": (ptr, ptr, p_i64, i32, ptr, ptr),
-    "sw_reduce_scatter": (ptr, ptr, i64, i32, i32, ptr, ptr),
-    "sw_reduce_scatter_v": (ptr, ptr, p_i64, i32, i32, ptr, ptr),
-    "sw_all_reduce": (ptr, ptr, i64, i32, i32, ptr, ptr),
-    "sw_broadcast": (ptr, ptr, i64, i32, i32, ptr, ptr),
+    **{f"sw_{name}": (*parameters, ptr, ptr) for name, parameters in CALLS.items()},
     "sw_barrier": (ptr, ptr),
     "sw_refuse": (text, ptr),
+    "sw_refuse_message": (text, i32, i32, ptr),
     "sw_group_create": (ptr, out),
-    "sw_group_all_gather": (ptr, ptr, i64, i32, ptr),
-    "sw_group_reduce_scatter": (ptr, ptr, i64, i32, i32, ptr),
-    "sw_group_all_reduce": (ptr, ptr, i64, i32, i32, ptr),
-    "sw_group_broadcast": (ptr, ptr, i64, i32, i32, ptr),
+    **{f"sw_group_{name}": (*parameters, ptr) for name, parameters in CALLS.items()},
     "sw_group_launch": (ptr, ptr),
     "sw_group_destroy": (ptr,),
     # staging.h

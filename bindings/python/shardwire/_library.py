@@ -51,7 +51,7 @@ class _Library:
             message = f"{library_path()} lacks {name}: it is not of this package's version"
             raise Error(message, Status.UNAVAILABLE) from None
         function.argtypes = _abi.FUNCTIONS[name]
-        function.restype = ctypes.c_char_p if name == "sw_last_error" else ctypes.c_int32
+        function.restype = ctypes.c_char_p if name in _abi.RETURN_TEXT else ctypes.c_int32
         setattr(self, name, function)
         return function
 

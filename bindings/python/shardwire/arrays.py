@@ -14,7 +14,7 @@ from . import _abi, _dlpack
 from ._convert import DTYPE, integer
 from .errors import ArgumentError
 
-_ITEM_BYTES = dict(zip(_abi.DTYPES, (4, 2, 2, 8, 4, 8, 1, 1, 1, 1, 1), strict=True))
+_ITEM_BYTES = dict(zip(_abi.DTYPES, (4, 2, 2, 8, 4, 8, 1, 1, 1, 1, 1, 4, 8), strict=True))
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 _NOT_CONTIGUOUS = "its elements are not contiguous; pass a copy in row-major order"
 

@@ -164,7 +164,7 @@ class Communicator(Counted):
     def all_reduce(
         self, x: Any, op: str = "sum", *, out: Any = None, stream: Stream | None = None
     ) -> None:
-        """Reduces `x` over the ranks with "sum", "min", "max" or "avg", in place or into `out`."""
+        """Reduces `x` over the ranks, in place or into `out`: sum, prod, min, max or avg."""
         self._run(stream, _collectives.all_reduce, out, x, op)
 
     def broadcast(
@@ -172,6 +172,49 @@ class Communicator(Counted):
     ) -> None:
         """Gives every rank the `x` of rank `root`, in place or in `out`."""
         self._run(stream, _collectives.broadcast, out, x, root)
+
+    def reduce(
+        self,
+        x: Any,
+        root: int = 0,
+        op: str = "sum",
+        *,
+        out: Any = None,
+        stream: Stream | None = None,
+    ) -> None:
+        """Reduces `x` over the ranks. Only rank `root` gets the result, in place or in `out`."""
+        self._run(stream, _collectives.reduce, out, x, op, root)
+
+    def gather(self, out: Any, x: Any, root: int = 0, *, stream: Stream | None = None) -> None:
+        """Puts each rank's `x` in the `out` of rank `root`. Other ranks' `out` may be None."""
+        self._run(stream, _collectives.gather, out, x, root)
+
+    def scatter(self, out: Any, x: Any, root: int = 0, *, stream: Stream | None = None) -> None:
+        """Gives each rank its part of the `x` of rank `root`. Other ranks' `x` may be None."""
+        self._run(stream, _collectives.scatter, out, x, root)
+
+    def all_to_all(
+        self,
+        out: Any,
+        x: Any,
+        send_counts: Sequence[int] | None = None,
+        recv_counts: Sequence[int] | None = None,
+        *,
+        stream: Stream | None = None,
+    ) -> None:
+        """Sends rank r the r-th part of `x`, and puts what it sends in the r-th part of `out`.
+
+        Parts are equal unless counts are given, which every rank must then do.
+        """
+        self._run(stream, _collectives.all_to_all, out, x, send_counts, recv_counts)
+
+    def send(self, x: Any, peer: int, *, stream: Stream | None = None) -> None:
+        """Ends only once `peer` has begun its recv, so ranks that exchange arrays use a group."""
+        self._message("send", x, peer, stream)
+
+    def recv(self, x: Any, peer: int, *, stream: Stream | None = None) -> None:
+        """Fills `x` with the next message of `peer`, which must have the same size and type."""
+        self._message("recv", x, peer, stream)
 
     def barrier(self, *, stream: Stream | None = None) -> None:
         check(lib.sw_barrier(self._pointer, self._queue(stream)))
@@ -182,9 +225,18 @@ class Communicator(Counted):
         try:
             name, arguments, arrays = describe(self, *values)
         except Exception as error:
-            self._refuse(error)
+            refuse(self, error)
             raise
         queue = self._queue(stream, arrays)
+        check(getattr(lib, f"sw_{name}")(*arguments, self._pointer, queue))
+
+    def _message(self, name: str, x: Any, peer: int, stream: Stream | None) -> None:
+        try:
+            _, arguments, arrays = _collectives.message(self, name, x, peer)
+            queue = holding(stream, arrays)
+        except Exception as error:
+            refuse_message(self, error, name, peer)
+            raise
         check(getattr(lib, f"sw_{name}")(*arguments, self._pointer, queue))
 
     def _queue(self, stream: Stream | None, *arrays: object) -> ctypes.c_void_p | None:
@@ -192,26 +244,29 @@ class Communicator(Counted):
         try:
             return holding(stream, *arrays)
         except Exception as error:
-            self._refuse(error)
+            refuse(self, error)
             raise
-
-    def _refuse(self, error: Exception) -> None:
-        """Takes a refused collective's call number, so that peers can't pair with the next call."""
-        lib.sw_refuse(str(error).encode(errors="replace"), self._pointer)
 
 
 class Group(Handle):
-    """Collectives that run as one call, as often as it is launched. It keeps their arrays alive."""
+    """Calls that run as one, as often as it is launched. It keeps their arrays alive.
+
+    The collectives run first. Then the messages proceed together, so none waits for another.
+    """
 
     def __init__(self, comm: Communicator) -> None:
         super().__init__(create("group", lib.sw_group_create, comm._pointer, needs=[comm]))
         self._comm = comm
+        self._messages: list[tuple[str, int]] = []
+        self._has_collectives = False
 
-    def all_gather(self, out: Any, x: Any) -> None:
-        self._add(_collectives.all_gather(self._comm, out, x, None))
+    def all_gather(self, out: Any, x: Any, *, counts: Sequence[int] | None = None) -> None:
+        self._add(_collectives.all_gather(self._comm, out, x, counts))
 
-    def reduce_scatter(self, out: Any, x: Any, op: str = "sum") -> None:
-        self._add(_collectives.reduce_scatter(self._comm, out, x, op, None))
+    def reduce_scatter(
+        self, out: Any, x: Any, op: str = "sum", *, counts: Sequence[int] | None = None
+    ) -> None:
+        self._add(_collectives.reduce_scatter(self._comm, out, x, op, counts))
 
     def all_reduce(self, x: Any, op: str = "sum", *, out: Any = None) -> None:
         self._add(_collectives.all_reduce(self._comm, out, x, op))
@@ -219,13 +274,85 @@ class Group(Handle):
     def broadcast(self, x: Any, root: int = 0, *, out: Any = None) -> None:
         self._add(_collectives.broadcast(self._comm, out, x, root))
 
-    def launch(self, *, stream: Stream | None = None) -> None:
-        """Collective."""
-        check(lib.sw_group_launch(self._pointer, self._comm._queue(stream, self._resource)))
+    def reduce(self, x: Any, root: int = 0, op: str = "sum", *, out: Any = None) -> None:
+        self._add(_collectives.reduce(self._comm, out, x, op, root))
 
-    def _add(self, collective: _collectives.Collective) -> None:
-        check(getattr(lib, f"sw_group_{collective.name}")(*collective.arguments, self._pointer))
-        self._resource.needs.append(collective.arrays)
+    def gather(self, out: Any, x: Any, root: int = 0) -> None:
+        self._add(_collectives.gather(self._comm, out, x, root))
+
+    def scatter(self, out: Any, x: Any, root: int = 0) -> None:
+        self._add(_collectives.scatter(self._comm, out, x, root))
+
+    def all_to_all(
+        self,
+        out: Any,
+        x: Any,
+        send_counts: Sequence[int] | None = None,
+        recv_counts: Sequence[int] | None = None,
+    ) -> None:
+        self._add(_collectives.all_to_all(self._comm, out, x, send_counts, recv_counts))
+
+    def send(self, x: Any, peer: int) -> None:
+        self._add(_collectives.message(self._comm, "send", x, peer))
+
+    def recv(self, x: Any, peer: int) -> None:
+        self._add(_collectives.message(self._comm, "recv", x, peer))
+
+    def launch(self, *, stream: Stream | None = None) -> None:
+        """Collective, unless the group has messages and nothing else."""
+        pointer = self._pointer
+        try:
+            queue = holding(stream, self._resource)
+        except Exception as error:
+            if self._has_collectives or not self._messages:
+                refuse(self._comm, error)
+            for name, peer in self._messages:
+                refuse_message(self._comm, error, name, peer)
+            raise
+        check(lib.sw_group_launch(pointer, queue))
+
+    def _add(self, call: _collectives.Collective) -> None:
+        check(getattr(lib, f"sw_group_{call.name}")(*call.arguments, self._pointer))
+        self._resource.needs.append(call.arrays)
+        if call.name in ("send", "recv"):
+            self._messages.append((call.name, call.arguments[-1]))
+        else:
+            self._has_collectives = True
+
+
+def refuse(comm: Communicator, error: Exception) -> None:
+    """Takes a refused collective's call number, so that peers can't pair with the next call."""
+    lib.sw_refuse(str(error).encode(errors="replace"), comm._pointer)
+
+
+def refuse_message(comm: Communicator, error: Exception, name: str, peer: Any) -> None:
+    """The same for a "send" or a "recv". If `peer` is no rank, none waits for the message."""
+    if peer in range(comm.world_size):
+        ends = (comm.rank, int(peer)) if name == "send" else (int(peer), comm.rank)
+        lib.sw_refuse_message(str(error).encode(errors="replace"), *ends, comm._pointer)
+
+
+def run_unchecked(
+    comm: Communicator, calls: Sequence[tuple[str, tuple[Any, ...]]], stream: Stream | None
+) -> None:
+    """Runs calls as one, from their names and C arguments. The caller keeps their memory alive."""
+    queue = None if stream is None else stream._pointer
+    if len(calls) == 1:
+        name, arguments = calls[0]
+        check(getattr(lib, f"sw_{name}")(*arguments, comm._pointer, queue))
+        return
+    group = create("group", lib.sw_group_create, comm._pointer)
+    try:
+        for name, arguments in calls:
+            check(getattr(lib, f"sw_group_{name}")(*arguments, group.pointer))
+    except ArgumentError as error:
+        for name, arguments in calls:
+            if name not in ("send", "recv"):
+                refuse(comm, error)
+                break
+            refuse_message(comm, error, name, arguments[-1])
+        raise
+    check(lib.sw_group_launch(group.pointer, queue))
 
 
 def _allgather_callback(

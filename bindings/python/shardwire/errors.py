@@ -33,6 +33,11 @@ class Error(RuntimeError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def status_name(self) -> str:
+        """The status as C spells it, such as "SW_ERROR_PEER"."""
+        return f"SW_ERROR_{self.status.name}"
+
 
 class ArgumentError(Error, ValueError, TypeError):
     """A bad argument or setting. No data has changed."""

@@ -16,7 +16,7 @@ from ._handle import create
 from ._library import check, lib
 from ._sharded import Sharded
 from .arrays import Array, export, require_like, view
-from .comm import Communicator
+from .comm import Communicator, refuse
 from .model import Model, Shard, TensorSpecs
 from .streams import Stream, pointer_of
 
@@ -131,7 +131,7 @@ class Partition(Sharded):
             if array is not None:
                 require_like(array, f'out, for "{spec.name}",', spec.size, spec.dtype)
         except Exception as error:
-            self.comm._refuse(error)
+            refuse(self.comm, error)
             raise
         address = array and array.address
         check(lib.sw_partition_read(self._pointer, tensor, address, pointer_of(stream)))
