@@ -19,8 +19,8 @@ foreach(file IN LISTS files)
 endforeach()
 
 # The adapter's main tests again, on the paths that it takes on a GPU.
-foreach(topic IN ITEMS aliases borrowing checkpoint edits graphs habits programs released shard
-                     streams training weights)
+foreach(topic IN ITEMS aliases borrowing checkpoint distributed edits graphs habits programs
+                     released shard streams training weights)
   set(name test_torch_${topic}.py/like-a-gpu)
   add_pytest(${name} python tests/python/test_torch_${topic}.py)
   set_property(TEST python/${name} APPEND PROPERTY ENVIRONMENT SHARDWIRE_TEST_DEVICE=like-a-gpu)

@@ -2,21 +2,32 @@
 
 The library's calls get a real stream, released memory is filled with NaN and resized away, and
 backward runs on a lasting thread of its own. Races between streams are left to tests/simulator.
+The back end of torch.distributed takes every tensor for a GPU's, and makes its calls in order.
 """
 
 import concurrent.futures
+import contextlib
 import functools
 import os
 import threading
 import weakref
+from types import SimpleNamespace
 
 import torch
 
 from shardwire import _abi
 from shardwire._library import lib
 from shardwire.torch import _backend, _state
+from shardwire.torch._distributed import cuda, group
 
 _streams = weakref.WeakValueDictionary()
+
+
+def _wrapped_stream(comm):
+    stream = comm.stream()
+    stream._wrapped = True  # So nothing keeps the arrays of queued work alive.
+    _streams[id(stream._pointer)] = stream
+    return stream
 
 
 class StreamBackend(_backend.Backend):
@@ -24,10 +35,7 @@ class StreamBackend(_backend.Backend):
 
     def __init__(self, comm):
         super().__init__(comm)
-        self._stream = comm.stream()
-        # As on a wrapped stream, nothing keeps the arrays of queued work alive.
-        self._stream._wrapped = True
-        _streams[id(self._stream._pointer)] = self._stream
+        self._stream = _wrapped_stream(comm)
 
     def stream(self):
         return self._stream
@@ -44,6 +52,41 @@ class StreamBackend(_backend.Backend):
     def free(self, storage):
         storage.fill_(0xFF)
         super().free(storage)
+
+
+class TorchStream:
+    """Stands for a torch.cuda.Stream. Work has ended by the time that it is queued."""
+
+    def __init__(self, _device=None):
+        self.cuda_stream = id(self)
+
+    def wait_stream(self, other):
+        assert isinstance(other, TorchStream) and other is not self
+
+    def record_event(self):
+        return SimpleNamespace(query=lambda: True)
+
+    def wait_event(self, event):
+        assert event.query()
+
+
+_current = [TorchStream()]
+
+
+@contextlib.contextmanager
+def _use_stream(stream):
+    _current.append(stream)
+    try:
+        yield
+    finally:
+        _current.pop()
+
+
+class GpuQueue(cuda.CudaQueue):
+    def _wrapper(self, stream):
+        if stream.cuda_stream not in self._wrappers:
+            self._wrappers[stream.cuda_stream] = _wrapped_stream(self.comm)
+        return super()._wrapper(stream)
 
 
 def _wait_for_stream(status, _function, arguments):
@@ -73,6 +116,11 @@ def _on_autograd_thread(run_backward, *arguments, **options):
 
 def install():
     _state.backend_for = StreamBackend
+    cuda.cuda = SimpleNamespace(
+        Stream=TorchStream, stream=_use_stream, current_stream=lambda _device: _current[-1]
+    )
+    group.CudaQueue, group.is_on_gpu = GpuQueue, lambda _tensor: True
+    torch.Tensor.record_stream = lambda _tensor, _stream: None
     for name in _abi.FUNCTIONS.keys() - {"sw_stream_synchronize", "sw_stream_destroy"}:
         getattr(lib, name).errcheck = _wait_for_stream
     run_backward = torch.autograd._engine_run_backward

@@ -1,5 +1,6 @@
-"""Shards PyTorch models and optimizers with Shardwire."""
+"""Shards PyTorch models and optimizers with Shardwire, and is a back end of torch.distributed."""
 
+from . import _distributed
 from ._checkpoint import load, read_extra, save
 from ._optimizer import ShardedOptimizer
 from ._shard import shard
@@ -50,3 +51,5 @@ __all__ = [
     "utils",
     "zero",
 ]
+
+_distributed.register()

@@ -12,7 +12,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -238,6 +238,91 @@ def tell_schedulers_of_step(optimizer: Any) -> None:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+# Older releases drop the Python half of a Work that their C++ holds, and then wait for ever.
+KEEPS_PYTHON_WORK = torch.__version__ >= "2.8"
+
+
+def work_from_future(future: Any) -> Any:
+    return _C._distributed_c10d._create_work_from_future(future)
+
+
+def premul_factor(op: Any, device: torch.device) -> Any:
+    factor = op.__getstate__()[1]
+    return factor.detach().to(device).reshape(()) if isinstance(factor, torch.Tensor) else factor
+
+
+class MessageOrigin(NamedTuple):
+    blocking: bool = False  # From send or recv, not isend or irecv.
+    place: int = 0  # In the list of batch_isend_irecv.
+    batch_size: int = 0
+
+
+def message_origin() -> MessageOrigin:
+    """What a group's send or recv serves, which PyTorch doesn't tell a group written in Python."""
+    module = vars(torch.distributed.distributed_c10d)
+    for frame in itertools.islice(frames(), 16):  # A __torch_function__ may lie between.
+        name = frame.f_code.co_name if frame.f_globals is module else None
+        if name in ("send", "recv"):
+            return MessageOrigin(blocking=True)
+        if name == "batch_isend_irecv":
+            variables = frame.f_locals
+            return MessageOrigin(False, len(variables["reqs"]), len(variables["p2p_op_list"]))
+    return MessageOrigin()
+
+
+def _alias(name: str) -> Any:
+    return property(operator.attrgetter(name))
+
+
+class WorkInPython(getattr(torch.distributed, "Work", object)):  # type: ignore[misc]
+    _source_rank = _alias("source_rank")
+
+
+class GroupInPython(getattr(torch.distributed, "ProcessGroup", object)):  # type: ignore[misc]
+    """Answers what a stock group asks of its back ends, of which one in Python has none."""
+
+    supports_splitting = supports_coalescing = False
+    _allgather_base = _alias("all_gather_single")
+    _reduce_scatter_base = _alias("reduce_scatter_single")
+    _start_coalescing = _alias("start_coalescing")
+    _end_coalescing = _alias("end_coalescing")
+
+    def __init__(self, backend_name: str, rank: int, size: int) -> None:
+        super().__init__(rank, size)
+        self._names = {"backend": backend_name, "group": "", "description": "undefined"}
+
+    def getBackendName(self) -> str:
+        return self._names["backend"]
+
+    def getGroupName(self) -> str:
+        return self._names["group"]
+
+    def setGroupName(self, name: str) -> None:
+        self._names["group"] = name
+
+    def getGroupDesc(self) -> str:
+        return self._names["description"]
+
+    def setGroupDesc(self, description: str) -> None:
+        self._names["description"] = description
+
+    name = _get_backend_name = getBackendName
+    group_name, _set_group_name = property(getGroupName), setGroupName
+    group_desc, _set_group_desc = property(getGroupDesc), setGroupDesc
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        # While a group is being made, PyTorch 2.16 looks for the back end of any device here.
+        made = self in torch.distributed.distributed_c10d._world.pg_map
+        return [torch.device("cpu"), torch.device("cuda")] if made else []
+
+    def _get_backend(self, device: torch.device) -> GroupInPython:
+        return self
+
+    def _has_hooks(self) -> bool:
+        return False
 
 
 def running_ddp() -> nn.Module | None:
