@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     MixedPrecisionPolicy,
@@ -106,8 +106,8 @@ def ddp(model: Any, setting: Setting) -> Step:
     return plain_loop(wrapped, update, wrapped.no_sync)
 
 
-def fsdp2(model: Any, setting: Setting) -> Step:
-    mesh = init_device_mesh(setting.device.type, (dist.get_world_size(),))
+def fsdp2(model: Any, setting: Setting, mesh: DeviceMesh | None = None) -> Step:
+    mesh = mesh or init_device_mesh(setting.device.type, (dist.get_world_size(),))
     precision = MixedPrecisionPolicy(param_dtype=setting.dtype, reduce_dtype=torch.float32)
     on_gpu = setting.device.type == "cuda"
     offload = CPUOffloadPolicy(pin_memory=on_gpu) if setting.offload else OffloadPolicy()

@@ -1,0 +1,63 @@
+"""Ranks that are in a Shardwire group and in a Gloo group, and time both in turn."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import shardwire.torch  # noqa: F401 (registers the back end)
+
+BACK_ENDS = ("shardwire", "gloo")
+Groups = dict[str, Any]
+
+
+def _run_rank(rank: int, ranks: int, threads: int, folder: str, body: Any) -> None:
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(threads)
+    dist.init_process_group("shardwire", f"file://{folder}/store", rank=rank, world_size=ranks)
+    body({name: dist.new_group(backend=name) for name in BACK_ENDS})
+    dist.destroy_process_group()
+
+
+def launch(ranks: int, threads: int, body: Callable[[Groups], None]) -> None:
+    start_processes: Any = torch.multiprocessing.start_processes  # type: ignore[attr-defined]
+    with tempfile.TemporaryDirectory() as folder:
+        start_processes(_run_rank, (ranks, threads, folder, body), ranks, start_method="fork")
+
+
+def timed(work: Callable[[], object], repeats: int) -> float:
+    """Seconds for one call, on the slowest rank."""
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    seconds = torch.tensor((time.perf_counter() - start) / repeats, dtype=torch.float64)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return float(seconds)
+
+
+def compare(
+    works: Mapping[str, Callable[[], object]], rounds: int, batch_seconds: float = 0
+) -> tuple[float, float]:
+    """The median times of Shardwire and Gloo. They take turns, so a slow spell hits both."""
+    repeats = {}
+    for name, work in works.items():
+        timed(work, 1)
+        repeats[name] = max(1, round(batch_seconds / timed(work, 1)))
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for index in range(rounds):
+        for name in BACK_ENDS[:: -1 if index % 2 else 1]:
+            times[name].append(timed(works[name], repeats[name]))
+    return statistics.median(times["shardwire"]), statistics.median(times["gloo"])
+
+
+def print_row(*cells: object, heading: bool = False) -> None:
+    if dist.get_rank() == 0:
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+        if heading:
+            print("|---" * len(cells) + "|", flush=True)
