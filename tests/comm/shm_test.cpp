@@ -11,6 +11,8 @@
 #include <atomic>
 #include <cstring>
 #include <deque>
+#include <fstream>
+#include <numeric>
 #include <thread>
 
 #include "comm/transports/shm/arena.hpp"
@@ -118,18 +120,27 @@ void deny(uint32_t call, uint32_t reason) {
   ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
 }
 
-TEST(OwnMemory, GoesThroughTheWindowIfOneRankMayNotReadTheOthers) {
-  const auto gather = [](const Rank& self) {
-    std::vector<int32_t> all(200000, self.rank);
-    ASSERT_OK(sw_all_gather(&all[self.rank * size_t{100000}], all.data(), 100000, SW_INT32,
-                            self.comm, nullptr));
-    EXPECT_EQ(std::count(all.begin(), all.end(), 1), 100000);
-    EXPECT_EQ(counter_of(self.comm, "shm_bytes_staged"), 400000);
-  };
-  const auto restrict_one = [](const sw_comm_config& config) {
-    if (config.rank == 1) deny(SYS_process_vm_readv, EPERM);  // As containers do.
-  };
-  for (Process& rank : Job(2).start(gather, restrict_one)) rank.finish();
+TEST(OwnMemory, IsFetchedFromTheRootOfAScatterUnlessARankMayNotReadTheOthers) {
+  int yama = 0;
+  std::ifstream("/proc/sys/kernel/yama/ptrace_scope") >> yama;
+  if (yama != 0) GTEST_SKIP() << "Yama denies process_vm_readv between siblings";
+  for (const std::string way : {"allowed", "denied", "off"}) {
+    const ScopedVariable setting("SHARDWIRE_SINGLE_COPY", way == "off" ? "off" : "on");
+    const auto scatter = [&](const Rank& self) {
+      std::vector<int32_t> all(300000);
+      std::iota(all.begin(), all.end(), 0);
+      std::vector<int32_t> mine(100000);
+      ASSERT_OK(sw_scatter(all.data(), mine.data(), 100000, SW_INT32, 2, self.comm, nullptr));
+      EXPECT_TRUE(std::equal(mine.begin(), mine.end(), &all[self.rank * size_t{100000}]));
+      EXPECT_EQ(counter_of(self.comm, "shm_bytes_staged"),
+                self.rank == 2 && way != "allowed" ? 800000 : 0);
+    };
+    const auto restrict_one = [&](const sw_comm_config& config) {
+      if (config.rank == 1 && way == "denied")
+        deny(SYS_process_vm_readv, EPERM);  // As containers do.
+    };
+    for (Process& rank : Job(3).start(scatter, restrict_one)) rank.finish();
+  }
 }
 
 TEST(ControlBlock, ThatOneRankHasNoMemoryForIsAnErrorOnAll) {

@@ -10,6 +10,7 @@ constexpr std::size_t kUnlimited = std::size_t{1} << 62U;
 // While a rank reads no more than this of its peers, it reduces the whole, which saves a round.
 constexpr std::size_t kOneRoundBytes = std::size_t{16} << 10U;
 constexpr std::size_t kSumBlockBytes = std::size_t{64} << 10U;
+constexpr std::size_t kLeastFetchedBytes = std::size_t{128} << 10U;
 // The ring holds this many of the largest windows. With three, a window never meets the last one.
 constexpr std::size_t kWindowsInRing = 4;
 
@@ -30,7 +31,16 @@ std::size_t place_of(const Move& move, int giver, int taker) {
 }
 
 bool has_readers(const Move& move) {
-  return move.size > 1 && move.source_count() > 0 && move.takers.only != move.rank;
+  const std::size_t own = move.scatters ? move.gives(move.rank).count : 0;
+  return move.size > 1 && move.source_count() > own && move.takers.only != move.rank;
+}
+
+// The two copies of staging are quicker than one process_vm_readv, unless a rank would stage for
+// its peers while they have nothing to do, as the root of a scatter would.
+bool worth_fetching(const Move& move) {
+  return move.scatters && !move.reduces &&
+         move.source_count() > 2 * std::max(move.result_count(), move.longest) &&
+         move.longest * move.element >= kLeastFetchedBytes;
 }
 
 bool worth_relaying(const Move& move) {
@@ -118,11 +128,10 @@ void Exchange::plan() {
 void Exchange::locate(Offer& offer) {
   const Move& move = offer.move;
   if (move.source == nullptr) return;
-  // A reduction could not use what it fetches from a process without a second copy.
-  const std::size_t fetched =
-      move.collective->pattern().has(Pattern::kReduces) ? 0 : move.longest * move.element;
-  offer.location =
-      memory_.locate(move.source, move.source_count() * move.element, fetched, call_->background);
+  offer.location = memory_.locate(move.source, move.source_count() * move.element);
+  if (!offer.location && worth_fetching(move) && memory_.can_fetch()) {
+    offer.location = SourceLocation::in_process(move.source);
+  }
 }
 
 void Exchange::open_window() {

@@ -7,8 +7,6 @@
 namespace sw::shm {
 namespace {
 
-// Up to this size, two copies through a window are quicker than one process_vm_readv.
-constexpr std::size_t kFetchAbove = std::size_t{256} << 10U;
 constexpr std::size_t kFetchGrain = std::size_t{1} << 20U;
 // About this many cores share a last-level cache.
 constexpr int kRanksPerCache = 8;
@@ -24,13 +22,9 @@ PeerMemory::PeerMemory(std::shared_ptr<const Arena> arena, Heap& heap, ProcessRe
       workers_(workers),
       cache_share_(cache_bytes() / static_cast<std::size_t>(std::min(ranks, kRanksPerCache))) {}
 
-SourceLocation PeerMemory::locate(const void* data, std::size_t bytes, std::size_t fetched,
-                                  bool background) const {
-  if (const auto offset = heap_.locate(data, bytes)) return SourceLocation::in_heap(*offset);
-  // Staging is quicker, but only while both ranks have a core.
-  const bool fetches =
-      reader_.usable() && fetched > kFetchAbove && (background || waiter_.crowded());
-  return fetches ? SourceLocation::in_process(data) : SourceLocation();
+SourceLocation PeerMemory::locate(const void* data, std::size_t bytes) const {
+  const auto offset = heap_.locate(data, bytes);
+  return offset ? SourceLocation::in_heap(*offset) : SourceLocation();
 }
 
 void PeerMemory::stage(const std::byte* source, std::byte* destination, std::size_t bytes) {

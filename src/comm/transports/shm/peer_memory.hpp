@@ -18,10 +18,9 @@ class PeerMemory {
   PeerMemory(std::shared_ptr<const Arena> arena, Heap& heap, ProcessReader reader,
              const Waiter& waiter, Workers& workers, int ranks);
 
-  // Where peers can read these bytes with no copy, or nothing if they are better staged. A peer
-  // would fetch at most `fetched` of them in one go.
-  [[nodiscard]] SourceLocation locate(const void* data, std::size_t bytes, std::size_t fetched,
-                                      bool background) const;
+  // Where peers can read these bytes with no copy, if they lie in the heap.
+  [[nodiscard]] SourceLocation locate(const void* data, std::size_t bytes) const;
+  [[nodiscard]] bool can_fetch() const { return reader_.usable(); }
 
   [[nodiscard]] SharedRegion make_region(std::size_t bytes) const {
     return heap_.make_region(bytes);

@@ -21,8 +21,8 @@ std::size_t ring_bytes_for(int ranks) {
 // One message at one end of its pipe.
 class Pipes::Transfer {
  public:
-  Transfer(const Context& context, const SignedMessage& message)
-      : pipes_(context.pipes),
+  Transfer(Pipes& pipes, const SignedMessage& message)
+      : pipes_(pipes),
         memory_(pipes_.memory_),
         message_(message),
         pipe_(pipes_.pipe_of(message)),
@@ -34,7 +34,7 @@ class Pipes::Transfer {
         start_(pipe_.position),
         stores_(memory_.stores_for(2 * bytes_)) {
     pipe_.position += round_up(bytes_, kLine);
-    if (message.sends) offer(context.background);
+    if (message.sends) offer();
     mine_.signature.assign(message.signature);
     publish(mine_.turn, turn_);
   }
@@ -58,8 +58,8 @@ class Pipes::Transfer {
     pipes_.control_.status(message_.peer).messages.ring();
   }
 
-  void offer(bool background) {
-    if (bytes_ > kStagedBytes) source_ = memory_.locate(data_, bytes_, bytes_, background);
+  void offer() {
+    if (bytes_ > kStagedBytes) source_ = memory_.locate(data_, bytes_);
     if (!source_ && bytes_ > 0) {
       if (pipe_.ring.data == nullptr) pipe_.ring = memory_.make_region(pipes_.ring_bytes_);
       stage();
@@ -114,10 +114,7 @@ class Pipes::Transfer {
 
   bool receive() {
     if (bytes_ == 0) return false;
-    if (source_.is_in_process()) {
-      memory_.fetch(message_.peer, source_, data_, bytes_, message_.signature);
-      done_ = bytes_;
-    } else if (source_) {
+    if (source_) {
       memory_.workers().copy(pipe_.view.find(source_.position(), bytes_), data_, bytes_, stores_);
       done_ = bytes_;
     } else {
@@ -171,8 +168,7 @@ Pipes::Pipe& Pipes::pipe_of(const Message& message) {
 }
 
 void Pipes::run(std::span<const SignedMessage> messages, bool background) {
-  const Context context{*this, background};
-  Lanes<Transfer, const Context> lanes(context, messages);
+  Lanes<Transfer, Pipes> lanes(*this, messages);
   lanes.start();
   const auto diagnose = [&] {
     for (const auto& lane : lanes.unfinished()) lane.transfer.check_peer();

@@ -6,8 +6,8 @@
 namespace sw::shm {
 
 // Sends and receives. Each sender and receiver have a pipe, at whose ends they post their
-// signatures. The receiver reads a zero-copy message where it lies. Any other flows through a ring
-// in the sender's heap, so its send ends as soon as the signatures match and the ring has it all.
+// signatures. The receiver reads a message in the sender's heap where it lies. Any other flows
+// through a ring there, so its send ends as soon as the signatures match and the ring has it all.
 class Pipes {
  public:
   Pipes(const ControlBlock& control, Waiter& waiter, PeerMemory& memory, const Roster& roster);
@@ -26,10 +26,6 @@ class Pipes {
     std::uint64_t turn = 0;      // The number of messages that this end has posted.
     std::uint64_t position = 0;  // Bytes of all messages that this end has sent or received.
     std::uint64_t received = 0;  // What the sender last saw of the receiver's position.
-  };
-  struct Context {
-    Pipes& pipes;
-    bool background;
   };
   class Transfer;
 

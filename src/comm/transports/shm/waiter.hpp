@@ -42,8 +42,6 @@ class Waiter {
   // Throws the reason why reading a peer's memory gave the errno `code`.
   [[noreturn]] void explain_failed_read(const Signature& during, int rank, int code) const;
 
-  // Whether there are more ranks than cores.
-  [[nodiscard]] bool crowded() const { return crowded_; }
   [[nodiscard]] std::uint64_t sleeps() const { return sleeps_; }
 
   static void start_reading();
@@ -98,7 +96,7 @@ class Waiter {
   const ControlBlock& control_;
   const Presence& presence_;
   Health& health_;
-  bool crowded_;
+  bool crowded_;  // There are more ranks than cores.
   std::atomic<std::uint64_t> sleeps_{0};
 };
 
