@@ -21,14 +21,7 @@ namespace {
 using test::deadline;
 using test::pick;
 
-std::string error_of(const std::function<void()>& body) {
-  try {
-    body();
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "no error";
-}
+using test::error_of;
 
 // Holds a stream up until it is opened.
 class Gate {

@@ -9,15 +9,7 @@
 namespace sw::net {
 namespace {
 
-template <class Work>
-std::string error_of(const Work& work) {
-  try {
-    work();
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "no error";
-}
+using test::error_of;
 
 RC_GTEST_PROP(Frames, SurviveAnyCuttingOfTheStream, (const std::vector<std::string>& payloads)) {
   std::string stream;

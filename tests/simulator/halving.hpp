@@ -124,13 +124,4 @@ class Halving {
   sw_stream* stream_ = nullptr;
 };
 
-inline std::string error_of(const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const std::exception& error) {
-    return error.what();
-  }
-  return "no error";
-}
-
 }  // namespace sw::test

@@ -16,4 +16,13 @@ void ok(sw_status status) {
   throw std::runtime_error("status " + std::to_string(status) + ": " + sw_last_error());
 }
 
+std::string error_of(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
 }  // namespace sw::test

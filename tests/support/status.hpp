@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 #include <shardwire/types.h>
 
+#include <functional>
 #include <string>
 
 #define ASSERT_OK(call) ASSERT_EQ((call), SW_OK) << sw_last_error()
@@ -20,5 +21,8 @@ testing::AssertionResult failed_with(sw_status got, sw_status wanted, const std:
 
 // Throws the library's message, for helpers that can't use ASSERT_OK.
 void ok(sw_status status);
+
+// The message of what `work` throws, or "no error".
+std::string error_of(const std::function<void()>& work);
 
 }  // namespace sw::test

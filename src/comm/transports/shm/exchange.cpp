@@ -36,7 +36,7 @@ bool has_readers(const Move& move) {
 }
 
 // The two copies of staging are quicker than one process_vm_readv, unless a rank would stage for
-// its peers while they have nothing to do, as the root of a scatter would.
+// several peers while they have nothing to do, as the root of a scatter would.
 bool worth_fetching(const Move& move) {
   return move.scatters && !move.reduces &&
          move.source_count() > 2 * std::max(move.result_count(), move.longest) &&

@@ -7,7 +7,7 @@ namespace sw::shm {
 
 // Sends and receives. Each sender and receiver have a pipe, at whose ends they post their
 // signatures. The receiver reads a message in the sender's heap where it lies. Any other flows
-// through a ring there, so its send ends as soon as the signatures match and the ring has it all.
+// through a ring, so its send ends as soon as the signatures match and the ring has the last of it.
 class Pipes {
  public:
   Pipes(const ControlBlock& control, Waiter& waiter, PeerMemory& memory, const Roster& roster);
