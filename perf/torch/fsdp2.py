@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times FSDP2's GPT-2 step on Shardwire and on Gloo, step by step in turn, in one run."""
+"""Times FSDP2's GPT-2 step on Shardwire and on Gloo, and Shardwire's own stage 3, in turn."""
 
 import argparse
 import sys
@@ -20,12 +20,18 @@ import models
 
 
 def prepare(arguments: argparse.Namespace, group: Any, losses: list[float]) -> Callable[[], None]:
-    """A step of a model of its own, which starts from the same weights and gets the same data."""
+    """A step of a model of its own, which starts from the same weights and gets the same data.
+
+    It is FSDP2's on `group`, or stage 3's if that is None.
+    """
     torch.manual_seed(0)
     model = models.gpt2(arguments.layers)
     cpu = torch.device("cpu")
     setting = contenders.Setting(cpu, model.blocks, model.rate, 1, 1, torch.float32, False)
-    step = contenders.fsdp2(model.module, setting, DeviceMesh.from_group(group, "cpu"))
+    if group is None:
+        step = contenders.shardwire(3, model.module, setting)
+    else:
+        step = contenders.fsdp2(model.module, setting, DeviceMesh.from_group(group, "cpu"))
     random = torch.Generator().manual_seed(dist.get_rank())
 
     def run_step() -> None:
@@ -36,13 +42,16 @@ def prepare(arguments: argparse.Namespace, group: Any, losses: list[float]) -> C
 
 
 def measure(arguments: argparse.Namespace, groups: pair.Groups) -> None:
-    losses: dict[str, list[float]] = {name: [] for name in groups}
-    steps = {name: prepare(arguments, group, losses[name]) for name, group in groups.items()}
-    ours, gloos = pair.compare(steps, arguments.steps)
-    torch.testing.assert_close(losses["shardwire"], losses["gloo"], rtol=1e-3, atol=0)
-    pair.print_row("Layers", "Tokens", "Shardwire (s)", "Gloo (s)", "Ratio", heading=True)
-    times = (f"{seconds:.3f}" for seconds in (ours, gloos))
-    pair.print_row(arguments.layers, arguments.tokens, *times, f"{gloos / ours:.2f}")
+    runs = groups | {"stage 3": None}
+    losses: dict[str, list[float]] = {name: [] for name in runs}
+    steps = {name: prepare(arguments, group, losses[name]) for name, group in runs.items()}
+    ours, gloos, stage_3 = pair.compare(steps, arguments.steps)
+    for curve in losses.values():
+        torch.testing.assert_close(curve, losses["gloo"], rtol=1e-3, atol=0)
+    pair.print_row(f"{arguments.tokens} tokens a rank", "Step (s)", "Speed", heading=True)
+    rows = {"FSDP2 on Gloo": gloos, "FSDP2 on Shardwire": ours, "Shardwire's stage 3": stage_3}
+    for name, seconds in rows.items():
+        pair.print_row(name, f"{seconds:.2f}", f"{gloos / seconds:.2f}x")
 
 
 def main() -> None:

@@ -43,17 +43,17 @@ def timed(work: Callable[[], object], repeats: int) -> float:
 
 def compare(
     works: Mapping[str, Callable[[], object]], rounds: int, batch_seconds: float = 0
-) -> tuple[float, float]:
-    """The median times of Shardwire and Gloo. They take turns, so a slow spell hits both."""
+) -> list[float]:
+    """The median time of each. They take turns, so a slow spell hits them all."""
     repeats = {}
     for name, work in works.items():
         timed(work, 1)
         repeats[name] = max(1, round(batch_seconds / timed(work, 1)))
     times: dict[str, list[float]] = {name: [] for name in works}
     for index in range(rounds):
-        for name in BACK_ENDS[:: -1 if index % 2 else 1]:
+        for name in list(works)[:: -1 if index % 2 else 1]:
             times[name].append(timed(works[name], repeats[name]))
-    return statistics.median(times["shardwire"]), statistics.median(times["gloo"])
+    return [statistics.median(seconds) for seconds in times.values()]
 
 
 def print_row(*cells: object, heading: bool = False) -> None:
