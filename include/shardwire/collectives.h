@@ -79,8 +79,8 @@ SW_API sw_status sw_refuse(const char* reason, sw_comm* comm);
  *  other has begun, so two ranks that both send first wait for the timeout: use a group.
  *  On the host, a message waits for its stream, and for earlier messages from the same sender to
  *  the same receiver. On CUDA, all of a communicator's calls run in the order in which they were
- *  made. A rank sends to itself only in a group that also has the receive, as a plain copy on the
- * stream. */
+ *  made. A rank sends to itself only in a group that also has the receive, as a plain copy on
+ *  the stream. */
 SW_API sw_status sw_send(const void* send, int64_t count, sw_dtype dtype, int32_t peer,
                          sw_comm* comm, sw_stream* stream);
 SW_API sw_status sw_recv(void* recv, int64_t count, sw_dtype dtype, int32_t peer, sw_comm* comm,
@@ -97,7 +97,8 @@ typedef struct sw_group sw_group;
 
 SW_API sw_status sw_group_create(sw_comm* comm, sw_group** group);
 
-/** Each of these checks a call and adds it to the group. They don't communicate. */
+/** Each of these checks a call and adds it to the group. They don't communicate, but a refused
+ * message takes its number at once. */
 SW_API sw_status sw_group_all_gather(const void* send, void* recv, int64_t count, sw_dtype dtype,
                                      sw_group* group);
 SW_API sw_status sw_group_reduce_scatter(const void* send, void* recv, int64_t count,

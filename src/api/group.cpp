@@ -43,7 +43,12 @@ sw_status add(const sw::api::CollectiveArguments& given, sw_group* handle) {
 sw_status add_message(const sw::api::MessageArguments& given, sw_group* handle) {
   return guard([&] {
     sw_group& group = with_room(handle);
-    group.messages.push_back(parse(given, *group.comm));
+    Communicator& comm = *group.comm;
+    group.messages.push_back(sw::api::or_refuse(
+        comm, [&] { return parse(given, comm); },
+        [&](const char* reason) {
+          comm.refuse(reason, {given.sends, given.peer});
+        }));
   });
 }
 

@@ -34,6 +34,12 @@ void Communicator::State::check_failure() {
   if (!closed || channel->health().poisoned()) channel->health().check();
 }
 
+std::uint64_t Communicator::State::ended_messages() {
+  if (message_tickets == 0) return 0;
+  const std::lock_guard lock(submit_mutex);
+  return message_tickets - (device_transport ? device_transport->unfinished_messages() : 0);
+}
+
 void Communicator::State::check() {
   check_failure();
   if (closed) fail(SW_ERROR_ABORTED, "the communicator has been destroyed");
@@ -139,7 +145,7 @@ void Communicator::wait(Event& event) {
     // On CUDA the event also completes if the work was aborted or paired with the wrong call, so
     // success needs the signatures' checks too.
     if (device().kind() == DeviceKind::cuda) {
-      state.channel->wait_for(state.tickets, state.message_tickets);
+      state.channel->wait_for(state.tickets, state.ended_messages());
       state.check_failure();
     }
   } catch (...) {

@@ -42,6 +42,9 @@ struct Communicator::State {
   // Runs a call on host memory, on this thread. A `control` call is one of the host channel.
   void run_now(std::span<const Collective> group, const Label& label, bool control);
 
+  // On CUDA. A wait needs the checks of these alone: a later message may be far from its peer's.
+  std::uint64_t ended_messages();
+
   void check_failure();
   // As check_failure(), and also throws once the communicator is closed.
   void check();

@@ -108,6 +108,7 @@ std::vector<SignedMessage> Communicator::State::admit(std::span<const Message> m
   std::vector<SignedMessage> admitted(messages.begin(), messages.end());
   for (SignedMessage& message : admitted) {
     message.ticket = lanes[message.lane()].tickets++;
+    message.turn = &channel->turn_of(message.lane());
     number(message.signature, message);
     traffic.count(message);
   }

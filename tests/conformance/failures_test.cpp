@@ -177,6 +177,19 @@ TEST(Refusal, OfAMessageKeepsItsPeerFromPairingWithTheNextOne) {
   }
 }
 
+TEST(Refusal, OfAMessageThatIsAddedToAGroupTakesItsNumberToo) {
+  run_ranks(2, [](const Rank& self) {
+    Trial trial(self, from_0_to_1(self, 4));
+    if (self.rank == 0) {
+      sw_group* group = nullptr;
+      ASSERT_OK(sw_group_create(self.comm, &group));
+      EXPECT_NE(sw_group_send(nullptr, 4, SW_FLOAT32, 1, group), SW_OK);
+      sw_group_destroy(group);
+    }
+    EXPECT_FAILS(trial.run(), SW_ERROR_MISMATCH, "message 1 from rank 0 to rank 1 differs");
+  });
+}
+
 TEST(Refusal, OfAMessageByBothRanksOrOfOneWithNoPeerLeavesTheCommunicatorUsable) {
   run_ranks(2, [](const Rank& self) {
     for (const bool by_the_caller : {false, true, self.rank == 0}) {

@@ -226,6 +226,41 @@ TEST(Message, OnTheHostWaitsForNoOtherPeerOrDirectionAndForNoCollective) {
   });
 }
 
+TEST(Message, InAGroupProceedsWhileAnotherWaitsForItsLane) {
+  if (test_device() != SW_DEVICE_HOST) GTEST_SKIP() << "NCCL runs all calls in one order";
+  run_ranks(2, [](const Rank& self) {
+    if (self.rank == 1) {
+      for (const Kind kind : {Kind::send, Kind::recv, Kind::recv}) check(self, message(kind, 0, 9));
+      return;
+    }
+    const OwnedStream stream = make_stream(self.comm);
+    Trial first(self, message(Kind::send, 1, 9));
+    ASSERT_OK(first.run(stream.get()));
+    GroupTrial group(self, {message(Kind::send, 1, 9), message(Kind::recv, 1, 9)});
+    EXPECT_OK(group.run());
+    group.verify();
+    EXPECT_OK(sw_stream_synchronize(stream.get()));
+  });
+}
+
+TEST(Message, ThatIsPostedEarlyDoesNotHoldUpAWaitForEarlierWork) {
+  const Shared<std::atomic<bool>> went_on;
+  run_ranks(2, [&](const Rank& self) {
+    pass(self, 1, 0, 9);  // NCCL's first use of a pair waits for the peer.
+    Trial late(self, message(self.rank == 0 ? Kind::recv : Kind::send, 1 - self.rank, 9));
+    if (self.rank == 1) {
+      ASSERT_TRUE(eventually([&] { return went_on->load(); }));
+    }
+    const OwnedStream stream = make_stream(self.comm);
+    const OwnedStream idle = make_stream(self.comm);
+    ASSERT_OK(late.run(stream.get()));
+    EXPECT_OK(sw_stream_synchronize(idle.get()));
+    *went_on = true;
+    EXPECT_OK(sw_stream_synchronize(stream.get()));
+    late.verify();
+  });
+}
+
 TEST(Message, NeedsNoThirdRankWhetherThatIsBusyOrHasLeft) {
   const Shared<std::atomic<int>> stage;
   run_ranks(3, [&](const Rank& parent) {

@@ -293,10 +293,10 @@ class Group(Handle):
         self._add(_collectives.all_to_all(self._comm, out, x, send_counts, recv_counts))
 
     def send(self, x: Any, peer: int) -> None:
-        self._add(_collectives.message(self._comm, "send", x, peer))
+        self._add_message("send", x, peer)
 
     def recv(self, x: Any, peer: int) -> None:
-        self._add(_collectives.message(self._comm, "recv", x, peer))
+        self._add_message("recv", x, peer)
 
     def launch(self, *, stream: Stream | None = None) -> None:
         """Collective, unless the group has messages and nothing else."""
@@ -314,10 +314,16 @@ class Group(Handle):
     def _add(self, call: _collectives.Collective) -> None:
         check(getattr(lib, f"sw_group_{call.name}")(*call.arguments, self._pointer))
         self._resource.needs.append(call.arrays)
-        if call.name in ("send", "recv"):
-            self._messages.append((call.name, call.arguments[-1]))
-        else:
-            self._has_collectives = True
+        self._has_collectives |= call.name not in ("send", "recv")
+
+    def _add_message(self, name: str, x: Any, peer: int) -> None:
+        try:
+            call = _collectives.message(self._comm, name, x, peer)
+        except Exception as error:
+            refuse_message(self._comm, error, name, peer)
+            raise
+        self._add(call)
+        self._messages.append((name, call.arguments[-1]))
 
 
 def refuse(comm: Communicator, error: Exception) -> None:
@@ -335,23 +341,26 @@ def refuse_message(comm: Communicator, error: Exception, name: str, peer: Any) -
 def run_unchecked(
     comm: Communicator, calls: Sequence[tuple[str, tuple[Any, ...]]], stream: Stream | None
 ) -> None:
-    """Runs calls as one, from their names and C arguments. The caller keeps their memory alive."""
+    """Runs calls as one, from their names and C arguments: only collectives, or only messages.
+
+    The caller keeps their memory alive.
+    """
     queue = None if stream is None else stream._pointer
     if len(calls) == 1:
         name, arguments = calls[0]
         check(getattr(lib, f"sw_{name}")(*arguments, comm._pointer, queue))
         return
     group = create("group", lib.sw_group_create, comm._pointer)
-    try:
-        for name, arguments in calls:
+    for place, (name, arguments) in enumerate(calls):
+        try:
             check(getattr(lib, f"sw_group_{name}")(*arguments, group.pointer))
-    except ArgumentError as error:
-        for name, arguments in calls:
+        except ArgumentError as error:
             if name not in ("send", "recv"):
                 refuse(comm, error)
-                break
-            refuse_message(comm, error, name, arguments[-1])
-        raise
+                raise
+            for other, given in (*calls[:place], *calls[place + 1 :]):
+                refuse_message(comm, error, other, given[-1])
+            raise
     check(lib.sw_group_launch(group.pointer, queue))
 
 

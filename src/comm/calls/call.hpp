@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <span>
 #include <string>
@@ -63,6 +64,7 @@ struct Call {
   std::span<const Collective> group;
   const char* advice = nullptr;
   bool background = false;  // It runs on a stream's thread, which may share a busy core.
+  bool last_run = true;  // False while the ranks compare counts, after which the call runs again.
 };
 
 // A message as a transport gets it. Its count is zero if the device moves the data.
@@ -71,6 +73,7 @@ struct SignedMessage : Message {
 
   Signature signature;
   std::uint64_t ticket = 0;  // Its place in its lane, where refused messages have none.
+  std::atomic<std::uint64_t>* turn = nullptr;  // The ticket that its lane is at.
 };
 
 }  // namespace sw

@@ -41,19 +41,14 @@ void Channel::run(std::uint64_t ticket, const Call& call, bool moves_data) {
 }
 
 void Channel::run(std::span<const SignedMessage> messages, bool background) {
-  std::unique_lock lock(lanes_mutex_);
-  for (std::size_t i = 0; i < messages.size(); ++i) {
-    const std::size_t lane = messages[i].lane();
-    if (i > 0 && messages[i - 1].lane() == lane) continue;
-    wait_until(lock, lanes_changed_, [&] { return lane_turns_[lane] >= messages[i].ticket; });
-  }
+  std::unique_lock lock(messages_mutex_);
   health_.check();
   ++running_;
   lock.unlock();
 
   bool failed = false;
   try {
-    transport_->exchange(messages, background);
+    transport_->run_messages(messages, background);
   } catch (...) {
     health_.poison(current_error());
     failed = true;
@@ -61,9 +56,8 @@ void Channel::run(std::span<const SignedMessage> messages, bool background) {
 
   lock.lock();
   --running_;
-  lanes_changed_.notify_all();
+  messages_changed_.notify_all();
   if (failed) health_.check();
-  for (const SignedMessage& message : messages) ++lane_turns_[message.lane()];
   messages_run_ += messages.size();
 }
 
@@ -72,14 +66,14 @@ void Channel::wait_for(std::uint64_t calls, std::uint64_t messages) {
     std::unique_lock lock(turn_mutex_);
     wait_until(lock, turn_changed_, [&] { return turn_ >= calls; });
   }
-  std::unique_lock lock(lanes_mutex_);
-  wait_until(lock, lanes_changed_, [&] { return messages_run_ >= messages; });
+  std::unique_lock lock(messages_mutex_);
+  wait_until(lock, messages_changed_, [&] { return messages_run_ >= messages; });
 }
 
 void Channel::wait_until_idle() {
   { const std::lock_guard call_has_ended(turn_mutex_); }
-  std::unique_lock lock(lanes_mutex_);
-  lanes_changed_.wait(lock, [this] { return running_ == 0; });
+  std::unique_lock lock(messages_mutex_);
+  messages_changed_.wait(lock, [this] { return running_ == 0; });
 }
 
 }  // namespace sw

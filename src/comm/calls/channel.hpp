@@ -18,6 +18,7 @@ class Channel {
       : health_(std::move(roster), limits), lane_turns_(2 * health_.roster().members.size()) {}
 
   Health& health() { return health_; }
+  std::atomic<std::uint64_t>& turn_of(std::size_t lane) { return lane_turns_[lane]; }
 
   void open(std::unique_ptr<HostTransport> transport);
   // Waits for what is running, and leaves the job.
@@ -53,9 +54,9 @@ class Channel {
   std::uint64_t turn_ = 0;
   CountComparer counts_;
 
-  std::mutex lanes_mutex_;
-  std::condition_variable lanes_changed_;
-  std::vector<std::uint64_t> lane_turns_;
+  std::vector<std::atomic<std::uint64_t>> lane_turns_;
+  std::mutex messages_mutex_;
+  std::condition_variable messages_changed_;
   std::uint64_t messages_run_ = 0;
   int running_ = 0;  // Threads that are running messages.
 

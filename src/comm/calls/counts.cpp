@@ -38,7 +38,7 @@ std::span<const Collective> CountComparer::run(const Call& call, HostTransport& 
     }
     ++mine;
   }
-  transport.run({call.signature, {&swap, 1}, call.advice, call.background});
+  transport.run({call.signature, {&swap, 1}, call.advice, call.background, false});
 
   mine = terms_.data();
   for (Collective& collective : group_) {

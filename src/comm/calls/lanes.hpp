@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <optional>
 #include <span>
 
 #include "comm/calls/call.hpp"
@@ -10,27 +11,18 @@ namespace sw {
 
 enum class Progress { none, some, done };
 
-// Keeps the first unfinished message of each lane under way, as a Transfer(context, message) with
-// `Progress advance()`, which never waits.
-template <class Transfer, class Context>
+// Keeps the first unfinished message of each lane under way, once it is that message's turn. It is
+// an End(context, message), whose `Progress advance()` never waits. context.wake_threads() wakes
+// this rank's other threads that wait for messages.
+template <class End, class Context>
 class Lanes {
  public:
-  struct Lane {
-    Lane(Context& context, const SignedMessage& first)
-        : message(&first), transfer(context, first) {}
-    const SignedMessage* message;
-    Transfer transfer;
-  };
-
   // `messages` are sorted by lane.
-  Lanes(Context& context, std::span<const SignedMessage> messages)
-      : context_(context), messages_(messages) {}
-
-  void start() {
-    for (std::size_t i = 0; i < messages_.size(); ++i) {
-      if (i == 0 || messages_[i].lane() != messages_[i - 1].lane()) {
-        lanes_.emplace_back(context_, messages_[i]);
-      }
+  Lanes(Context& context, std::span<const SignedMessage> messages) : context_(context) {
+    for (const SignedMessage& message : messages) {
+      if (lanes_.empty() || lanes_.back().next->lane() != message.lane())
+        lanes_.emplace_back().next = &message;
+      lanes_.back().last = &message;
     }
   }
 
@@ -38,26 +30,45 @@ class Lanes {
   bool advance() {
     bool moved = false;
     for (auto lane = lanes_.begin(); lane != lanes_.end();) {
-      const Progress progress = lane->transfer.advance();
+      const SignedMessage& message = *lane->next;
+      if (!lane->end && *message.turn == message.ticket) {
+        lane->end.emplace(context_, message);
+        moved = true;
+      }
+      const Progress progress = lane->end ? lane->end->advance() : Progress::none;
       moved = moved || progress != Progress::none;
-      if (progress != Progress::done) {
-        ++lane;
-        continue;
+      if (progress == Progress::done) {
+        lane->end.reset();
+        ++*message.turn;
+        if (lane->next++ == lane->last) {
+          context_.wake_threads();
+          lane = lanes_.erase(lane);
+          continue;
+        }
       }
-      const SignedMessage* next = lane->message + 1;
-      if (next != messages_.data() + messages_.size() && next->lane() == lane->message->lane()) {
-        lanes_.emplace(lane, context_, *next);
-      }
-      lane = lanes_.erase(lane);
+      ++lane;
     }
     return moved;
   }
 
-  [[nodiscard]] std::list<Lane>& unfinished() { return lanes_; }
+  [[nodiscard]] bool done() const { return lanes_.empty(); }
+
+  // Calls visit(end, message) for each message that is under way.
+  template <class Visit>
+  void for_each(const Visit& visit) {
+    for (Lane& lane : lanes_) {
+      if (lane.end) visit(*lane.end, *lane.next);
+    }
+  }
 
  private:
+  struct Lane {
+    const SignedMessage* next = nullptr;
+    const SignedMessage* last = nullptr;
+    std::optional<End> end;
+  };
+
   Context& context_;
-  std::span<const SignedMessage> messages_;
   std::list<Lane> lanes_;
 };
 

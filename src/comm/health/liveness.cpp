@@ -70,7 +70,6 @@ Liveness::~Liveness() {
 void Liveness::enter_call(std::uint64_t number) {
   const std::lock_guard lock(mutex_);
   entered_ = number;
-  ended_ = std::min(ended_, number - 1);  // A call may run twice, to compare counts first.
 }
 
 void Liveness::end_call() {
@@ -84,7 +83,7 @@ std::optional<Error> Liveness::held_failure() const {
   return held_failure_;
 }
 
-std::optional<Liveness::Death> Liveness::death() const {
+std::optional<Liveness::Departure> Liveness::death() const {
   const std::lock_guard lock(mutex_);
   return death_;
 }
@@ -111,7 +110,7 @@ std::optional<Liveness::Refusal> Liveness::find_refusal(const Signature& made) c
   return std::nullopt;
 }
 
-std::optional<Liveness::Death> Liveness::departure_of(int rank) const {
+std::optional<Liveness::Departure> Liveness::departure_of(int rank) const {
   const std::lock_guard lock(mutex_);
   const auto found = departures_.find(rank);
   if (found == departures_.end()) return std::nullopt;
@@ -280,7 +279,7 @@ void Liveness::handle_departure(int from, const Frame& frame) {
     read_link(rank);
     if (!links_[rank].open()) return;
   }
-  departures_.emplace(rank, Death{rank, state});
+  departures_.emplace(rank, Departure{rank, state});
   if (state != Link::State::open) {
     if (death_) return;
     death_ = {rank, state};

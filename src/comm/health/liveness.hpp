@@ -19,9 +19,9 @@ namespace sw::net {
 // Every function may be called from any thread.
 class Liveness {
  public:
-  struct Death {
+  struct Departure {
     int rank;
-    Link::State state;
+    Link::State state;  // `open` for a rank that left of its own accord.
     Deadline since{0};
   };
   struct Refusal {
@@ -45,13 +45,13 @@ class Liveness {
   [[nodiscard]] std::optional<Error> held_failure() const;
 
   // The first rank that died, as opposed to leaving the job.
-  [[nodiscard]] std::optional<Death> death() const;
+  [[nodiscard]] std::optional<Departure> death() const;
   // A rank that left without making call `number`.
   [[nodiscard]] std::optional<int> left_before(std::uint64_t number) const;
   [[nodiscard]] std::optional<Refusal> refusal_of(const Signature& made) const;
-  // How `rank` went, if that is known here; the state `open` means that it left. Rank 0 passes on
+  // How `rank` went, if that is known here. Rank 0 passes on
   // only some departures, so inquire() asks it for this one.
-  [[nodiscard]] std::optional<Death> departure_of(int rank) const;
+  [[nodiscard]] std::optional<Departure> departure_of(int rank) const;
   void inquire(int rank);
 
   void announce_refusal(const Signature& refusal);
@@ -94,10 +94,10 @@ class Liveness {
   std::uint64_t entered_ = 0;
   std::uint64_t ended_ = 0;
   std::optional<Error> held_failure_;
-  std::optional<Death> death_;
+  std::optional<Departure> death_;
   std::optional<Leaver> leaver_;  // Of the ranks that left, the one with the fewest calls.
   std::deque<Refusal> refusals_;
-  std::map<int, Death> departures_;
+  std::map<int, Departure> departures_;
   std::map<int, std::uint64_t> goodbyes_;  // The last call of each linked rank that left.
   std::optional<RollCall> roll_call_;
   bool failed_ = false;

@@ -37,10 +37,10 @@ class HostTransport {
   // peer's data reaches `recv`. When it returns or throws, no peer writes this rank's buffers any
   // more.
   virtual void run(const Call& call) = 0;
-  // Runs messages, which are sorted by lane, and blocks. Each ends only once its two signatures are
-  // known to match, and needs no rank but its peer, which is never this one. Threads may do so at
-  // once, and during run(), but not in the same lane.
-  virtual void exchange(std::span<const SignedMessage> messages, bool background) = 0;
+  // Runs messages, which are sorted by lane, each in its turn, and blocks. Each ends only once its
+  // two signatures are known to match, and needs no rank but its peer, which is never this one.
+  // Threads may do so at once, and during run().
+  virtual void run_messages(std::span<const SignedMessage> messages, bool background) = 0;
 
   // The next three may come from any thread, also during run(), and don't wait for peers.
 
@@ -76,6 +76,8 @@ class DeviceTransport {
   // is this rank.
   virtual void enqueue(std::span<const Message> messages, const Signature& first,
                        Stream& stream) = 0;
+  // How many of the enqueued messages have not ended.
+  virtual std::uint64_t unfinished_messages() = 0;
   // Runs such calls in `scratch`, which holds the largest, and blocks. Collective.
   virtual void warm_up(const Workload& workload, const Buffer& scratch) = 0;
   // Lets enqueued work end unless poisoned. Afterwards it takes none, and needs no host transport.

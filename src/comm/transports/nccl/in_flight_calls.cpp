@@ -55,6 +55,14 @@ bool InFlightCalls::idle() noexcept {
   return entries_.empty();
 }
 
+std::uint64_t InFlightCalls::messages() {
+  if (idle()) return 0;
+  const std::lock_guard lock(mutex_);
+  std::uint64_t count = 0;
+  for (const Entry& entry : entries_) count += entry.call.is_message() ? entry.call.members : 0;
+  return count;
+}
+
 std::optional<InFlightCalls::Oldest> InFlightCalls::oldest() const {
   const std::lock_guard lock(mutex_);
   if (entries_.empty()) return std::nullopt;

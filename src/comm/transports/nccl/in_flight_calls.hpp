@@ -29,6 +29,9 @@ class InFlightCalls final : public cuda::Traffic {
   // Asks CUDA which calls have ended.
   bool idle() noexcept override;
 
+  // Asks too, and counts the members of the groups of messages that remain.
+  std::uint64_t messages();
+
   struct Oldest {
     Signature call;
     double seconds;  // For how long it has been the oldest.

@@ -91,8 +91,12 @@ class NcclTransport final : public DeviceTransport {
   }
 
   void enqueue(std::span<const Message> messages, const Signature& first, Stream& stream) override {
-    track(first, &stream, [&] { launch(messages, stream); });
+    Signature all = first;
+    all.members = static_cast<std::uint32_t>(messages.size());
+    track(all, &stream, [&] { launch(messages, stream); });
   }
+
+  std::uint64_t unfinished_messages() override { return in_flight_->messages(); }
 
   // NCCL picks an algorithm by a call's kind, type and size. At the first use of each it connects
   // the ranks, which waits for them and takes device memory.

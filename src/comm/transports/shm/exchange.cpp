@@ -114,7 +114,8 @@ void Exchange::plan() {
     const Move& move = task.first.move;
     const bool in_place = move.collective->send == move.collective->recv;
     if (task.collect) out_of_place_ = out_of_place_ && !in_place;
-    // In place, the sums of a whole move overwrite the source that peers are reading.
+    // In place, the sums of a whole move overwrite the source that peers are reading. Those of a
+    // relayed one overwrite only this rank's share.
     const bool may_lend = staged > kStagedBytes && !(move.whole() && move.reduces && in_place &&
                                                      move.takers.only == kNoRank);
     for (Offer* offer : {&task.first, task.collect ? &*task.collect : nullptr}) {

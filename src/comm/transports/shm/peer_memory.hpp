@@ -7,7 +7,6 @@
 
 namespace sw::shm {
 
-inline constexpr std::size_t kLine = 64;
 // Up to this size, a copy for the peers is quicker than waiting until they have read the original.
 inline constexpr std::size_t kStagedBytes = 2048;
 

@@ -19,9 +19,9 @@ std::size_t ring_bytes_for(int ranks) {
 }  // namespace
 
 // One message at one end of its pipe.
-class Pipes::Transfer {
+class Pipes::End {
  public:
-  Transfer(Pipes& pipes, const SignedMessage& message)
+  End(Pipes& pipes, const SignedMessage& message)
       : pipes_(pipes),
         memory_(pipes_.memory_),
         message_(message),
@@ -168,14 +168,16 @@ Pipes::Pipe& Pipes::pipe_of(const Message& message) {
 }
 
 void Pipes::run(std::span<const SignedMessage> messages, bool background) {
-  Lanes<Transfer, Pipes> lanes(*this, messages);
-  lanes.start();
+  Lanes<End, Pipes> lanes(*this, messages);
   const auto diagnose = [&] {
-    for (const auto& lane : lanes.unfinished()) lane.transfer.check_peer();
-    const SignedMessage& first = *lanes.unfinished().front().message;
-    return Stall{{first.peer}, &first.signature};
+    Stall stall{};
+    lanes.for_each([&](const End& end, const SignedMessage& message) {
+      end.check_peer();
+      if (stall.absent.empty()) stall = {{message.peer}, &message.signature};
+    });
+    return stall;
   };
-  while (!lanes.unfinished().empty()) {
+  while (!lanes.done()) {
     waiter_.wait(
         control_.status(rank_).messages, background, [&] { return lanes.advance(); }, diagnose);
   }

@@ -12,9 +12,10 @@ class Pipes {
  public:
   Pipes(const ControlBlock& control, Waiter& waiter, PeerMemory& memory, const Roster& roster);
 
-  // As HostTransport::exchange.
+  // As HostTransport::run_messages.
   void run(std::span<const SignedMessage> messages, bool background);
   void announce_refusal(const Signature& refusal) const;
+  void wake_threads() const { control_.status(rank_).messages.ring(); }
 
  private:
   // This rank's own state of one pipe. Only the thread that has the lane's turn uses it.
@@ -27,7 +28,7 @@ class Pipes {
     std::uint64_t position = 0;  // Bytes of all messages that this end has sent or received.
     std::uint64_t received = 0;  // What the sender last saw of the receiver's position.
   };
-  class Transfer;
+  class End;
 
   Pipe& pipe_of(const Message& message);
 

@@ -35,7 +35,7 @@ class Transport final : public HostTransport {
   [[nodiscard]] const char* name() const override { return "shm"; }
 
   void run(const Call& call) override { exchange_->run(call); }
-  void exchange(std::span<const SignedMessage> messages, bool background) override {
+  void run_messages(std::span<const SignedMessage> messages, bool background) override {
     pipes_->run(messages, background);
   }
 

@@ -7,7 +7,6 @@
 namespace sw::shm {
 namespace {
 
-constexpr std::size_t kLine = 64;
 constexpr std::size_t kProbeEvery = std::size_t{1} << 20U;
 // A probe times this many bytes in each way, or at least half as many: in fewer, the fences
 // dominate.

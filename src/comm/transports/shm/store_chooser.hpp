@@ -8,6 +8,8 @@
 
 namespace sw::shm {
 
+inline constexpr std::size_t kLine = 64;
+
 // Chooses the stores for bytes that a peer will read. Between cores that share a cache, ordinary
 // ones are quickest. Otherwise each has to fetch its line back from the peer, and streaming stores
 // through memory are several times quicker. Threads move, and a virtual machine hides its layout,

@@ -89,7 +89,7 @@ void Waiter::sleep(Bell& bell, const std::function<bool()>& ready,
     try {
       const Stall stall = diagnose();
       check_failure();
-      if (waited >= health_.limits().timeout)
+      if (!stall.absent.empty() && waited >= health_.limits().timeout)
         throw health_.timeout_error(stall.absent, *stall.during);
     } catch (const Error&) {
       // A peer may do its part and then leave or fail, which is the next wait's concern.

@@ -8,7 +8,7 @@
 
 namespace sw::shm {
 
-// The ranks that hold a wait up, and what they are awaited for.
+// The ranks that hold a wait up, and what they are awaited for. With none, it has no timeout.
 struct Stall {
   std::vector<int> absent;
   const Signature* during;

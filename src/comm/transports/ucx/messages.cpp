@@ -15,7 +15,7 @@ constexpr double kLastBytesSeconds = 0.5;
 
 }  // namespace
 
-Messages::Transfer::Transfer(Session& session, const SignedMessage& message)
+Messages::End::End(Session& session, const SignedMessage& message)
     : session_(session),
       message_(message),
       transfers_(session.worker),
@@ -29,7 +29,7 @@ Messages::Transfer::Transfer(Session& session, const SignedMessage& message)
   if (!sends || message.bytes() < kPacedBytes) start_data();
 }
 
-void Messages::Transfer::start_data() {
+void Messages::End::start_data() {
   auto* data = static_cast<std::byte*>(message_.data);
   for (std::size_t done = 0; done < message_.bytes(); done += kChunkBytes) {
     const std::size_t bytes = std::min(kChunkBytes, message_.bytes() - done);
@@ -41,7 +41,7 @@ void Messages::Transfer::start_data() {
   }
 }
 
-Progress Messages::Transfer::advance() {
+Progress Messages::End::advance() {
   const Ticket before = std::exchange(finished_, transfers_.finished());
   if (finished_ == before) return Progress::none;
   if (!std::exchange(matched_, true)) {  // The first transfer is the peer's signature.
@@ -51,7 +51,7 @@ Progress Messages::Transfer::advance() {
   return finished_ == transfers_.ticket() ? Progress::done : Progress::some;
 }
 
-void Messages::Transfer::check_peer(double seconds) {
+void Messages::End::check_peer(double seconds) {
   Health& health = session_.health;
   const int peer = message_.peer;
   if (!matched_) session_.check_refusal(health.roster().rank, mine_, nullptr);
@@ -75,14 +75,13 @@ void Messages::Transfer::check_peer(double seconds) {
 }
 
 void Messages::run() {
-  lanes_.start();
   const auto advance = [this] {
     const bool moved = lanes_.advance();
-    if (lanes_.unfinished().empty()) return Progress::done;
+    if (lanes_.done()) return Progress::done;
     return moved ? Progress::some : Progress::none;
   };
   session_.wait(advance, [this](double seconds) {
-    for (auto& lane : lanes_.unfinished()) lane.transfer.check_peer(seconds);
+    lanes_.for_each([seconds](End& end, const SignedMessage&) { end.check_peer(seconds); });
   });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/transports/ucx/exchange.hpp"
+#include "comm/transports/ucx/session.hpp"
 
 namespace sw::ucx {
 
@@ -14,9 +14,9 @@ class Messages {
   void run();
 
  private:
-  class Transfer {
+  class End {
    public:
-    Transfer(Session& session, const SignedMessage& message);
+    End(Session& session, const SignedMessage& message);
     Progress advance();
     // Throws if the message, which has stood still for that long, can never end.
     void check_peer(double seconds);
@@ -36,7 +36,7 @@ class Messages {
   };
 
   Session& session_;
-  Lanes<Transfer, Session> lanes_;
+  Lanes<End, Session> lanes_;
 };
 
 }  // namespace sw::ucx

@@ -125,11 +125,11 @@ class UcxTransport final : public HostTransport {
                        lower(collective, exchange.rank(), exchange.size()));
         }
       }
-      liveness_->end_call();
+      if (call.last_run) liveness_->end_call();
     });
   }
 
-  void exchange(std::span<const SignedMessage> messages, bool /*background*/) override {
+  void run_messages(std::span<const SignedMessage> messages, bool /*background*/) override {
     Session session{*worker_, *liveness_, health_, spin_seconds_};
     Messages running(session, messages);  // UCX may write into it until the worker is closed.
     close_on_failure([&] { running.run(); });

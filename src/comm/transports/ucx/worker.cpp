@@ -153,15 +153,19 @@ ucp_ep_h Worker::endpoint_of(Peer& peer) {
   return peer.endpoint;
 }
 
-ucs_status_t Worker::status_of(const Transfer& transfer) const {
+ucs_status_t Worker::status_of(const Request& transfer) const {
   return UCS_PTR_IS_PTR(transfer.request) ? api_.ucp_request_check_status(transfer.request)
                                           : UCS_PTR_STATUS(transfer.request);
 }
 
 bool Worker::progress() {
   if (api_.ucp_worker_progress(worker_.get()) == 0) return false;
-  for (const net::Wakeup& sleeper : sleepers_) sleeper.signal();
+  wake_sleepers();
   return true;
+}
+
+void Worker::wake_sleepers() const {
+  for (const net::Wakeup& sleeper : sleepers_) sleeper.signal();
 }
 
 void Worker::sleep(std::unique_lock<std::mutex>& lock) {
@@ -180,7 +184,7 @@ void Worker::sleep(std::unique_lock<std::mutex>& lock) {
 // Makes progress until no transfer is under way, whether or not they succeed.
 void Worker::wait_for_transfers(double seconds) {
   const Deadline deadline(seconds);
-  const auto under_way = [&](const Transfer& entry) { return status_of(entry) == UCS_INPROGRESS; };
+  const auto under_way = [&](const Request& entry) { return status_of(entry) == UCS_INPROGRESS; };
   const auto busy = [&](const auto& queue) { return std::ranges::any_of(queue, under_way); };
   while (!deadline.expired()) {
     const bool moved = progress();
@@ -204,12 +208,12 @@ void Worker::close() noexcept {
   closing_.signal();
   if (progress_thread_.joinable()) progress_thread_.join();
 
-  std::deque<Transfer> all;
-  for (std::deque<Transfer>& queue : queues_) {
+  std::deque<Request> all;
+  for (std::deque<Request>& queue : queues_) {
     all.insert(all.end(), queue.begin(), queue.end());
     queue.clear();
   }
-  for (const Transfer& transfer : all) {
+  for (const Request& transfer : all) {
     if (transfer.receiving && status_of(transfer) == UCS_INPROGRESS) {
       api_.ucp_request_cancel(worker_.get(), transfer.request);
     }
@@ -224,7 +228,7 @@ void Worker::close() noexcept {
   // A receive that has been matched can't be cancelled. Destroying the worker ends those too.
   queues_.push_back(std::move(all));
   wait_for_transfers(kCloseSeconds);
-  for (const Transfer& transfer : queues_.back()) {
+  for (const Request& transfer : queues_.back()) {
     if (UCS_PTR_IS_PTR(transfer.request)) api_.ucp_request_free(transfer.request);
   }
   queues_.pop_back();
@@ -256,7 +260,7 @@ void Transfers::send(int peer, Phase phase, const void* data, std::size_t bytes)
   ucp_ep_h endpoint = worker_.endpoint_of(target);
   const ucp_request_param_t params{};
   const auto start = bytes < kPacedBytes ? api.ucp_tag_send_nbx : api.ucp_tag_send_sync_nbx;
-  Worker::Transfer& transfer = pending_->emplace_back(Worker::Transfer{nullptr, peer, false});
+  Worker::Request& transfer = pending_->emplace_back(Worker::Request{nullptr, peer, false});
   transfer.request = target.status != UCS_OK
                          ? UCS_STATUS_PTR(target.status)  // NOLINT(performance-no-int-to-ptr)
                          : start(endpoint, data, bytes, tag_of(worker_.rank_, phase), &params);
@@ -265,14 +269,14 @@ void Transfers::send(int peer, Phase phase, const void* data, std::size_t bytes)
 void Transfers::receive(int peer, Phase phase, void* data, std::size_t bytes) {
   if (bytes == 0) return;
   const ucp_request_param_t params{};
-  Worker::Transfer& transfer = pending_->emplace_back(Worker::Transfer{nullptr, peer, true});
+  Worker::Request& transfer = pending_->emplace_back(Worker::Request{nullptr, peer, true});
   transfer.request = worker_.api_.ucp_tag_recv_nbx(worker_.worker_.get(), data, bytes,
                                                    tag_of(peer, phase), kWholeTag, &params);
 }
 
 Ticket Transfers::finished() {
   for (; !pending_->empty(); ++retired_) {
-    const Worker::Transfer& first = pending_->front();
+    const Worker::Request& first = pending_->front();
     if (worker_.status_of(first) != UCS_OK) break;
     if (first.request != nullptr) worker_.api_.ucp_request_free(first.request);
     pending_->pop_front();
@@ -281,7 +285,7 @@ Ticket Transfers::finished() {
 }
 
 std::optional<Transfers::Break> Transfers::find_break() const {
-  for (const Worker::Transfer& transfer : *pending_) {
+  for (const Worker::Request& transfer : *pending_) {
     ucs_status_t status = worker_.status_of(transfer);
     if (status == UCS_INPROGRESS) status = worker_.peers_[transfer.peer].status;
     if (status != UCS_OK) return Break{transfer.peer, worker_.api_.ucs_status_string(status)};

@@ -48,6 +48,7 @@ class Worker {
   // Gives up the lock, and sleeps until there may be progress to make or another thread has made
   // some, or for kPollInterval. The worker may have been closed when it returns.
   void sleep(std::unique_lock<std::mutex>& lock);
+  void wake_sleepers() const;
 
   // Waits for `seconds` at most until peers have all that was sent to them.
   void flush(double seconds);
@@ -64,14 +65,14 @@ class Worker {
     ucp_ep_h endpoint = nullptr;
     ucs_status_t status = UCS_OK;
   };
-  struct Transfer {
+  struct Request {
     ucs_status_ptr_t request;  // Or an error.
     int peer;
     bool receiving;
   };
 
   ucp_ep_h endpoint_of(Peer& peer);
-  [[nodiscard]] ucs_status_t status_of(const Transfer& transfer) const;
+  [[nodiscard]] ucs_status_t status_of(const Request& transfer) const;
   void wait_for_transfers(double seconds);
   void progress_between_calls();
 
@@ -81,7 +82,7 @@ class Worker {
   std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_;
   int events_ = -1;  // The worker's own descriptor.
   std::vector<Peer> peers_;
-  std::list<std::deque<Transfer>> queues_;  // Of the Transfers, and what they left unfinished.
+  std::list<std::deque<Request>> queues_;  // Of the Transfers, and what they left unfinished.
   std::list<net::Wakeup> sleepers_;
   std::list<net::Wakeup> spare_wakeups_;
   std::atomic<int> connections_{0};
@@ -119,7 +120,7 @@ class Transfers {
 
  private:
   Worker& worker_;
-  std::list<std::deque<Worker::Transfer>>::iterator pending_;
+  std::list<std::deque<Worker::Request>>::iterator pending_;
   Ticket retired_ = 0;
 };
 
