@@ -369,6 +369,43 @@ def test_queued_work_holds_its_tensors_until_it_ends_and_no_longer():
     run_in_group(2, body)
 
 
+@cpu_only
+@pytest.mark.skipif(not HAS_QUEUED_COLLECTIVES, reason="collectives block on this PyTorch")
+def test_queued_work_keeps_memory_that_its_tensor_has_left():
+    def body(rank):
+        x, out, signal = torch.ones(1 << 23), torch.zeros(1 << 22), torch.zeros(1)
+        if rank == 1:
+            dist.recv(signal, 0)
+        work = dist.reduce_scatter_tensor(out, x, async_op=True)
+        x.data = torch.empty(0)
+        if rank == 0:
+            dist.send(signal, 1)
+        work.wait()
+        return out.unique().tolist()
+
+    assert run_in_group(2, body) == [[2]] * 2
+
+
+def test_calls_on_one_tensor_keep_their_order_whatever_its_layout_and_take_short_forms():
+    def body(rank):
+        total, group = numbers(0) + numbers(1), dist.group.WORLD
+        for first, second in itertools.product((torch.t, torch.detach), repeat=2):
+            x = dense(numbers(rank))
+            works = [dist.all_reduce(view(x), async_op=True) for view in (first, second)]
+            dist.broadcast(first(x), 0)
+            for work in works:
+                work.wait()
+            assert_holds(x, 2 * total)
+        x, outs = dense(numbers(rank)), [dense(numbers()), dense(numbers())]
+        group.allgather(outs, x).wait()
+        group.allreduce(x, op=ReduceOp.MAX).wait()
+        group.broadcast(outs[rank], root=1).wait()
+        assert_holds(x, torch.maximum(numbers(0), numbers(1)))
+        assert_holds(outs[0], numbers(1 - rank))
+
+    run_in_group(2, body)
+
+
 def test_subgroups_and_meshes_have_their_own_ranks():
     def body(rank):
         some = dist.new_group([1, 3])

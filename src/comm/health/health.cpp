@@ -96,7 +96,8 @@ Error Health::timeout_error(std::span<const int> absent, const Signature& during
   return {SW_ERROR_TIMEOUT,
           cat(roster_.describe(absent), one ? " has" : " have", " not arrived at ",
               describe_call(during), " after ", limits_.timeout, " s; ", one ? "it is" : "they are",
-              " alive but stalled or busy elsewhere; raise SHARDWIRE_TIMEOUT if that is expected")};
+              " alive but stalled or busy elsewhere; if that is expected, raise "
+              "SHARDWIRE_TIMEOUT, or the timeout that the program sets")};
 }
 
 void Health::remember(const Signature& call) {

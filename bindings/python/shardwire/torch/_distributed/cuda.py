@@ -47,8 +47,15 @@ class CudaQueue:
         self.device = torch.device(comm.device)
         self.lock = threading.RLock()  # The communicator takes one thread at a time.
         self.side = cuda.Stream(self.device)
+        self._copied_back: Any = None  # The event after the side stream's last copy to a result.
         # PyTorch never destroys its streams, so a wrapper stays valid.
         self._wrappers: dict[int, Stream] = {}
+
+    def settle(self, _tensor: torch.Tensor, is_copied: bool) -> None:
+        if is_copied:
+            cuda.current_stream(self.device).wait_stream(self.side)
+        elif self._copied_back is not None:
+            cuda.current_stream(self.device).wait_event(self._copied_back)
 
     def run(self, plan: Plan) -> None:
         with self.lock:
@@ -63,6 +70,8 @@ class CudaQueue:
                 tensor.record_stream(self.side)
             with cuda.stream(self.side):
                 self.run(plan)
+            if plan.steps:
+                self._copied_back = self.side.record_event()
             return CudaProgress(self)
 
     def synchronize(self) -> None:

@@ -28,6 +28,17 @@ Tensors = Sequence[Tensor]
 _SUM = dist.ReduceOp(dist.ReduceOp.SUM)
 
 
+def _with_overloads(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets PyTorch turn short forms, such as reduce(x, 0), into a call with an options object."""
+    convert = getattr(dist.ProcessGroup, method.__name__)
+
+    def call(self: Any, *given: Any, **named: Any) -> Any:
+        options = named.get("opts", given[-1] if given else None)
+        return (method if hasattr(options, "timeout") else convert)(self, *given, **named)
+
+    return call
+
+
 class ProcessGroup(GroupInPython):
     """PyTorch's Python and C++ both call these methods, by these names.
 
@@ -61,18 +72,22 @@ class ProcessGroup(GroupInPython):
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         raise Error("a Shardwire group keeps the timeout that it was made with")
 
+    @_with_overloads
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Any:
         tensor = _only(tensors)
         return self._call(tensor, opts, Plan.all_reduce, tensor, _op(opts))
 
+    @_with_overloads
     def reduce(self, tensors: Tensors, opts: Any) -> Any:
         tensor = _only(tensors)
         return self._call(tensor, opts, Plan.reduce, tensor, opts.reduceOp, opts.rootRank)
 
+    @_with_overloads
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Any:
         tensor = _only(tensors)
         return self._call(tensor, opts, Plan.broadcast, tensor, opts.rootRank if opts else 0)
 
+    @_with_overloads
     def allgather(self, outs: Sequence[Tensors], xs: Tensors, opts: Any = None) -> Any:
         x = _only(xs)
         return self._call(x, opts, Plan.all_gather_list, _only(outs), x)
@@ -80,6 +95,7 @@ class ProcessGroup(GroupInPython):
     def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Any:
         return self._call(x, opts, Plan.all_gather, out, x)
 
+    @_with_overloads
     def reduce_scatter(self, outs: Tensors, xs: Sequence[Tensors], opts: Any = None) -> Any:
         out = _only(outs)
         return self._call(out, opts, Plan.reduce_scatter_list, out, _only(xs), _op(opts))
@@ -87,6 +103,7 @@ class ProcessGroup(GroupInPython):
     def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Any:
         return self._call(x, opts, Plan.reduce_scatter, out, x, _op(opts))
 
+    @_with_overloads
     def gather(self, outs: Sequence[Tensors], xs: Tensors, opts: Any = None) -> Any:
         x, root = _only(xs), opts.rootRank if opts else 0
         return self._call(x, opts, Plan.gather_list, _only(outs) if outs else [], x, root)
@@ -94,6 +111,7 @@ class ProcessGroup(GroupInPython):
     def gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Any:
         return self._call(x, opts, Plan.gather, out, x, opts.rootRank if opts else 0)
 
+    @_with_overloads
     def scatter(self, outs: Tensors, xs: Sequence[Tensors], opts: Any = None) -> Any:
         out, root = _only(outs), opts.rootRank if opts else 0
         return self._call(out, opts, Plan.scatter_list, out, _only(xs) if xs else [], root)
@@ -121,6 +139,7 @@ class ProcessGroup(GroupInPython):
     def reduce_scatter_single_coalesced(self, outs: Tensors, xs: Tensors, opts: Any = None) -> Any:
         return self._call(_first(xs), opts, _each(Plan.reduce_scatter, _op(opts)), outs, xs)
 
+    @_with_overloads
     def barrier(self, opts: Any = None) -> Any:
         if self._gpu is not None:
             self._gpu.synchronize()
@@ -181,7 +200,7 @@ class ProcessGroup(GroupInPython):
     def _call(self, tensor: Tensor | None, opts: Any, add: Callable[..., None], *given: Any) -> Any:
         """Makes the collective that add(plan, *given) describes, on the device of `tensor`."""
         queue = self._queue(tensor)
-        plan = Plan(queue.device, *self._place)
+        plan = Plan(queue.device, *self._place, queue.settle)
         try:
             add(plan, *given)
         except Exception as error:

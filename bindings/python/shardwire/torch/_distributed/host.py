@@ -61,6 +61,10 @@ class HostProgress:
                     self._error = error
             self._plan = None
 
+    def would_be_overtaken(self, tensor: torch.Tensor, is_copied: bool) -> bool:
+        plan = self._plan
+        return plan is not None and (is_copied or bool(plan.steps)) and plan.writes(tensor)
+
     def wait(self) -> None:
         self.end()
         if self._error is not None:
@@ -89,6 +93,11 @@ class HostQueue:
         self._queued: dict[_Key, collections.deque[HostProgress]] = {}
         self._watchers: list[threading.Thread] = []
 
+    def settle(self, tensor: torch.Tensor, is_copied: bool) -> None:
+        for earlier in list(self._queued.get(_COLLECTIVES, ())):
+            if earlier.would_be_overtaken(tensor, is_copied):
+                earlier.end()
+
     def run(self, plan: Plan) -> None:
         with self.lock:
             run_unchecked(self.comm, plan.calls, None)
@@ -101,6 +110,7 @@ class HostQueue:
 
     def start(self, plan: Plan) -> HostProgress:
         key = _key_of(plan)
+        plan.hold_memory()
         with self.lock:
             self._forget_ended()
             if key not in self._streams:

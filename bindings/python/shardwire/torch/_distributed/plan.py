@@ -67,9 +67,18 @@ class Plan:
     a copy. A list of tensors becomes a call for each, which spares copying it to one buffer.
     """
 
-    __slots__ = ("calls", "device", "held", "rank", "result", "size", "steps")
+    __slots__ = ("calls", "device", "held", "rank", "result", "settle", "size", "steps")
 
-    def __init__(self, device: torch.device, rank: int, size: int) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        rank: int,
+        size: int,
+        settle: Callable[[Tensor, bool], None] = lambda *_: None,
+    ) -> None:
+        """Copies are made outside the library's order. So settle(tensor, is_copied) runs before
+        each use of a tensor, and waits for queued work that such a copy would overtake."""
+        self.settle = settle
         self.device = device
         self.rank = rank
         self.size = size
@@ -84,6 +93,16 @@ class Plan:
             with torch.inference_mode():  # It may write to parameters and to inference tensors.
                 for step in reversed(self.steps):
                     step()
+
+    def hold_memory(self) -> None:
+        """Keeps the tensors' memory even if the caller points them elsewhere, through `.data`."""
+        self.held += [tensor.detach() for tensor in self.held if type(tensor) in _PLAIN]
+
+    def writes(self, tensor: Tensor) -> bool:
+        """Whether a result lies in the same storage."""
+        return type(tensor) in _PLAIN and tensor.untyped_storage().data_ptr() in (
+            each.untyped_storage().data_ptr() for each in self.result if type(each) in _PLAIN
+        )
 
     def barrier(self) -> None:
         self.calls.append(("barrier", ()))
@@ -219,6 +238,7 @@ class Plan:
         return self.held[-1]
 
     def _copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        self.settle(tensor, True)
         copy = self._empty(tensor.shape, dtype or tensor.dtype)
         with torch.no_grad():
             copy.copy_(tensor)
@@ -230,14 +250,17 @@ class Plan:
             return self._copy(tensor)
         if apart_from and tensor.data_ptr() in map(Tensor.data_ptr, apart_from):
             return self._copy(tensor)
+        self.settle(tensor, False)
         self.held.append(tensor)
         return tensor
 
     def _write(self, tensor: Tensor, keep: bool = False) -> Tensor:
         """Memory for the tensor's new values, which with `keep` starts with its old ones."""
+        is_plain = self._is_plain(tensor)
+        self.settle(tensor, False)
         self.result.append(tensor)
         self.held.append(tensor)
-        if self._is_plain(tensor):
+        if is_plain:
             return tensor
         copy = self._copy(tensor) if keep else self._empty(tensor.shape, tensor.dtype)
         self.steps.append(functools.partial(tensor.copy_, copy))
