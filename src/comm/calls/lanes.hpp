@@ -29,17 +29,18 @@ class Lanes {
   // Gives each lane a turn, and returns whether any moved.
   bool advance() {
     bool moved = false;
+    // All start before any copies, or a peer would have to wait for that copy.
+    for (Lane& lane : lanes_) {
+      if (lane.end || *lane.next->turn != lane.next->ticket) continue;
+      lane.end.emplace(context_, *lane.next);
+      moved = true;
+    }
     for (auto lane = lanes_.begin(); lane != lanes_.end();) {
-      const SignedMessage& message = *lane->next;
-      if (!lane->end && *message.turn == message.ticket) {
-        lane->end.emplace(context_, message);
-        moved = true;
-      }
       const Progress progress = lane->end ? lane->end->advance() : Progress::none;
       moved = moved || progress != Progress::none;
       if (progress == Progress::done) {
         lane->end.reset();
-        ++*message.turn;
+        ++*lane->next->turn;
         if (lane->next++ == lane->last) {
           context_.wake_threads();
           lane = lanes_.erase(lane);
