@@ -18,8 +18,8 @@ std::vector<std::size_t> starts_of(const std::vector<std::size_t>& counts) {
 }
 
 // One call of a whole job. counts[a][b] elements go from rank a to rank b, if any do.
-struct Job {
-  explicit Job(Kind of_kind, int least_ranks = 1)
+struct JobCall {
+  explicit JobCall(Kind of_kind, int least_ranks = 1)
       : kind(of_kind), size(pick(least_ranks, 9)), root(pick(0, size - 1)) {
     const bool listed = kind != Kind::all_reduce && !pattern_of(kind).rooted() && pick(0, 1) == 1;
     const auto count = pick<std::size_t>(0, 300);
@@ -112,7 +112,7 @@ void carry(const std::vector<Move>& moves) {
 
 RC_GTEST_PROP(Lowering, GivesEachKindItsDefinedResult, ()) {
   for (int kind = 0; kind < static_cast<int>(Kind::barrier); ++kind) {
-    const Job job(static_cast<Kind>(kind));
+    const JobCall job(static_cast<Kind>(kind));
     std::vector<Move> moves;
     for (int rank = 0; rank < job.size; ++rank)
       moves.push_back(lower(job.calls[rank], rank, job.size));
@@ -123,7 +123,7 @@ RC_GTEST_PROP(Lowering, GivesEachKindItsDefinedResult, ()) {
 
 RC_GTEST_PROP(Lowering, RelaysAWholeMoveToTheSameResultInEvenShares, ()) {
   for (const Kind kind : {Kind::all_reduce, Kind::reduce, Kind::broadcast}) {
-    Job job(kind, 2);
+    JobCall job(kind, 2);
     const std::size_t count = job.calls[0].count;
     std::vector<Values> held(job.size, Values(count));
     std::vector<Move> spreads;

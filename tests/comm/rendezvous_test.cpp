@@ -229,6 +229,9 @@ TEST(Rendezvous, NamesARankZeroThatGoesBeforeItHasAnswered) {
 }
 
 TEST(Rendezvous, SaysWhenRankZeroHasTooFewDescriptors) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "the sanitizer's check of a virtual call needs descriptors of its own";
+#endif
   const Job job(64);
   Process first = try_joining(job, 0, [](auto&) {
     const auto few = static_cast<rlim_t>(descriptor_count()) + 8;

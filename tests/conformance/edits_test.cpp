@@ -6,7 +6,7 @@
 namespace sw::test {
 namespace {
 
-constexpr int64_t kCount = 9001;  // At W = 2, a shard has two norm blocks and so can be split.
+constexpr int64_t kEdited = 9001;  // At W = 2, a shard has two norm blocks and so can be split.
 constexpr std::array<int32_t, 2> kUnits{0, 1};
 
 struct Placement {
@@ -25,13 +25,13 @@ constexpr std::array kPlacements{
 class Editor : public Trainer {
  public:
   Editor(const Rank& rank, const Placement& placement)
-      : Trainer(rank, chain({kCount, kCount}, placement.dtype), config_of(placement)),
+      : Trainer(rank, chain({kEdited, kEdited}, placement.dtype), config_of(placement)),
         comm_(rank.comm),
         dtype_(placement.dtype) {}
 
   // Every weight goes down by about the learning rate.
   void descend() {
-    give({{0, Floats(kCount, 1)}, {1, Floats(kCount, 1)}});
+    give({{0, Floats(kEdited, 1)}, {1, Floats(kEdited, 1)}});
     step();
   }
   void hold() { ok(sw_partition_gather(partition(), kUnits.data(), 2, stream())); }
@@ -44,11 +44,11 @@ class Editor : public Trainer {
     for (const int32_t tensor : kUnits) {
       void* whole = nullptr;
       ok(sw_partition_data(partition(), tensor, &whole));
-      std::vector<std::uint8_t> bytes(kCount * width);
-      ok(sw_copy(comm_, whole, bytes.data(), kCount * width, stream()));
+      std::vector<std::uint8_t> bytes(kEdited * width);
+      ok(sw_copy(comm_, whole, bytes.data(), kEdited * width, stream()));
       ok(sw_stream_synchronize(stream()));
       for (int64_t i = first; i < first + count; ++i) bytes[(i + 1) * width - 1] ^= 0x80;
-      ok(sw_copy(comm_, bytes.data(), whole, kCount * width, stream()));
+      ok(sw_copy(comm_, bytes.data(), whole, kEdited * width, stream()));
       ok(sw_stream_synchronize(stream()));
     }
   }
@@ -120,7 +120,7 @@ TEST(Edits, OneThatIsUndoneBeforeTheStepLeavesNoTrace) {
       edited.descend();
       for (int swap = 0; swap < 2; ++swap) {
         edited.hold();
-        edited.negate(0, kCount);
+        edited.negate(0, kEdited);
         ok(sw_partition_commit(edited.partition(), kUnits.data(), 2, 0, edited.stream()));
         edited.release();
       }
@@ -138,7 +138,7 @@ TEST(Edits, ThoseThatDifferBetweenRanksStopTheStepAndTheSaveUntilOneIsCommitted)
     const char* named = placement.stage == 3
                             ? "rank 2 edited the weights of unit \"u0\" differently"
                             : "rank 2 edited tensor \"t0\" differently";
-    editor.give({{0, Floats(kCount, 1)}});
+    editor.give({{0, Floats(kEdited, 1)}});
     EXPECT_FAILS(sw_optimizer_step(editor.get(), nullptr, 0, editor.stream()), SW_ERROR_MISMATCH,
                  named);
     EXPECT_FAILS(sw_checkpoint_save(editor.get(), "/proc/never", SW_CHECKPOINT_WEIGHTS_ONLY,
@@ -159,10 +159,10 @@ TEST(Edits, ShardsThatWereMixedStayRefusedAfterTheRelease) {
     editor.write_back();
     if (rank.rank == 1) editor.write_back();  // The same copy again is no difference.
     ok(sw_optimizer_compare_weights(editor.get(), editor.stream()));
-    if (rank.rank == 1) editor.negate(0, kCount);
+    if (rank.rank == 1) editor.negate(0, kEdited);
     editor.write_back();
     editor.release();
-    editor.give({{0, Floats(kCount, 1)}});
+    editor.give({{0, Floats(kEdited, 1)}});
     for (int attempt = 0; attempt < 2; ++attempt) {
       EXPECT_FAILS(sw_optimizer_step(editor.get(), nullptr, 0, editor.stream()), SW_ERROR_MISMATCH,
                    "differently");

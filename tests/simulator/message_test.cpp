@@ -14,7 +14,7 @@ sw_status pass(const Rank& self, const DeviceArray<float>& x, sw_stream* stream 
                         : sw_recv(x.data(), 8, SW_FLOAT32, 0, self.comm, stream);
 }
 
-void short_timeout(sw_comm_config& config) { config.timeout = 2; }
+void two_second_timeout(sw_comm_config& config) { config.timeout = 2; }
 
 TEST(CudaMessages, RunInOrderWithCollectivesOnOtherStreams) {
   run_without_leaks(2, [](const Rank& self) {
@@ -58,7 +58,7 @@ TEST(CudaFaults, AMessageThatCrossesACollectiveIsNeverReportedAsDone) {
     EXPECT_FAILS(sw_stream_synchronize(stream), SW_ERROR_TIMEOUT, " (pid ");
     sw_stream_destroy(stream);
   };
-  run_without_leaks(2, body, short_timeout);
+  run_without_leaks(2, body, two_second_timeout);
 }
 
 TEST(CudaFaults, AMessageThatBothRanksCalledButThatNeverEndsTimesOut) {
@@ -68,7 +68,7 @@ TEST(CudaFaults, AMessageThatBothRanksCalledButThatNeverEndsTimesOut) {
     EXPECT_FAILS(pass(self, x), SW_ERROR_TIMEOUT, "message 1 from rank 0 to rank 1, ");
     EXPECT_CONTAINS(sw_last_error(), "(8 x float32), has not ended on GPU");
   };
-  run_without_leaks(2, body, short_timeout);
+  run_without_leaks(2, body, two_second_timeout);
 }
 
 // The host channel has seen the message, so only the watchdog can notice the death.
