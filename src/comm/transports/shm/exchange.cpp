@@ -1,7 +1,6 @@
 #include "comm/transports/shm/exchange.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 namespace sw::shm {
 namespace {
@@ -219,7 +218,8 @@ void Exchange::follow_peers() {
     out_of_place_ = out_of_place_ && rounds_.slot_of(rank).out_of_place;
   }
   if (all_zero_copy_) {
-    if (size_ != 2 || !out_of_place_) return;
+    const auto relayed = [](const Task& task) { return task.collect.has_value(); };
+    if (size_ != 2 || !out_of_place_ || std::ranges::none_of(tasks_, relayed)) return;
     // Two ranks that each reduce the whole read no more of each other, and save a round.
     for (Task& task : tasks_) {
       if (!task.collect) continue;

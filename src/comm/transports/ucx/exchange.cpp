@@ -55,7 +55,7 @@ void Exchange::explain_stall(double seconds) {
   }
   if (arrived_ ? seconds > health_.limits().timeout : arrival_.expired()) {
     await_verdict(liveness_.report_overdue(mine),
-                  Error(SW_ERROR_TIMEOUT, cat("call ", mine.number, ", ", describe(mine),
+                  Error(SW_ERROR_TIMEOUT, cat(name_of(mine), ", ", describe(mine),
                                               ", stood still after rank 0 had left the job")));
   }
 }
