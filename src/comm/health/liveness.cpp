@@ -30,7 +30,7 @@ Liveness::Refusal read_signature(const Frame& frame, int size) {
 }
 
 Frame failure_frame(FrameType type, const Error& error, std::uint64_t calls_ended) {
-  return {type, FieldWriter().number(calls_ended).text(write_error(error)).bytes()};
+  return {type, write_failure(error, calls_ended)};
 }
 
 // The state `open` stands for a rank that left of its own accord.

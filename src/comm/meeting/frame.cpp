@@ -99,8 +99,8 @@ Error read_error(std::string_view payload) {
   return {status == SW_OK ? SW_ERROR_PEER : status, std::string(fields.text())};
 }
 
-std::string write_failure(const Error& error) {
-  return FieldWriter().number(0).text(write_error(error)).bytes();
+std::string write_failure(const Error& error, std::uint64_t calls_ended) {
+  return FieldWriter().number(calls_ended).text(write_error(error)).bytes();
 }
 
 Error read_failure(std::string_view payload) {

@@ -83,9 +83,8 @@ class FieldReader {
 std::string write_error(const Error& error);
 Error read_error(std::string_view payload);
 
-// The payload of a `failure` frame while a job starts. The other end may already belong to the
-// running job, so it has that layout: the number of calls that have ended, 0, and then the error.
-std::string write_failure(const Error& error);
+// The payload of a `failure` frame: how many calls its sender has ended, and then the error.
+std::string write_failure(const Error& error, std::uint64_t calls_ended = 0);
 Error read_failure(std::string_view payload);
 
 // Another machine's text, safe to quote in a message.
