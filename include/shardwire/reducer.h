@@ -26,7 +26,11 @@ typedef struct sw_reducer_config {
   /** The most bytes in a bucket; a larger unit travels alone. SW_AUTO: an eighth of the gradients,
    *  up to 32 MiB. */
   int64_t bucket_bytes;
-  /** The type on the wire: SW_FLOAT32 (the default), SW_FLOAT16 or SW_BFLOAT16. */
+  /** The type on the wire: SW_FLOAT32 (the default), SW_FLOAT16 or SW_BFLOAT16, to which each
+   *  rank's sum is rounded. SW_AUTO rounds nothing. It is for a caller that gives each tensor one
+   *  gradient in a pass, in the tensor's own type: those are kept and sent as they are, and summed
+   *  in fp32 by their owner. Any other gradient, and a sum over deferred passes, travels as fp32.
+   *  On CUDA between machines, SW_AUTO means SW_FLOAT32. */
   sw_dtype reduce_dtype;
   /** SW_AVG (the default) or SW_SUM, over ranks. */
   sw_op op;
@@ -60,6 +64,18 @@ SW_API sw_status sw_reducer_leave(sw_reducer* reducer, int32_t unit, sw_stream* 
  *  the additions run in the order of the calls, and a reduction waits for all before it. */
 SW_API sw_status sw_reducer_add_gradient(sw_reducer* reducer, int32_t tensor, const void* gradient,
                                          sw_dtype dtype, sw_stream* stream);
+
+/** As sw_reducer_add_gradient, for `count` tensors. If one is refused, none is added. */
+SW_API sw_status sw_reducer_add_gradients(sw_reducer* reducer, const int32_t* tensors,
+                                          const void* const* gradients, const sw_dtype* dtypes,
+                                          int32_t count, sw_stream* stream);
+
+/** Lends device memory for the next gradient of a tensor whose unit is entered in a backward pass.
+ *  Overwrite all of it, after the work on `stream`, and give it to sw_reducer_add_gradient before
+ *  leaving the unit. The memory is the tensor's place in its bucket, so that nothing is copied,
+ *  unless the gradient has to be converted or added to an earlier one. */
+SW_API sw_status sw_reducer_gradient_buffer(sw_reducer* reducer, int32_t tensor, sw_dtype dtype,
+                                            void** data, sw_stream* stream);
 
 /** In a pass that reduces: launches what is left, and blocks until every rank has ended it. */
 SW_API sw_status sw_reducer_end_pass(sw_reducer* reducer, sw_stream* stream);

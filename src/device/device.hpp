@@ -95,6 +95,10 @@ class Device {
   // These work on the device tier.
   virtual void zero(void* destination, std::size_t bytes, Stream& stream) = 0;
   virtual void convert(const Conversion& work, Stream& stream) = 0;
+  // The conversions touch different memory, so they may run in any order.
+  virtual void convert_all(std::span<const Conversion> works, Stream& stream) {
+    for (const Conversion& work : works) convert(work, stream);
+  }
   // `result` is in the host tier. On the host it is the blocks' sums, added in order from zero.
   virtual void sum_squares(std::span<const FloatSpan> values, double* result, Stream& stream) = 0;
   // A hash of the spans' bytes, with `result` in host memory. It compares spans of the same sizes

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -70,6 +71,10 @@ struct Collective {
   // it.
   bool widen = false;
   bool add = false;
+  // With `widen` and a 16-bit type: device memory in which a device transport collects the peers'
+  // pieces, a stretch at a time, to sum them in fp32 and in rank order. Ranks give equal sizes, of
+  // at least kBufferAlignment bytes for each peer. Without it, NCCL sums in `type`.
+  std::span<std::byte> scratch{};
 
   // With listed counts in place of `count`: where each rank's part of that buffer starts, and then
   // where the last one ends.
