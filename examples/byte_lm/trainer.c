@@ -36,9 +36,9 @@ static sw_status describe_model(trainer* t) {
 static sw_status initialize_weights(trainer* t) {
   for (int layer = 0; layer < LAYERS; ++layer) {
     for (int i = 0; i < LAYER_TENSORS; ++i) {
-      initial_values(layer, i, t->scratch[0]);
+      initial_values(layer, i, t->scratch);
       TRY(sw_partition_write(t->partition, t->tensors[layer][i], 0, elements_of(layer, i),
-                             t->scratch[0], SW_FLOAT32, NOW));
+                             t->scratch, SW_FLOAT32, NOW));
     }
   }
   return SW_OK;
@@ -71,6 +71,7 @@ sw_status trainer_start(trainer* t, const sw_comm_config* config, const options*
   sharding.clip_norm = 1;
   TRY(sw_optimizer_create(t->comm, t->model, &sharding, &t->optimizer));
   TRY(sw_optimizer_partition(t->optimizer, &t->partition));
+  TRY(sw_optimizer_reducer(t->optimizer, &t->reducer));
   TRY(sw_extras_create(&t->extras));
   return settings->resume != NULL ? resume(t, settings->resume) : initialize_weights(t);
 }
@@ -98,11 +99,17 @@ static sw_status forward(trainer* t) {
 }
 
 static sw_status backward(trainer* t, sw_sync sync) {
-  float* const gradients[LAYER_TENSORS] = {t->scratch[0], t->scratch[1]};
   TRY(sw_optimizer_begin_pass(t->optimizer, SW_PASS_BACKWARD, sync, NOW));
   for (int layer = LAYERS - 1; layer >= 0; --layer) {
     float* weights[LAYER_TENSORS];
+    float* gradients[LAYER_TENSORS];
     TRY(enter_layer(t, layer, weights));
+    /* Backward writes straight into the bucket that will be sent, so nothing is copied. */
+    for (int i = 0; i < LAYER_TENSORS; ++i) {
+      void* data = NULL;
+      TRY(sw_reducer_gradient_buffer(t->reducer, t->tensors[layer][i], SW_FLOAT32, &data, NOW));
+      gradients[i] = data;
+    }
     layer_backward(layer, weights, &t->activations, gradients);
     for (int i = 0; i < LAYER_TENSORS; ++i) {
       TRY(sw_optimizer_add_gradient(t->optimizer, t->tensors[layer][i], gradients[i], SW_FLOAT32,
@@ -140,11 +147,11 @@ sw_status trainer_step(trainer* t, const text* source, int passes, double* loss)
 }
 
 sw_status trainer_checksum(trainer* t, uint64_t* checksum) {
-  const uint8_t* bytes = (const uint8_t*)t->scratch[0];
+  const uint8_t* bytes = (const uint8_t*)t->scratch;
   uint64_t hash = 0xCBF29CE484222325; /* FNV-1a */
   for (int layer = 0; layer < LAYERS; ++layer) {
     for (int i = 0; i < LAYER_TENSORS; ++i) {
-      TRY(sw_partition_read(t->partition, t->tensors[layer][i], t->scratch[0], NOW));
+      TRY(sw_partition_read(t->partition, t->tensors[layer][i], t->scratch, NOW));
       const size_t size = elements_of(layer, i) * sizeof(float);
       for (size_t at = 0; at < size; ++at) hash = (hash ^ bytes[at]) * 0x100000001B3;
     }

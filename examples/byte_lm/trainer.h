@@ -22,13 +22,14 @@ typedef struct trainer {
   sw_model* model;
   sw_optimizer* optimizer;
   sw_partition* partition;
+  sw_reducer* reducer;
   sw_extras* extras;
   int32_t tensors[LAYERS][LAYER_TENSORS];
   int64_t parameters;
   int64_t steps_done;
   activations activations;
   /* One layer's gradients, or a tensor on its way in or out. No rank holds the whole model. */
-  float scratch[LAYER_TENSORS][MAX_TENSOR_ELEMENTS];
+  float scratch[MAX_TENSOR_ELEMENTS];
 } trainer;
 
 /* Joins the job, and starts from fresh weights or from a checkpoint. */

@@ -57,6 +57,8 @@ typedef struct sw_tensor_info {
   int32_t resident;
   int64_t offset_bytes; /**< From the start of the buffer. */
   int64_t buffer_bytes;
+  int64_t shard_begin; /**< The elements that this rank owns, as in sw_shard. */
+  int64_t shard_count;
 } sw_tensor_info;
 
 /** Fills `info`, of which the caller has `size` bytes. */
@@ -77,7 +79,9 @@ SW_API sw_status sw_partition_write(sw_partition* partition, int32_t tensor, int
 SW_API sw_status sw_partition_read(sw_partition* partition, int32_t tensor, void* values,
                                    sw_stream* stream);
 
-/** This rank's part of a tensor, for a caller that applies its own update and then publishes. */
+/** This rank's part of a tensor, for a caller that applies its own update and then publishes. An
+ *  optimizer at stage 3 may keep only master weights for a 16-bit tensor. This call then blocks,
+ * and has the shard of the tensor's buffer stored from now on, as spill. */
 SW_API sw_status sw_partition_shard(sw_partition* partition, int32_t tensor, sw_shard* shard);
 
 /** Brings every whole copy up to date with the ranks' shards. Collective. An optimizer's master

@@ -75,6 +75,7 @@ OptimizerOptions to_options(const sw_optimizer_config* given, const Model& model
   options.partition =
       to_options(sw_partition_config{0, config.keep_bytes, config.prefetch_bytes,
                                      config.offload_params, config.overlap, config.memory});
+  options.partition.masters = options.algorithm != Algorithm::none;
   options.reducer = to_options(
       sw_reducer_config{0, config.bucket_bytes, config.reduce_dtype, SW_AVG, 0, config.overlap});
   options.set_stage(config.stage);

@@ -70,13 +70,17 @@ sw_status sw_partition_tensor_info(sw_partition* partition, int32_t tensor, sw_t
                                    size_t size) {
   return guard([&] {
     const Partition& target = partition_of(partition);
-    const TensorSpec& spec = target.model().tensor(to_id(tensor, "tensor"));
+    const Id id = to_id(tensor, "tensor");
+    const TensorSpec& spec = target.model().tensor(id);
+    const Range owned = target.store().map().owned(id);
     const sw_tensor_info found{0,
                                static_cast<int32_t>(spec.unit),
                                static_cast<int32_t>(spec.part),
                                target.resident(spec.unit) ? 1 : 0,
                                static_cast<int64_t>(spec.place.begin * size_of(spec.type)),
-                               static_cast<int64_t>(target.part_bytes(spec.part))};
+                               static_cast<int64_t>(target.part_bytes(spec.part)),
+                               static_cast<int64_t>(owned.begin),
+                               static_cast<int64_t>(owned.size())};
     write_struct(found, info, size, "info");
   });
 }

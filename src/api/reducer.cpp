@@ -42,6 +42,7 @@ sw_status sw_reducer_create(sw_comm* comm, const sw_model* model, const sw_reduc
       options = to_options(read_struct(config, kReducerDefaults, "config"));
     });
     require_same_everywhere(*ranks, options.describe() + copy->describe(), label);
+    options.adapt_to(*ranks);
     warm_up_reductions(*ranks, *copy, options.wire, label);
     auto handle = std::make_unique<sw_reducer>();
     ranks->agree(
@@ -78,8 +79,28 @@ sw_status sw_reducer_leave(sw_reducer* reducer, int32_t unit, sw_stream* stream)
 
 sw_status sw_reducer_add_gradient(sw_reducer* reducer, int32_t tensor, const void* gradient,
                                   sw_dtype dtype, sw_stream* stream) {
+  return sw_reducer_add_gradients(reducer, &tensor, &gradient, &dtype, 1, stream);
+}
+
+sw_status sw_reducer_add_gradients(sw_reducer* reducer, const int32_t* tensors,
+                                   const void* const* gradients, const sw_dtype* dtypes,
+                                   int32_t count, sw_stream* stream) {
   return call(reducer, Refusal::local, stream, [&](Stream& on) {
-    reducer->reducer->add_gradient(to_id(tensor, "tensor"), gradient, to_dtype(dtype), on);
+    std::vector<Gradient> all(to_size(count, "count"));
+    require(all.empty() || (tensors != nullptr && gradients != nullptr && dtypes != nullptr),
+            "tensors, gradients or dtypes is null");
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      all[i] = {to_id(tensors[i], "tensor"), gradients[i], to_dtype(dtypes[i])};
+    }
+    reducer->reducer->add_gradients(all, on);
+  });
+}
+
+sw_status sw_reducer_gradient_buffer(sw_reducer* reducer, int32_t tensor, sw_dtype dtype,
+                                     void** data, sw_stream* stream) {
+  return call(reducer, Refusal::local, stream, [&](Stream& on) {
+    void*& buffer = output(data, "data");
+    buffer = reducer->reducer->gradient_buffer(to_id(tensor, "tensor"), to_dtype(dtype), on);
   });
 }
 
@@ -95,7 +116,7 @@ sw_status sw_reducer_finish(sw_reducer* reducer, sw_stream* stream) {
 sw_status sw_reducer_shard(sw_reducer* reducer, int32_t tensor, sw_tier tier, sw_shard* shard,
                            int32_t* used) {
   return guard([&] {
-    const Reducer& source = reducer_of(reducer);
+    Reducer& source = reducer_of(reducer);
     const Id id = to_id(tensor, "tensor");
     output(shard, "shard") = to_shard(source.shard(id, to_tier(tier)));
     if (used != nullptr) *used = source.used(id) ? 1 : 0;

@@ -38,11 +38,13 @@ PartitionOptions to_options(const sw_partition_config& config) {
 }
 
 ReducerOptions to_options(const sw_reducer_config& config) {
-  const ReducerOptions options{to_setting(config.bucket_bytes, "bucket_bytes"),
-                               to_dtype(config.reduce_dtype), to_op(config.op), config.defer != 0,
-                               config.overlap != 0};
-  require(is_trainable(options.wire), "reduce_dtype is ", name_of(options.wire),
-          ", but must be float32, float16 or bfloat16");
+  const ReducerOptions options{
+      to_setting(config.bucket_bytes, "bucket_bytes"),
+      config.reduce_dtype == SW_AUTO ? std::nullopt : std::optional(to_dtype(config.reduce_dtype)),
+      to_op(config.op), config.defer != 0, config.overlap != 0};
+  const DType wire = options.wire.value_or(DType::float32);
+  require(is_trainable(wire), "reduce_dtype is ", name_of(wire),
+          ", but must be float32, float16 or bfloat16, or automatic");
   require(options.op == ReduceOp::sum || options.op == ReduceOp::avg,
           "gradients are reduced with sum or avg, not with ", name_of(options.op));
   return options;

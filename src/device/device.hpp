@@ -99,7 +99,8 @@ class Device {
   virtual void convert_all(std::span<const Conversion> works, Stream& stream) {
     for (const Conversion& work : works) convert(work, stream);
   }
-  // `result` is in the host tier. On the host it is the blocks' sums, added in order from zero.
+  // `result` is in the host tier. On the host a span's sum is its blocks' sums, added in order from
+  // zero, and the spans' sums are added in the same way.
   virtual void sum_squares(std::span<const FloatSpan> values, double* result, Stream& stream) = 0;
   // A hash of the spans' bytes, with `result` in host memory. It compares spans of the same sizes
   // and the same alignment modulo 16 bytes, on devices of one kind.

@@ -34,6 +34,7 @@ std::unique_ptr<Optimizer> Optimizer::create(const std::shared_ptr<Communicator>
                                              OptimizerOptions options) {
   const Label label{"creating an optimizer"};
   require_same_everywhere(*comm, options.describe() + model->describe(), label);
+  options.reducer.adapt_to(*comm);
   warm_up_gathers(*comm, *model, label);
   warm_up_reductions(*comm, *model, options.reducer.wire, label);
   std::optional<std::size_t> both_tiers;
@@ -65,6 +66,7 @@ Optimizer::Optimizer(const std::shared_ptr<Communicator>& comm,
                      MemoryPlan plan)
     : options_(options),
       plan_(std::move(plan)),
+      device_sum_(comm->device().allocate(sizeof(double), Tier::host)),
       store_(comm, model, plan_.offload_ratio),
       pass_(*model),
       partition_(store_, options.partition),
@@ -117,7 +119,8 @@ double Optimizer::local_norm(Stream& stream) {
   reducer_.require_finished("the norm");
   pass_.require_between_passes(Track::gradients, "the norm");
   prefetcher_.drop_all(stream);
-  local_norm_ = updater_.sum_of_squares(stream) / (loss_scale_.scale * loss_scale_.scale);
+  local_norm_ = reducer_.sum_of_squares(reinterpret_cast<double*>(device_sum_.data()), stream) /
+                (loss_scale_.scale * loss_scale_.scale);
   norm_revision_ = reducer_.revision();
   return local_norm_;
 }

@@ -60,6 +60,7 @@ class Optimizer {
 
   OptimizerOptions options_;
   MemoryPlan plan_;
+  Buffer device_sum_;  // The reducer's work writes it, so it is freed later.
   ShardStore store_;
   PassState pass_;
   Partition partition_;

@@ -77,7 +77,8 @@ OptimizerOptions choose_ratio(const Model& model, OptimizerOptions options, int 
     if (none.footprint.bytes.device < all.footprint.bytes.device) options.offload_ratio = 0;
     return options;
   }
-  // Above zero, the device's bytes only fall as the ratio grows.
+  // Above zero, the device's bytes fall as the ratio grows, but for a small rise where a derived
+  // shard starts to be offloaded. So the result may pass the smallest by an eighth of a part.
   double too_low = 0;
   double enough = 1;
   for (int bit = 0; bit < kRatioBits; ++bit) {

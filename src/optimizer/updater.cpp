@@ -1,7 +1,6 @@
 #include "optimizer/updater.hpp"
 
 #include <limits>
-#include <numeric>
 
 #include "device/workers.hpp"
 
@@ -27,7 +26,6 @@ Updater::Updater(const std::shared_ptr<Communicator>& comm, ShardStore& store,
       store_(store),
       weights_(*store.find(kWeights)),
       gradient_(*store.find(kGradient)),
-      device_sum_(comm->device().allocate(sizeof(double), Tier::host)),
       device_chunk_(comm->device().allocate(plan.chunk_bytes.device, Tier::device)),
       pipeline_(plan.chunk_bytes.host == 0
                     ? nullptr
@@ -37,30 +35,6 @@ Updater::Updater(const std::shared_ptr<Communicator>& comm, ShardStore& store,
   for (const SlotPlan& slot : plan.slots) store.add(slot);
   master_ = store.find(kMaster);
   moments_ = {store.find(kMoments[0]), store.find(kMoments[1])};
-}
-
-double Updater::sum_of_squares(Stream& stream) {
-  const ShardMap& map = store_.map();
-  PerTier<std::vector<FloatSpan>> spans;
-  for (Id part = 0; part < map.model().parts().size(); ++part) {
-    for (const Tier tier : kTiers) {
-      const Range range = map.split(part)[tier];
-      if (!range.empty())
-        spans[tier].push_back({gradient_.floats(part, range.begin), range.size()});
-    }
-  }
-  auto* sum = reinterpret_cast<double*>(device_sum_.data());
-  const EventPtr reduced = map.offloads() ? record_event(comm_.device(), stream) : nullptr;
-  {
-    const StreamRange range(stream, "update", "norm");
-    comm_.device().sum_squares(spans.device, sum, stream);
-  }
-  copies_.track_use(stream);
-  if (reduced) comm_.wait(*reduced);
-  const std::vector<double> blocks = comm_.device().workers().sum_squares(spans.host);
-  comm_.synchronize(stream);
-  // The host's blocks all come after the device's, so this continues one fixed order of additions.
-  return std::accumulate(blocks.begin(), blocks.end(), *sum);
 }
 
 void Updater::update(Coefficients coefficients, Stream& stream) {
@@ -78,11 +52,13 @@ void Updater::update(Coefficients coefficients, Stream& stream) {
 void Updater::refresh_masters(Stream& stream) {
   const std::vector<Id> edited = store_.take_edited();
   for (const Id part : edited) {
+    if (store_.derived(part)) continue;
     for (const Tier tier : kTiers) {
       const SlotPlan::Place& place = master_->plan().parts[part][tier];
       if (place.offset) refresh_masters({part, place.range}, tier, stream);
     }
   }
+  store_.derive_again(stream);
   if (edited.empty() || !store_.map().offloads()) return;
   copies_.track_use(stream);
   comm_.synchronize(stream);

@@ -6,16 +6,11 @@
 
 namespace sw {
 
-// The passes of a step over this rank's shards. In each, the device works on its tier while the CPU
-// works on the other.
+// The update of this rank's shards. The device works on its tier while the CPU works on the other.
 class Updater {
  public:
   // Adds the plan's slots to the store, which must have weights and gradients.
   Updater(const std::shared_ptr<Communicator>& comm, ShardStore& store, const UpdatePlan& plan);
-
-  // Blocks until the work on `stream` has ended. The bits don't depend on the split between tiers,
-  // where the device is the host.
-  double sum_of_squares(Stream& stream);
 
   // For each tensor, its coefficients, or nothing to leave it alone.
   using Coefficients = std::span<const std::optional<UpdateCoefficients>>;
@@ -46,7 +41,6 @@ class Updater {
   const Slot& gradient_;
   const Slot* master_ = nullptr;  // Null if there is no update rule.
   std::array<const Slot*, 2> moments_{};
-  Buffer device_sum_;
   Buffer device_chunk_;
   std::unique_ptr<Pipeline> pipeline_;
   SideStream copies_;

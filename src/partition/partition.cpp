@@ -48,8 +48,12 @@ std::byte* Partition::own_stretch(Id part) const {
   return element(wholes_[part], weights_.type(part), map().shard_begin(part));
 }
 
-Window Partition::shard(Id tensor) const {
-  return weights_.window(tensor, plan_.weights.tier_of(model_.tensor(tensor).part));
+Window Partition::shard(Id tensor) {
+  const Id part = model_.tensor(tensor).part;
+  Stream& stream = comm_.device().default_stream();
+  if (store_.derived(part)) gather_stream_.await_use(stream);  // An update may still be queued.
+  store_.keep_stored(part, stream);
+  return weights_.window(tensor, plan_.weights.tier_of(part));
 }
 
 std::byte* Partition::data(Id tensor) const {
@@ -145,15 +149,8 @@ std::vector<Id> Partition::readable_parts(std::span<const Id> units) const {
   return parts;
 }
 
-void Partition::copy_to_shard(Id part, Stream& stream) {
-  const DType type = weights_.type(part);
-  transfer(comm_, own_stretch(part), type, weights_.at(part, 0), type, map().shard_size(part),
-           stream);
-  store_.mark_edited(part);
-}
-
 void Partition::write_back(std::span<const Id> units, Stream& stream) {
-  for (const Id part : readable_parts(units)) copy_to_shard(part, stream);
+  for (const Id part : readable_parts(units)) store_.edit(part, own_stretch(part), stream);
   for (const Id unit : units) {
     // A resident copy lasts, so ranks can compare it later. Any other is about to be released.
     if (resident(unit) || map().group().size == 1) continue;
@@ -180,7 +177,7 @@ void Partition::commit(std::span<const Id> units, int root, Stream& stream) {
                      .root = root});
   }
   if (!group.empty()) comm_.submit(group, stream, {model_.name_units(units)});
-  for (const Id part : parts) copy_to_shard(part, stream);
+  for (const Id part : parts) store_.edit(part, own_stretch(part), stream);
   for (const Id unit : units) written_back_[unit] = {};
   comm_.synchronize(stream);
 }
@@ -288,7 +285,10 @@ std::size_t Partition::all_gather(std::span<const Id> parts, const Label& label,
     const std::size_t count = map().shard_size(part);
     if (count == 0) continue;
     std::byte* source = weights_.at(part, 0);
-    if (plan_.weights.tier_of(part) == Tier::host) {
+    if (store_.derived(part)) {
+      source = own_stretch(part);
+      store_.derive(part, source, gathers);
+    } else if (plan_.weights.tier_of(part) == Tier::host) {
       const StreamRange range(copies, "copy", label.subject);
       device.copy(source, own_stretch(part), count * size_of(type), copies);
       source = own_stretch(part);
@@ -310,8 +310,8 @@ std::size_t Partition::all_gather(std::span<const Id> parts, const Label& label,
 Footprint Partition::footprint() const {
   const std::size_t lent = memory_.acquire == nullptr ? 0 : gathered_.in_use();
   const std::size_t planned = std::min(lent, plan_.gathered_bytes);
-  return plan_.weights.footprint() +
-         Footprint{{pool_.planned_bytes() + planned, 0}, 0, pool_.spill_bytes() + lent - planned};
+  const std::size_t spill = pool_.spill_bytes() + lent - planned + weights_.attached_bytes();
+  return plan_.weights.footprint() + Footprint{{pool_.planned_bytes() + planned, 0}, 0, spill};
 }
 
 Counters Partition::counters() const {

@@ -22,7 +22,7 @@ class Partition {
   [[nodiscard]] ShardStore& store() const { return store_; }
   [[nodiscard]] const Slot& weights() const { return weights_; }
 
-  [[nodiscard]] Window shard(Id tensor) const;
+  [[nodiscard]] Window shard(Id tensor);
   [[nodiscard]] std::size_t part_bytes(Id part) const;
   [[nodiscard]] std::byte* data(Id tensor) const;
   [[nodiscard]] ByteSpan whole(Id part) const { return {wholes_[part], part_bytes(part)}; }
@@ -81,7 +81,6 @@ class Partition {
   [[nodiscard]] bool readable(Id unit) const { return resident(unit) || units_[unit].awaited; }
   // The units' parts that are not empty, each once. Refuses a unit that is not readable.
   [[nodiscard]] std::vector<Id> readable_parts(std::span<const Id> units) const;
-  void copy_to_shard(Id part, Stream& stream);
   void acquire(Id part, Stream& stream);
   void let_go(Id part, const EventPtr& done);
   // Fills the parts' whole copies, and returns the bytes that this rank sends.

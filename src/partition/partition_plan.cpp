@@ -55,7 +55,11 @@ PartitionPlan::PartitionPlan(const ShardMap& map, const PartitionOptions& option
       if (spec.trained) publish_bytes_sent += map.sent_size(id) * width;
     } else {
       const Tier tier = options.offload ? Tier::host : Tier::device;
-      weights.parts[id][tier] = {shard, weights.storage[tier].add(shard.size() * width)};
+      const bool derived = options.masters && spec.trained && spec.type != DType::float32 &&
+                           tier == Tier::device && map.split(id).host.empty();
+      weights.parts[id][tier].range = shard;
+      if (!derived)
+        weights.parts[id][tier].offset = weights.storage[tier].add(shard.size() * width);
       gather_bytes_sent += map.sent_size(id) * width;
     }
   }

@@ -15,6 +15,8 @@ struct PartitionOptions {
   bool offload = false;
   bool overlap = true;
   sw_gather_memory memory{};
+  // Trained tensors will have master weights, from which 16-bit shards can be derived.
+  bool masters = false;
 
   // The settings that ranks must share, a line each.
   [[nodiscard]] std::string describe() const;

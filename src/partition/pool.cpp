@@ -1,5 +1,7 @@
 #include "partition/pool.hpp"
 
+#include <ranges>
+
 #include "shard/footprint.hpp"
 
 namespace sw {
@@ -43,19 +45,24 @@ std::byte* Pool::take(Id part, Stream& stream) {
   const std::size_t bytes = plan_.sizes[part];
   if (const std::optional<std::size_t>& home = plan_.homes[part])
     return claim(*home, bytes, stream);
-  if (ring_held_ + bytes > plan_.ring.size()) return take_spill(part, stream);
+  if (ring_held_ + bytes > plan_.ring.size()) return take_spill(bytes, stream);
 
   std::optional<std::size_t> offset = find_room(bytes, cursor_);
   if (!offset) offset = find_room(bytes, plan_.ring.begin);
-  if (!offset) return take_spill(part, stream);
-  std::byte* data = claim(*offset, bytes, stream);
+  if (!offset) return take_spill(bytes, stream);
   cursor_ = *offset + bytes;
-  ring_held_ += bytes;
-  return data;
+  return claim(*offset, bytes, stream);
 }
 
-std::byte* Pool::take_spill(Id part, Stream& stream) {
-  const std::size_t bytes = plan_.sizes[part];
+std::byte* Pool::take_at(End end, std::size_t bytes, Stream& stream) {
+  bytes = round_up(bytes, kBufferAlignment);
+  if (ring_held_ + bytes > plan_.ring.size()) return take_spill(bytes, stream);
+  const auto offset = end == End::low ? find_room(bytes, plan_.ring.begin) : find_last_room(bytes);
+  return offset ? claim(*offset, bytes, stream) : take_spill(bytes, stream);
+}
+
+std::byte* Pool::take_spill(std::size_t bytes, Stream& stream) {
+  bytes = round_up(bytes, kBufferAlignment);
   Spill spill;
   // Blocks are reused at their exact size only, so a step that repeats finds all of its own again.
   if (const auto idle = idle_spill_.find(bytes); idle != idle_spill_.end()) {
@@ -108,9 +115,27 @@ std::optional<std::size_t> Pool::find_room(std::size_t bytes, std::size_t from) 
   return std::nullopt;
 }
 
+std::optional<std::size_t> Pool::find_last_room(std::size_t bytes) const {
+  std::size_t end = plan_.ring.end;
+  for (const auto& [start, block] : std::views::reverse(blocks_)) {
+    if (start < plan_.ring.begin) break;
+    if (block.held) {
+      end = start;
+    } else if (end - start >= bytes) {
+      return end - bytes;
+    }
+  }
+  return std::nullopt;
+}
+
 std::byte* Pool::claim(std::size_t offset, std::size_t bytes, Stream& stream) {
   const std::size_t end = offset + bytes;
-  auto entry = blocks_.find(offset);
+  auto entry = std::prev(blocks_.upper_bound(offset));
+  if (const std::size_t before = offset - entry->first; before > 0) {
+    const Block rest{std::exchange(entry->second.bytes, before) - before, false,
+                     entry->second.done};
+    entry = blocks_.emplace(offset, rest).first;
+  }
   while (entry != blocks_.end() && entry->first < end) {
     const Block old = entry->second;
     const std::size_t old_end = entry->first + old.bytes;
@@ -119,6 +144,7 @@ std::byte* Pool::claim(std::size_t offset, std::size_t bytes, Stream& stream) {
     if (old_end > end) entry = blocks_.emplace(end, Block{old_end - end, false, old.done}).first;
   }
   blocks_[offset] = {bytes, true, nullptr};
+  if (offset >= plan_.ring.begin) ring_held_ += bytes;
   return memory_.data() + offset;
 }
 

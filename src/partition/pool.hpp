@@ -19,6 +19,8 @@ struct PoolPlan {
   PoolPlan() = default;
   // If the ring could hold all the parts at once, they get homes instead.
   PoolPlan(const std::vector<Need>& needs, std::size_t ring_bytes);
+  // For blocks that are taken by their size.
+  explicit PoolPlan(std::size_t ring_bytes) : ring{0, round_up(ring_bytes, kBufferAlignment)} {}
 
   std::vector<std::size_t> sizes;
   std::vector<std::optional<std::size_t>> homes;
@@ -33,8 +35,12 @@ class Pool {
 
   // Later work on `stream` waits until the memory's earlier users are done.
   std::byte* take(Id part, Stream& stream);
+  // As take, with a block as near to one end of the ring as there is room. Batches of blocks that
+  // take turns at the two ends leave no gaps, whatever their sizes.
+  enum class End { low, high };
+  std::byte* take_at(End end, std::size_t bytes, Stream& stream);
   // As take, but leaves the ring to others.
-  std::byte* take_spill(Id part, Stream& stream);
+  std::byte* take_spill(std::size_t bytes, Stream& stream);
   // The memory is free once `done` is.
   void give(std::byte* data, EventPtr done);
 
@@ -56,7 +62,8 @@ class Pool {
     bool taken_lately = true;
   };
 
-  std::optional<std::size_t> find_room(std::size_t bytes, std::size_t from) const;
+  [[nodiscard]] std::optional<std::size_t> find_room(std::size_t bytes, std::size_t from) const;
+  [[nodiscard]] std::optional<std::size_t> find_last_room(std::size_t bytes) const;
   std::byte* claim(std::size_t offset, std::size_t bytes, Stream& stream);
 
   Communicator& comm_;
@@ -69,5 +76,9 @@ class Pool {
   std::multimap<std::size_t, Spill> idle_spill_;
   std::size_t spill_bytes_ = 0;
 };
+
+constexpr Pool::End other(Pool::End end) {
+  return end == Pool::End::low ? Pool::End::high : Pool::End::low;
+}
 
 }  // namespace sw

@@ -25,6 +25,7 @@ class Prefetcher {
   void drop_all(Stream& stream);
 
   [[nodiscard]] bool all_held() const { return partition_.all_held(); }
+  [[nodiscard]] bool gathers(Id unit) const { return !partition_.resident(unit); }
   [[nodiscard]] Counters counters() const;
 
  private:

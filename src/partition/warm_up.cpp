@@ -25,13 +25,19 @@ void warm_up_gathers(Communicator& comm, const Model& model, const Label& label)
   for (const auto& [type, gathers] : by_type) comm.warm_up(gathers, label);
 }
 
-void warm_up_reductions(Communicator& comm, const Model& model, DType wire, const Label& label) {
+void warm_up_reductions(Communicator& comm, const Model& model, std::optional<DType> wire,
+                        const Label& label) {
   const ShardMap map(model, {comm.size(), comm.rank()});
-  Workload reductions{CollectiveKind::reduce_scatter, wire};
+  Workload reductions{CollectiveKind::reduce_scatter, wire.value_or(DType::float32)};
+  Workload exchanges{CollectiveKind::all_to_all, DType::bfloat16};
   for (Id part = 0; part < model.parts().size(); ++part) {
-    if (model.parts()[part].trained) include(reductions, map.shard_size(part));
+    const PartSpec& spec = model.parts()[part];
+    if (!spec.trained) continue;
+    include(reductions, map.shard_size(part));
+    if (!wire && spec.type != DType::float32) include(exchanges, map.shard_size(part));
   }
   comm.warm_up(reductions, label);
+  if (exchanges.most > 0) comm.warm_up(exchanges, label);
 }
 
 }  // namespace sw

@@ -24,7 +24,13 @@ void PassDriver::enter(Id unit, Stream& stream) {
 void PassDriver::leave(Id unit, Stream& stream) {
   state_.leave(tracks_, unit);
   if (prefetcher_ != nullptr) prefetcher_->left(unit, stream);
-  if (reducer_ != nullptr) reducer_->left(unit, stream);
+  if (reducer_ != nullptr) reducer_->left(unit, company(unit), stream);
+}
+
+Company PassDriver::company(Id unit) const {
+  if (prefetcher_ == nullptr) return Company::unknown;
+  if (prefetcher_->all_held()) return Company::independent;
+  return prefetcher_->gathers(unit) ? Company::in_step : Company::unknown;
 }
 
 void PassDriver::end(Stream& stream) {

@@ -18,6 +18,8 @@ class PassDriver {
   void end(Stream& stream);
 
  private:
+  [[nodiscard]] Company company(Id unit) const;
+
   PassState& state_;
   Prefetcher* prefetcher_;
   Reducer* reducer_;

@@ -20,10 +20,11 @@ Reducer::Reducer(ShardStore& store, const PassState& pass, const ReducerOptions&
       schedule_(model_, pass),
       shards_(store.add(plan_.gradient)),
       wire_(comm_.allocate(plan_.wire_bytes)),
-      landing_(comm_.device().allocate(plan_.landing_bytes, Tier::device)),
+      scratch_(comm_.device().allocate(plan_.scratch_bytes, Tier::device)),
       pool_(comm_, plan_.pool),
-      open_(store, pool_, WholeGradients::Source::planned),
-      late_(store, pool_, WholeGradients::Source::spill),
+      intake_(store, pass, schedule_, pool_,
+              options.defer ? WholeGradients::Source::homes : WholeGradients::Source::ring),
+      landing_(comm_, map_, shards_, plan_.landing, options.overlap),
       used_(model_.tensors().size()),
       side_(comm_, "reductions", options.overlap && plan_.pool.ring.end > 0) {}
 
@@ -32,48 +33,70 @@ void Reducer::began(Sync sync, bool held) {
   if (pass_.current(Track::gradients) != Pass::backward) return;
   ++passes_;
   const bool now = sync == Sync::now || (sync == Sync::by_default && !options_.defer);
+  const bool has_sums = state_ == Gradients::local;
   state_ = now ? Gradients::reducing : Gradients::local;
   if (now) agree_on_order();
+  // Ranks may have deferred different numbers of passes, and some of them none.
+  narrow_ = now && plan_.narrow && !any_rank(has_sums, "the start of a backward pass");
+  intake_.open().set_narrow(narrow_);
 }
 
-void Reducer::left(Id unit, Stream& stream) {
+void Reducer::left(Id unit, Company company, Stream& stream) {
+  if (!pass_.entered(Track::gradients, unit)) intake_.recall(unit, stream);
   schedule_.left(unit);
-  if (state_ == Gradients::reducing) launch_closed(stream);
+  if (state_ != Gradients::reducing) return;
+  if (schedule_.in_doubt(unit)) settle_doubt(unit, company);
+  launch_closed(stream);
+}
+
+// A caller whose gradients travel as they arrive gives one for a tensor, so it holds that back
+// until the last forward pass that backward goes through.
+void Reducer::settle_doubt(Id unit, Company company) {
+  if (options_.wire || company == Company::unknown || plan_.unit_bytes[unit] == 0) return;
+  const bool given = std::ranges::any_of(model_.units()[unit].parts,
+                                         [&](Id part) { return intake_.open().holds(part); });
+  schedule_.assume_one_forward(
+      company == Company::in_step ? any_rank(given, "the first gradients of a pass") : given);
 }
 
 void Reducer::ended(Pass pass, Stream& stream) {
+  intake_.recall(std::nullopt, stream);
   schedule_.ended(pass);
   if (state_ != Gradients::reducing) return;
   launch_rest(stream);
   launch_late(stream);
 }
 
-void Reducer::add_gradient(Id tensor, const void* gradient, DType type, Stream& stream) {
-  const TensorSpec& spec = model_.tensor(tensor);
-  require(spec.trained(), "tensor \"", spec.name, "\" is frozen and takes no gradient");
-  require(is_trainable(type), "the gradient of \"", spec.name, "\" is ", name_of(type),
-          ", but must be float32, float16 or bfloat16");
-  require(gradient != nullptr || spec.count() == 0, "the gradient of \"", spec.name, "\" is null");
-  require(reinterpret_cast<std::uintptr_t>(gradient) % size_of(type) == 0, "the gradient of \"",
-          spec.name, "\" is not aligned to its ", name_of(type), " elements");
-  require_state(pass_.current(Track::gradients) == Pass::backward, "the gradient of \"", spec.name,
-                "\" comes outside a backward pass");
-  if (spec.count() > 0) comm_.device().require_reachable(gradient, "the gradient");
-  used_[tensor] = 1;
-  if (spec.count() == 0) return;
+void Reducer::add_gradients(std::span<const Gradient> gradients, Stream& stream) {
+  for (const Gradient& gradient : gradients) intake_.check(gradient);
+  for (const Gradient& gradient : gradients) used_[gradient.tensor] = 1;
   side_.await_use(stream);
-  // Closing decides, not launching, so that this rank adds in the same order at any bucket size.
-  const bool late = state_ == Gradients::reducing && schedule_.closed(spec.unit);
-  (late ? late_ : open_).add(tensor, gradient, type, stream);
+  intake_.add(gradients, state_ == Gradients::reducing, stream);
   side_.track_use(stream);
+}
+
+std::byte* Reducer::gradient_buffer(Id tensor, DType type, Stream& stream) {
+  intake_.check(tensor, type);
+  side_.await_use(stream);
+  std::byte* data = intake_.lend(tensor, type, state_ == Gradients::reducing, stream);
+  side_.track_use(stream);
+  return data;
+}
+
+bool Reducer::any_rank(bool mine, const char* subject) {
+  std::uint8_t flag = mine ? 1 : 0;
+  comm_.host_all_reduce(&flag, 1, DType::uint8, ReduceOp::max, {subject, kSamePasses});
+  return flag != 0;
 }
 
 void Reducer::finish(Stream& stream) {
   pass_.require_between_passes(Track::gradients, "finishing the gradients");
   agree_on_order();
+  intake_.open().set_narrow(false);
   if (agree_on_gradients(stream)) launch_rest(stream);
   side_.await_use(stream);
   stream.wait(*record_event(comm_.device(), side_.stream(stream)));
+  landing_.await(stream);
   schedule_.forget_uses();
   pool_.trim();
   state_ = Gradients::finished;
@@ -89,6 +112,7 @@ bool Reducer::agree_on_gradients(Stream& stream) {
     flags.push_back(static_cast<std::uint8_t>(count));
     flags.push_back(static_cast<std::uint8_t>(~count));
   }
+  flags.push_back(intake_.open().exact_in_own_types() ? 0 : 1);
   comm_.host_all_reduce(flags.data(), flags.size(), DType::uint8, ReduceOp::max,
                         {"finishing the gradients", kSamePasses});
   const std::span<const std::uint8_t> agreed = std::span(flags).subspan(used_.size());
@@ -104,6 +128,8 @@ bool Reducer::agree_on_gradients(Stream& stream) {
          "discarded and no step was taken; every rank must clear them at the same point");
   }
   std::copy_n(flags.begin(), used_.size(), used_.begin());
+  // One deferred pass leaves sums that lose nothing in their own types, if there is room for that.
+  narrow_ = plan_.narrow && plan_.wire_bytes > 0 && flags.back() == 0;
   return agreed[0] != 0;
 }
 
@@ -119,7 +145,7 @@ void Reducer::discard(Stream& stream) {
   side_.track_use(stream);  // The next reduction must not overtake this stream's use of the shards.
   if (state_ == Gradients::local || state_ == Gradients::reducing) {
     const EventPtr done = record_event(comm_.device(), stream);
-    for (Id part = 0; part < model_.parts().size(); ++part) open_.retire(part, done);
+    for (Id part = 0; part < model_.parts().size(); ++part) intake_.open().retire(part, done);
   }
   std::ranges::fill(used_, 0);
   passes_ = reductions_ = 0;
@@ -146,13 +172,13 @@ void Reducer::launch_closed(Stream& stream) {
     const Bucket& bucket = (*buckets_)[next_bucket_];
     while (next_unit_ < bucket.size() && schedule_.closed(bucket[next_unit_])) ++next_unit_;
     if (next_unit_ < bucket.size()) return;
-    launch(bucket, open_, stream);
+    launch(bucket, intake_.open(), stream);
   }
 }
 
 void Reducer::launch_rest(Stream& stream) {
   for (; next_bucket_ < buckets_->size(); ++next_bucket_) {
-    launch((*buckets_)[next_bucket_], open_, stream);
+    launch((*buckets_)[next_bucket_], intake_.open(), stream);
   }
   next_bucket_ = next_unit_ = 0;
   ++reductions_;
@@ -160,16 +186,17 @@ void Reducer::launch_rest(Stream& stream) {
 }
 
 void Reducer::launch_late(Stream& stream) {
+  narrow_ = false;
   std::vector<std::uint8_t> late(model_.units().size());
   for (Id part = 0; part < model_.parts().size(); ++part) {
-    if (late_.holds(part)) late[model_.parts()[part].unit] = 1;
+    if (intake_.late().holds(part)) late[model_.parts()[part].unit] = 1;
   }
   comm_.host_all_reduce(late.data(), late.size(), DType::uint8, ReduceOp::max,
                         {"the end of a backward pass", kSamePasses});
   for (Bucket bucket : *buckets_) {
     std::erase_if(bucket, [&](Id unit) { return late[unit] == 0; });
     late_units_ += bucket.size();
-    if (!bucket.empty()) launch(bucket, late_, stream);
+    if (!bucket.empty()) launch(bucket, intake_.late(), stream);
   }
 }
 
@@ -177,78 +204,85 @@ void Reducer::launch(const Bucket& bucket, WholeGradients& gradients, Stream& st
   side_.await_use(stream);
   Device& device = comm_.device();
   std::vector<Id> parts;
+  std::vector<Id> offloaded;
   std::vector<Collective> group;
   for (const Id unit : bucket) {
     for (const Id part : model_.units()[unit].parts) {
-      const std::size_t count = map_.shard_size(part);
-      if (count == 0 || !model_.parts()[part].trained) continue;
+      const PartSpec& spec = model_.parts()[part];
+      if (spec.count == 0 || !spec.trained) continue;
       parts.push_back(part);
-      group.push_back({.kind = CollectiveKind::reduce_scatter,
-                       .send = gradients.complete(part, stream),
-                       .recv = shards_.at(part, 0),
-                       .count = count,
-                       .type = options_.wire,
-                       .op = options_.op,
-                       .widen = true,
-                       .add = reductions_ > 0});
+      if (landing_.serves(part)) offloaded.push_back(part);
+      const DType type = options_.wire.value_or(narrow_ ? spec.type : DType::float32);
+      Collective& call = group.emplace_back(Collective{.kind = CollectiveKind::reduce_scatter,
+                                                       .send = gradients.complete(part, stream),
+                                                       .recv = shards_.at(part, 0),
+                                                       .count = map_.shard_size(part),
+                                                       .type = type,
+                                                       .op = options_.op,
+                                                       .widen = true,
+                                                       .add = reductions_ > 0});
+      if (narrow_ && type != DType::float32) call.scratch = {scratch_.data(), scratch_.size()};
+      bytes_sent_ += map_.sent_size(part) * size_of(type);
     }
   }
 
   Stream& side = side_.stream(stream);
   side.wait(*record_event(device, stream));
   const Label label{model_.name_units(bucket), kSamePasses};
-  const StreamRange range(side, "reduce", label.subject);
-  const auto offloaded = [&](Id part) { return !map_.split(part).host.empty(); };
-  std::byte* wire = wire_.data();
-  std::byte* landing = landing_.data();
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    Collective& call = group[i];
-    const std::size_t padded = map_.padded_size(parts[i]);
-    bytes_sent_ += map_.sent_size(parts[i]) * size_of(call.type);
-    if (call.type != DType::float32) {
-      device.convert({call.send, DType::float32, wire, call.type, padded}, side);
-      call.send = std::exchange(wire, element(wire, call.type, padded));
+  float* const landed = landing_.take(offloaded, side);
+  {
+    const StreamRange range(side, "reduce", label.subject);
+    std::byte* wire = wire_.data();
+    float* landing = landed;
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      Collective& call = group[i];
+      if (const DType kept = gradients.type_of(parts[i]); kept != call.type) {
+        const std::size_t padded = map_.padded_size(parts[i]);
+        device.convert({call.send, kept, wire, call.type, padded}, side);
+        call.send = std::exchange(wire, element(wire, call.type, padded));
+      }
+      if (landing_.serves(parts[i])) {
+        call.recv = std::exchange(landing, landing + call.count);
+        call.add = false;
+      }
     }
-    // The device does the adding for the host too, so no CPU thread has to follow the stream.
-    if (offloaded(parts[i])) {
-      if (call.add) move_shard(parts[i], landing, Direction::to_landing, side);
-      call.recv = std::exchange(landing, element(landing, DType::float32, call.count));
-    }
+    comm_.submit(group, side, label);
   }
-  comm_.submit(group, side, label);
   ++launches_;
 
   const EventPtr sent = record_event(device, side);
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    gradients.retire(parts[i], sent);
-    if (offloaded(parts[i])) {
-      move_shard(parts[i], static_cast<std::byte*>(group[i].recv), Direction::to_shards, side);
-    }
-  }
+  for (const Id part : parts) gradients.retire(part, sent);
+  gradients.turn();
+  landing_.deliver(offloaded, landed, reductions_ > 0, side);
   side_.track_use(stream);
 }
 
-void Reducer::move_shard(Id part, std::byte* landing, Direction direction, Stream& stream) {
-  const StreamRange range(stream, "copy", "gradient shard");
-  for (const Tier tier : kTiers) {
-    const Range stretch = map_.split(part)[tier];
-    if (stretch.empty()) continue;
-    void* from = shards_.at(part, stretch.begin);
-    void* to = element(landing, DType::float32, stretch.begin);
-    if (direction == Direction::to_shards) std::swap(from, to);
-    comm_.device().copy(from, to, stretch.size() * sizeof(float), stream);
-  }
-}
-
-Window Reducer::shard(Id tensor, Tier tier) const {
+Window Reducer::shard(Id tensor, Tier tier) {
   const TensorSpec& spec = model_.tensor(tensor);
   require(spec.trained(), "tensor \"", spec.name, "\" is frozen and has no gradient");
   require_finished("reading a gradient shard");
+  landing_.expose(spec.part);
   return shards_.window(tensor, tier);
 }
 
+double Reducer::sum_of_squares(double* pinned, Stream& stream) {
+  std::vector<FloatSpan> spans;
+  for (Id part = 0; part < model_.parts().size(); ++part) {
+    const std::size_t count = map_.split(part).device.size();
+    if (count > 0 && !landing_.serves(part)) spans.push_back({shards_.floats(part, 0), count});
+  }
+  {
+    const StreamRange range(stream, "update", "norm");
+    comm_.device().sum_squares(spans, pinned, stream);
+  }
+  side_.track_use(stream);
+  comm_.synchronize(stream);
+  // The offloaded parts come after all others, so this continues one fixed order of additions.
+  return landing_.add_squares(*pinned, stream);
+}
+
 Footprint Reducer::footprint() const {
-  return plan_.footprint + Footprint{{}, 0, pool_.spill_bytes()};
+  return plan_.footprint + Footprint{{}, 0, pool_.spill_bytes() + landing_.spill_bytes()};
 }
 
 Counters Reducer::counters() const {

@@ -1,14 +1,17 @@
 #pragma once
 
-#include "reduce/reducer_plan.hpp"
-#include "reduce/schedule.hpp"
-#include "reduce/whole_gradient.hpp"
+#include "reduce/intake.hpp"
+#include "reduce/landing.hpp"
 
 namespace sw {
 
 // The values of both are those of the C API, which explains them.
 enum class Sync : std::int32_t { by_default, now, defer };
 enum class Gradients : std::int32_t { none, local, reducing, reduced, finished };
+
+// What is known of the other ranks as this one leaves a unit. Those in step leave it at the same
+// point among their collectives. For independent ones, only the order of buckets matters.
+enum class Company { unknown, in_step, independent };
 
 // Turns whole gradients into reduced shards. Every rank launches the same buckets in the same
 // order, whatever gradients it got, so one in-order communicator can't deadlock.
@@ -24,10 +27,11 @@ class Reducer {
   // The pass's state has just changed in this way. `held` is as for Schedule::began.
   void began(Sync sync, bool held);
   void entered(Id unit) { schedule_.entered(unit); }
-  void left(Id unit, Stream& stream);
+  void left(Id unit, Company company, Stream& stream);
   void ended(Pass pass, Stream& stream);
 
-  void add_gradient(Id tensor, const void* gradient, DType type, Stream& stream);
+  void add_gradients(std::span<const Gradient> gradients, Stream& stream);
+  std::byte* gradient_buffer(Id tensor, DType type, Stream& stream);
   void finish(Stream& stream);
   void clear(Stream& stream);
 
@@ -41,22 +45,26 @@ class Reducer {
 
   // Once the gradients are finished: whether any rank gave one for the tensor, and its shard.
   [[nodiscard]] bool used(Id tensor) const { return used_[tensor] != 0; }
-  [[nodiscard]] Window shard(Id tensor, Tier tier) const;
+  [[nodiscard]] Window shard(Id tensor, Tier tier);
+  // Of this rank's shards. The device writes to `pinned`. It blocks until the work on `stream` has
+  // ended. The bits don't depend on the split between tiers, where the device is the host.
+  double sum_of_squares(double* pinned, Stream& stream);
 
   [[nodiscard]] Footprint footprint() const;
   [[nodiscard]] Counters counters() const;
 
  private:
   void agree_on_order();
+  // Collective. Whether `mine` is true on any rank.
+  bool any_rank(bool mine, const char* subject);
   // Collective. Makes `used_` that of all ranks, and says whether any has gradients to reduce.
   bool agree_on_gradients(Stream& stream);
+  void settle_doubt(Id unit, Company company);
   void discard(Stream& stream);
   void launch_closed(Stream& stream);
   void launch_rest(Stream& stream);
   void launch_late(Stream& stream);
   void launch(const Bucket& bucket, WholeGradients& gradients, Stream& stream);
-  enum class Direction { to_landing, to_shards };
-  void move_shard(Id part, std::byte* landing, Direction direction, Stream& stream);
 
   Communicator& comm_;
   const Model& model_;
@@ -67,11 +75,13 @@ class Reducer {
   Schedule schedule_;
   const Slot& shards_;
   Buffer wire_;
-  Buffer landing_;
+  Buffer scratch_;
   Pool pool_;
-  WholeGradients open_;
-  WholeGradients late_;  // What came after its unit had closed.
+  Intake intake_;
+  Landing landing_;
 
+  // Whether the ranks have agreed to send what is being reduced in the parts' own types.
+  bool narrow_ = false;
   std::optional<std::vector<Bucket>> buckets_;
   std::size_t next_bucket_ = 0;
   std::size_t next_unit_ = 0;  // In the next bucket, those before it are closed.

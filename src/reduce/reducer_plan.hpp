@@ -9,25 +9,36 @@ namespace sw {
 
 struct ReducerOptions {
   std::optional<std::size_t> bucket_bytes;
-  DType wire = DType::float32;
+  std::optional<DType> wire = DType::float32;  // Absent: gradients travel as they arrive.
   ReduceOp op = ReduceOp::avg;
   bool defer = false;
   bool overlap = true;
 
+  // Only inside a machine can NCCL send 16-bit gradients and have them summed in fp32.
+  void adapt_to(const Communicator& comm);
   // The settings that ranks must share, a line each.
   [[nodiscard]] std::string describe() const;
+};
+
+// For the reduced shards of offloaded parts, on their way to the host.
+struct LandingPlan {
+  std::size_t ring_bytes = 0;
+  std::size_t chunk_bytes = 0;  // For earlier sums, on their way back to be added.
+  std::size_t norm_bytes = 0;   // In the host tier: a sum of squares for each part.
 };
 
 // Where a reducer's memory lies, worked out without allocating.
 struct ReducerPlan {
   ReducerPlan(const ShardMap& map, const ReducerOptions& options);
 
+  bool narrow = false;  // Whether some gradients travel in a 16-bit type because they arrive so.
   SlotPlan gradient;
-  std::vector<std::size_t> unit_bytes;  // Of whole fp32 gradients.
+  std::vector<std::size_t> unit_bytes;  // Of whole gradients, as a regular pass keeps them.
   std::size_t bucket_bytes = 0;
   PoolPlan pool;
-  std::size_t wire_bytes = 0;     // For a bucket in a 16-bit type.
-  std::size_t landing_bytes = 0;  // For a bucket's shards on their way to the host.
+  std::size_t wire_bytes = 0;     // For a bucket of fp32 sums in a 16-bit type.
+  std::size_t scratch_bytes = 0;  // See Collective::scratch.
+  LandingPlan landing;
   Footprint footprint;
   std::size_t bytes_sent = 0;  // To reduce everything once.
 };

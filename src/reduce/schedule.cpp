@@ -1,5 +1,6 @@
 #include "reduce/schedule.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace sw {
@@ -21,17 +22,66 @@ std::vector<Bucket> make_buckets(std::span<const Id> order, std::span<const std:
   return buckets;
 }
 
+void Schedule::began(bool held) {
+  held_ = held;
+  ++passes_;
+}
+
 void Schedule::entered(Id id) {
   if (pass_.current(Track::gradients) != Pass::forward) return;
   Unit& unit = units_[id];
-  ++(held_ ? unit.held_uses : unit.uses);
+  Uses& uses = held_ ? unit.held_uses : unit.uses;
+  if (uses.total++ == 0) uses.most = 0;
+  if (std::exchange(uses.latest_pass, passes_) != passes_) uses.latest = 0;
+  uses.most = std::max(uses.most, ++uses.latest);
   if (learning_ && !std::exchange(unit.seen, true)) first_forward_.push_back(id);
 }
 
 void Schedule::left(Id id) {
   if (pass_.current(Track::gradients) != Pass::backward || order_.empty()) return;
+  ++units_[id].exits;
+  close_if_done(id);
+}
+
+std::size_t Schedule::uses_by_one(const Unit& unit) const {
+  const Uses& plain = unit.uses;
+  const Uses& held = unit.held_uses;
+  // What is left over from before the last backward pass counts only if nothing came since.
+  if (!held_ || (held.total == 0 && plain.total > 0)) return plain.most;
+  return held.total > 0 && plain.total == 0 ? held.most : std::max(plain.most, held.most);
+}
+
+std::size_t Schedule::uses_by_all(const Unit& unit) const {
+  return std::max(uses_by_one(unit), unit.uses.total + (held_ ? unit.held_uses.total : 0));
+}
+
+bool Schedule::in_doubt(Id id) const {
+  const Unit& unit = units_[id];
+  return habit() == Habit::unknown && !unit.closed && !in_use(id) && unit.exits > 0 &&
+         unit.exits == uses_by_one(unit);
+}
+
+void Schedule::assume_one_forward(bool one) {
+  set_habit(one ? Habit::one : Habit::all);
+  for (const Id id : order_) {
+    if (units_[id].exits > 0) close_if_done(id);
+  }
+}
+
+void Schedule::learn_habit() {
+  const auto several = [&](const Unit& unit) { return uses_by_all(unit) > uses_by_one(unit); };
+  if (habit() == Habit::irregular || std::ranges::none_of(units_, several)) return;
+  if (std::ranges::all_of(units_, [&](const Unit& u) { return u.exits <= uses_by_one(u); })) {
+    set_habit(Habit::one);
+  } else {
+    set_habit(habit() == Habit::one ? Habit::irregular : Habit::all);
+  }
+}
+
+void Schedule::close_if_done(Id id) {
   Unit& unit = units_[id];
-  if (++unit.exits < unit.uses + (held_ ? unit.held_uses : 0) || in_use(id)) return;
+  const std::size_t expected = habit() == Habit::one ? uses_by_one(unit) : uses_by_all(unit);
+  if (unit.exits < expected || in_use(id)) return;
   unit.closed = true;
   for (; swept_ < unit.position; ++swept_) {
     const Id ahead = order_[swept_];
@@ -44,15 +94,16 @@ void Schedule::ended(Pass pass) {
   // A model may be run piece by piece, so all that comes before the first backward pass is learnt.
   learning_ = false;
   swept_ = 0;
-  forget_uses();
+  if (!order_.empty()) learn_habit();
   for (Unit& unit : units_) {
+    unit.uses.total = unit.held_uses.total = 0;
     unit.exits = 0;
     unit.closed = false;
   }
 }
 
 void Schedule::forget_uses() {
-  for (Unit& unit : units_) unit.uses = unit.held_uses = 0;
+  for (Unit& unit : units_) unit.uses = unit.held_uses = {};
 }
 
 std::vector<Id> Schedule::proposed_order() const {

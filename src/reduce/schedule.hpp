@@ -16,6 +16,9 @@ std::vector<Bucket> make_buckets(std::span<const Id> order, std::span<const std:
 
 // Follows the passes, and tells when a unit's gradients are taken to be complete. It counts entries
 // and exits, never gradients.
+//
+// After several forward passes, a backward pass may go through all of them, as for a contrastive
+// loss, or through one, as in a pipeline. It is taken to do what the last such pass did.
 class Schedule {
  public:
   Schedule(const Model& model, const PassState& pass) : pass_(pass), units_(model.units().size()) {}
@@ -23,10 +26,14 @@ class Schedule {
   // The pass's state has just changed in this way. With `held`, the caller holds every unit, so
   // this may be the only rank that makes the pass. A backward pass that gathers ignores the uses of
   // such forward passes, since its buckets must launch between the same gathers on every rank.
-  void began(bool held) { held_ = held; }
+  void began(bool held);
   void entered(Id unit);
   void left(Id unit);
   void ended(Pass pass);
+  // Whether the unit, which was just left, closes only if the pass goes through one forward pass,
+  // and there is no earlier pass to go by.
+  [[nodiscard]] bool in_doubt(Id unit) const;
+  void assume_one_forward(bool one);
   // Forgets forward passes that had no backward pass.
   void forget_uses();
 
@@ -38,9 +45,17 @@ class Schedule {
   [[nodiscard]] bool closed(Id unit) const { return units_[unit].closed; }
 
  private:
+  struct Uses {
+    std::size_t total = 0;  // By forward passes since the last backward pass.
+    std::size_t most = 0;   // By one of the last forward passes.
+    std::size_t latest = 0;
+    std::size_t latest_pass = 0;
+  };
+  // How many forward passes a backward pass goes through. One wrong guess settles it for good.
+  enum class Habit { unknown, one, all, irregular };
   struct Unit {
-    std::size_t uses = 0;  // By forward passes since the last backward pass.
-    std::size_t held_uses = 0;
+    Uses uses;
+    Uses held_uses;
     std::size_t exits = 0;
     bool closed = false;
     bool seen = false;  // In the first forward pass.
@@ -48,9 +63,17 @@ class Schedule {
   };
 
   [[nodiscard]] bool in_use(Id unit) const { return pass_.entered(Track::gradients, unit); }
+  [[nodiscard]] std::size_t uses_by_one(const Unit& unit) const;
+  [[nodiscard]] std::size_t uses_by_all(const Unit& unit) const;
+  [[nodiscard]] Habit habit() const { return habits_.at(held_ ? 1 : 0); }
+  void set_habit(Habit habit) { habits_.at(held_ ? 1 : 0) = habit; }
+  void close_if_done(Id unit);
+  void learn_habit();
 
   const PassState& pass_;
   bool held_ = false;
+  std::size_t passes_ = 0;
+  std::array<Habit, 2> habits_{};  // Held passes have their own, which may differ between ranks.
   std::vector<Unit> units_;
   std::vector<Id> first_forward_;
   bool learning_ = true;

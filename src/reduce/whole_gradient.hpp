@@ -5,23 +5,52 @@
 
 namespace sw {
 
-// This rank's fp32 sum of the gradients of each part, on its way to a reduction. A part has memory
-// only from its first gradient until it is sent, and that memory is never cleared ahead of use.
+// One tensor's whole gradient, in device memory.
+struct Gradient {
+  Id tensor = 0;
+  const void* data = nullptr;
+  DType type = DType::float32;
+};
+
+// This rank's gradients of each part, on their way to a reduction. A part has memory only from its
+// first gradient until it is sent, and that memory is never cleared ahead of use.
 class WholeGradients {
  public:
-  enum class Source { planned, spill };
+  enum class Source { homes, ring, spill };
 
   WholeGradients(const ShardStore& store, Pool& pool, Source source);
 
-  void add(Id tensor, const void* gradient, DType type, Stream& stream);
+  // Narrow parts keep gradients in the part's own type, and so can't add them up. Others keep fp32
+  // sums. It may change only while no part is held.
+  void set_narrow(bool narrow) { narrow_ = narrow; }
+  [[nodiscard]] DType type_of(Id part) const {
+    return narrow_ ? model_.parts()[part].type : DType::float32;
+  }
+  // Whether the gradient can be kept here without rounding.
+  [[nodiscard]] bool accepts(Id tensor, DType type) const;
+  // Whether the tensor's place takes the gradient as it is.
+  [[nodiscard]] bool takes_as_is(Id tensor, DType type) const;
+  // Whether the parts hold only values of their own types.
+  [[nodiscard]] bool exact_in_own_types() const;
+
+  std::byte* place(Id tensor, Stream& stream);
+  // Counts the gradient as added, and returns the work that does so.
+  Conversion add(const Gradient& gradient, Stream& stream);
   // Zeroes the padding and the tensors that got no gradient, and returns the padded part.
   std::byte* complete(Id part, Stream& stream);
   // Empties the part. Its memory is reused after `done`.
   void retire(Id part, const EventPtr& done);
+  // Has the next bucket fill the ring's other end.
+  void turn() { end_ = other(end_); }
 
-  [[nodiscard]] bool holds(Id part) const { return parts_[part] != nullptr; }
+  [[nodiscard]] bool holds(Id part) const { return parts_[part].memory != nullptr; }
 
  private:
+  struct Part {
+    std::byte* memory = nullptr;
+    bool exact = true;
+  };
+
   std::byte* memory_of(Id part, Stream& stream);
 
   Communicator& comm_;
@@ -29,7 +58,9 @@ class WholeGradients {
   const ShardMap& map_;
   Pool& pool_;
   Source source_;
-  std::vector<std::byte*> parts_;
+  bool narrow_ = false;
+  Pool::End end_ = Pool::End::low;
+  std::vector<Part> parts_;
   std::vector<bool> written_;  // For each tensor.
 };
 

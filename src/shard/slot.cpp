@@ -38,7 +38,7 @@ SlotPlan SlotPlan::master(const ShardMap& map, const SlotPlan& weights) {
 }
 
 Slot::Slot(Communicator& comm, const ShardMap& map, SlotPlan plan, const Slot* weights)
-    : map_(map), plan_(std::move(plan)), weights_(weights) {
+    : map_(map), plan_(std::move(plan)), weights_(weights), attached_(plan_.parts.size()) {
   Device& device = comm.device();
   for (const Tier tier : kTiers) {
     const std::size_t bytes = plan_.storage[tier].bytes();
@@ -59,12 +59,23 @@ bool Slot::covers(Id tensor) const {
   return map_.model().tensor(tensor).trained() || kind() == SlotKind::weights;
 }
 
+std::size_t Slot::attached_bytes() const {
+  std::size_t bytes = 0;
+  for (const Buffer& memory : attached_) bytes += memory.size();
+  return bytes;
+}
+
+bool Slot::stores(Id part, Tier tier) const {
+  return plan_.parts[part][tier].offset || (tier == Tier::device && attached_[part].size() > 0);
+}
+
 std::byte* Slot::at(Id part, std::size_t index) const {
   const Tier tier = index < plan_.parts[part].device.range.end ? Tier::device : Tier::host;
   const SlotPlan::Place& place = plan_.parts[part][tier];
   if (place.range.empty()) return nullptr;
-  if (!place.offset) return weights_->at(part, index);
-  return element(storage_[tier].data() + *place.offset, type(part), index - place.range.begin);
+  if (!stores(part, tier)) return kind() == SlotKind::master ? weights_->at(part, index) : nullptr;
+  std::byte* first = place.offset ? storage_[tier].data() + *place.offset : attached_[part].data();
+  return element(first, type(part), index - place.range.begin);
 }
 
 Window Slot::window(Id tensor, Tier tier) const {
@@ -81,7 +92,7 @@ std::vector<Window> Slot::windows(Id tensor, Range elements) const {
   for (const Tier tier : kTiers) {
     const Window held = window(tensor, tier);
     const Range wanted = elements.within(held.elements);
-    if (wanted.empty() || !plan_.parts[spec.part][tier].offset) continue;
+    if (wanted.empty() || !stores(spec.part, tier)) continue;
     found.push_back(
         {wanted, element(held.data, type(spec.part), wanted.begin - held.elements.begin), tier});
   }

@@ -33,7 +33,9 @@ struct SlotPlan {
   // What one tier has of a part's shard.
   struct Place {
     Range range;
-    std::optional<std::size_t> offset;  // In `storage`. Absent where the weights' memory serves.
+    // In `storage`. Where it is absent, the weights serve as master weights, and any other slot has
+    // memory only while some is attached.
+    std::optional<std::size_t> offset;
   };
 
   // For the weights, whose shards are never split.
@@ -69,6 +71,12 @@ class Slot {
   [[nodiscard]] DType type(Id part) const;
   [[nodiscard]] bool covers(Id tensor) const;
 
+  // Gives memory to a part's place on the device, which has none in the plan, or takes it away.
+  void attach(Id part, Buffer memory) { attached_[part] = std::move(memory); }
+  [[nodiscard]] std::size_t attached_bytes() const;
+  // Whether the slot has memory of its own there.
+  [[nodiscard]] bool stores(Id part, Tier tier) const;
+
   // The address of an element of the part's shard. Those after it in the same tier follow it.
   [[nodiscard]] std::byte* at(Id part, std::size_t index) const;
   [[nodiscard]] float* floats(Id part, std::size_t index) const {
@@ -85,6 +93,7 @@ class Slot {
   SlotPlan plan_;
   const Slot* weights_;
   PerTier<Buffer> storage_;
+  std::vector<Buffer> attached_;
 };
 
 }  // namespace sw

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "shard/slot.hpp"
 
@@ -11,6 +12,10 @@ namespace sw {
 // The weights are the truth. A master weight only adds precision, and counts for as long as it
 // rounds to its weight. So an edit changes the weights alone, and one that is undone before the
 // next update costs nothing.
+//
+// A shard that the plan leaves out is *derived*: it is rounded from its master weights whenever it
+// is needed. It is stored only from an edit until the next update, or once a caller has its
+// address.
 class ShardStore {
  public:
   ShardStore(std::shared_ptr<Communicator> comm, std::shared_ptr<const Model> model,
@@ -23,7 +28,7 @@ class ShardStore {
   [[nodiscard]] const ShardMap& map() const { return map_; }
 
   // Allocates a slot, which lasts as long as the store. Master weights come after the weights.
-  const Slot& add(SlotPlan plan);
+  Slot& add(SlotPlan plan);
   [[nodiscard]] const std::deque<Slot>& slots() const { return slots_; }
   // Null if there is no such slot.
   [[nodiscard]] const Slot* find(std::string_view name) const;
@@ -35,6 +40,14 @@ class ShardStore {
   void write(const Slot& slot, Id tensor, Range elements, const void* values, DType type,
              Stream& stream);
 
+  [[nodiscard]] bool derived(Id part) const;
+  // Writes a derived shard to device memory.
+  void derive(Id part, void* shard, Stream& stream) const;
+  // Stores the part's shard from now on. Blocks.
+  void keep_stored(Id part, Stream& stream);
+  // Sets the part's shard from device memory, as an edit. Blocks.
+  void edit(Id part, const void* shard, Stream& stream);
+
   // Counts the times that something other than an update has set master weights.
   [[nodiscard]] std::size_t overwrites() const { return overwrites_; }
   void count_overwrite() { ++overwrites_; }
@@ -44,15 +57,21 @@ class ShardStore {
   // Returns the marked parts, for an update to bring their master weights in line, and unmarks
   // them.
   std::vector<Id> take_edited();
+  // Frees the shards that edits have stored, once the work on `stream` has brought their master
+  // weights in line. It blocks only if there are any.
+  void derive_again(Stream& stream);
 
  private:
+  [[nodiscard]] Buffer derived_copy(Id part, Stream& stream) const;
   void copy_out(const Slot& slot, Id tensor, Range elements, void* values, Stream& stream) const;
 
   std::shared_ptr<Communicator> comm_;
   std::shared_ptr<const Model> model_;
   ShardMap map_;
   std::deque<Slot> slots_;
+  Slot* weights_ = nullptr;
   std::vector<bool> edited_;
+  std::set<Id> stored_for_edits_;
   std::size_t overwrites_ = 0;
 };
 

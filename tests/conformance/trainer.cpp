@@ -169,9 +169,9 @@ Floats Trainer::weights(int tensor) const {
 }
 
 Floats Trainer::state(int tensor, sw_state kind) const {
-  sw_shard shard{};
-  ok(sw_partition_shard(partition(), tensor, &shard));
-  Floats values(shard.count);
+  sw_tensor_info info{};
+  ok(sw_partition_tensor_info(partition(), tensor, &info, sizeof info));
+  Floats values(info.shard_count);
   ok(sw_optimizer_read_state(get(), tensor, kind, values.data(), nullptr, stream()));
   return values;
 }
@@ -212,11 +212,11 @@ void Trainer::expect_reference() const {
           std::abs(whole[i] - expected[i]) <= tolerance + spacing * std::abs(expected[i]) ? 0 : 1;
     }
     if (def.group != SW_FROZEN) {
-      sw_shard shard{};
-      ok(sw_partition_shard(partition(), tensor, &shard));
+      sw_tensor_info info{};
+      ok(sw_partition_tensor_info(partition(), tensor, &info, sizeof info));
       const Floats master = state(tensor, SW_STATE_MASTER);
-      for (int64_t i = 0; i < shard.count; ++i) {
-        const int64_t at = shard.begin + i;
+      for (int64_t i = 0; i < info.shard_count; ++i) {
+        const int64_t at = info.shard_begin + i;
         const bool near = std::abs(master[i] - expected[at]) <= tolerance;
         wrong += near && whole[at] == round_to(def.dtype, master[i]) ? 0 : 1;
       }

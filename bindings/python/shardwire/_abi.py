@@ -99,6 +99,8 @@ class sw_tensor_info(Structure):
         ("resident", c_int32),
         ("offset_bytes", c_int64),
         ("buffer_bytes", c_int64),
+        ("shard_begin", c_int64),
+        ("shard_count", c_int64),
     )
 
 

@@ -233,9 +233,7 @@ class Optimizer(Sharded):
         self, tensor: int, state: str, stream: Stream | None = None
     ) -> np.ndarray[Any, Any]:
         """A copy of "master", "moment1" or "moment2" for this rank's shard of a trained tensor."""
-        shard = _abi.sw_shard()
-        check(lib.sw_partition_shard(self.partition._pointer, integer(tensor, "tensor"), shard))
-        values = np.empty(shard.count, np.float32)
+        values = np.empty(self.partition.tensor_info(tensor).shard_count, np.float32)
         arguments = (STATE[state], values.ctypes.data, None, pointer_of(stream))
         check(lib.sw_optimizer_read_state(self._pointer, tensor, *arguments))
         return values
@@ -250,10 +248,8 @@ class Optimizer(Sharded):
         steps: int | None = None,
     ) -> None:
         """The reverse of read_state, and of steps. After "master", all ranks publish."""
-        shard = _abi.sw_shard()
-        check(lib.sw_partition_shard(self.partition._pointer, integer(tensor, "tensor"), shard))
         array = view(values, "values")
-        require_like(array, "values", shard.count, "float32")
+        require_like(array, "values", self.partition.tensor_info(tensor).shard_count, "float32")
         count = None if steps is None else ctypes.c_int64(integer(steps, "steps", 64))
         arguments = (STATE[state], array.address, count, stream and stream._pointer)
         check(lib.sw_optimizer_write_state(self._pointer, tensor, *arguments))

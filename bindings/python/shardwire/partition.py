@@ -64,6 +64,8 @@ class TensorInfo:
     resident: bool
     offset_bytes: int
     buffer_bytes: int
+    shard_begin: int = 0
+    shard_count: int = 0
 
 
 def _units(units: Iterable[int]) -> tuple[Any, int]:

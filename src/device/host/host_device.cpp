@@ -61,7 +61,12 @@ class HostDevice final : public Device {
   void sum_squares(std::span<const FloatSpan> values, double* result, Stream& stream) override {
     launch(stream, [spans = std::vector(values.begin(), values.end()), result](Workers& workers) {
       const std::vector<double> sums = workers.sum_squares(spans);
-      *result = std::accumulate(sums.begin(), sums.end(), 0.0);
+      auto blocks = sums.begin();
+      *result = 0;
+      for (const FloatSpan& span : spans) {
+        const auto end = blocks + static_cast<std::ptrdiff_t>(ceil_div(span.count, kNormBlock));
+        *result += std::accumulate(std::exchange(blocks, end), end, 0.0);
+      }
     });
   }
   void fingerprint(std::span<const ByteSpan> spans, std::uint64_t* result,
