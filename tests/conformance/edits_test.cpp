@@ -16,8 +16,9 @@ struct Placement {
   int32_t offload_params = 0;
 };
 
-// Master weights beside their weights and apart from them, in each tier.
+// Master weights beside their weights and apart from them, in each tier, and in their stead.
 constexpr std::array kPlacements{
+    Placement{SW_BFLOAT16, 3},
     Placement{SW_BFLOAT16, 2},         Placement{SW_FLOAT16, 1, 0.7},
     Placement{SW_FLOAT32, 2, 0.7},     Placement{SW_BFLOAT16, 3, 0.7},
     Placement{SW_BFLOAT16, 3, 0.7, 1}, Placement{SW_FLOAT32, 3, 0.7, 1}};
@@ -169,6 +170,43 @@ TEST(Edits, ShardsThatWereMixedStayRefusedAfterTheRelease) {
       EXPECT_FAILS(sw_optimizer_compare_weights(editor.get(), editor.stream()), SW_ERROR_MISMATCH,
                    "differently");
     }
+  });
+}
+
+TEST(Edits, ADerivedShardIsStoredOnlyFromAnEditToTheStepOrOnceItsAddressIsKnown) {
+  run_ranks(2, [](const Rank& rank) {
+    Editor editor(rank, {SW_FLOAT16, 3});
+    Editor written(rank, {SW_FLOAT16, 2});
+    constexpr int64_t kShard = 4544;
+    EXPECT_EQ(editor.counter("state_bytes"), 2 * kShard * 16);
+    const auto stored_bytes = [&] {
+      editor.hold();
+      editor.write_back();
+      editor.release();
+      return editor.counter("spill_bytes");
+    };
+    editor.descend();
+    written.descend();
+    EXPECT_EQ(stored_bytes(), 0);
+    editor.hold();
+    editor.negate(0, kEdited);
+    editor.write_back();
+    editor.release();
+    written.write_negated(0, kEdited);
+    EXPECT_EQ(stored_bytes(), 2 * kShard * 2);
+    editor.descend();
+    written.descend();
+    EXPECT_EQ(stored_bytes(), 0);
+
+    sw_shard shard{};
+    ok(sw_partition_shard(editor.partition(), 1, &shard));
+    editor.descend();
+    written.descend();
+    EXPECT_EQ(stored_bytes(), kShard * 2);
+    const Floats whole = written.weights(1);
+    EXPECT_EQ(read_floats(rank.comm, shard.data, shard.count, SW_FLOAT16),
+              Floats(&whole[shard.begin], &whole[shard.begin] + shard.count));
+    EXPECT_EQ(editor.bits(), written.bits());
   });
 }
 
