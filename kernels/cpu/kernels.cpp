@@ -369,6 +369,9 @@ void reduce(const Reduction& work, Stores stores) {
 
 void convert(const Conversion& work, Stores stores) {
   if (work.refine) return HWY_DYNAMIC_DISPATCH(refine)(work);
+  if (work.source_type == work.destination_type && !work.add && work.divisor == 1) {
+    return copy(work.source, work.destination, work.count * size_of(work.source_type), stores);
+  }
   run_combine({{&work.source, 1},
                work.source_type,
                work.destination,

@@ -16,33 +16,107 @@ using Math = element::ScalarMath;
 using FloatTable = Table<FloatSpan, 1024>;
 using ByteTable = Table<PlacedSpan, 512>;
 using SegmentTable = Table<UpdateSegment, kSegmentsPerLaunch>;
+using ConversionTable = Table<Conversion, kConversionsPerLaunch>;
+using SumTable = Table<PieceSum, kSumsPerLaunch>;
 
-constexpr std::size_t kFoldFanIn = 64;
+constexpr unsigned kFoldFanIn = 64;
+constexpr std::size_t kMaxPartialSums = std::extent_v<decltype(Workspace::partial_sums)>;
+static_assert(std::extent_v<decltype(Workspace::arrivals)> >= 2 * kMaxPartialSums / kFoldFanIn);
 
 template <DType kFrom, DType kTo>
-__global__ void __launch_bounds__(kThreads) convert_kernel(const Conversion work) {
+__device__ __forceinline__ void convert_tile(const Conversion& work, std::size_t tile) {
   using From = element::Format<kFrom>;
   using To = element::Format<kTo>;
   constexpr int kPack = kFrom == DType::float32 || kTo == DType::float32 ? 4 : 8;
   const auto* source = static_cast<const typename From::Stored*>(work.source);
   auto* destination = static_cast<typename To::Stored*>(work.destination);
   const bool add = kTo == DType::float32 && work.add;
-  const auto body = [&](auto width, std::size_t i) {
-    constexpr int kWidth = decltype(width)::value;
-    const auto in = load<kWidth>(source + i);
+  const bool refine = kTo == DType::float32 && work.refine;
+  const auto finish = [&](const auto in, std::size_t i) {
+    constexpr int kWidth = sizeof in / sizeof in.lane[0];
+    if (kFrom == kTo && !add && work.divisor == 1) {
+      return store(reinterpret_cast<typename From::Stored*>(destination + i), in);
+    }
     Pack<typename To::Stored, kWidth> out{};
-    if (add || work.refine) out = load<kWidth>(destination + i);
+    if (add || refine) out = load<kWidth>(destination + i);
     for (int k = 0; k < kWidth; ++k) {
-      if (work.refine && From::round(To::widen(out.lane[k])) == in.lane[k]) continue;
+      if (refine && From::round(To::widen(out.lane[k])) == in.lane[k]) continue;
       float value = From::widen(in.lane[k]);
       if (work.divisor != 1) value = Math::div(value, work.divisor);
       out.lane[k] = To::round(add ? Math::add(To::widen(out.lane[k]), value) : value);
     }
     store(destination + i, out);
   };
-  for (std::size_t tile = blockIdx.x; tile * kTile < work.count; tile += gridDim.x) {
-    walk_tile<kPack>(tile, work.count, packable<kPack>(source, destination), body);
+  const bool packs = packable<kPack>(source, destination);
+  if (!packs || (tile + 1) * kTile > work.count) {
+    return walk_tile<kPack>(tile, work.count, packs, [&](auto width, std::size_t i) {
+      finish(load<decltype(width)::value>(source + i), i);
+    });
   }
+  // No load may pass a store that could alias it, so a whole tile has all its loads first.
+  constexpr int kSteps = kTile / kThreads / kPack;
+  const auto at = [&](int step) { return tile * kTile + (step * kThreads + threadIdx.x) * kPack; };
+  Pack<typename From::Stored, kPack> in[kSteps];
+  SW_UNROLL(4) for (int step = 0; step < kSteps; ++step) in[step] = load<kPack>(source + at(step));
+  SW_UNROLL(4) for (int step = 0; step < kSteps; ++step) finish(in[step], at(step));
+}
+
+template <DType kFrom>
+__device__ __forceinline__ void convert_tile_from(const Conversion& work, std::size_t tile) {
+  const DType to = work.destination_type;
+  if (to == DType::float16) return convert_tile<kFrom, DType::float16>(work, tile);
+  if (to == DType::bfloat16) return convert_tile<kFrom, DType::bfloat16>(work, tile);
+  convert_tile<kFrom, DType::float32>(work, tile);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    convert_kernel(const ConversionTable __grid_constant__ table) {
+  table.walk([](const Conversion& work, std::size_t tile) {
+    if (work.source_type == DType::float16) return convert_tile_from<DType::float16>(work, tile);
+    if (work.source_type == DType::bfloat16) return convert_tile_from<DType::bfloat16>(work, tile);
+    convert_tile_from<DType::float32>(work, tile);
+  });
+}
+
+template <DType kType, int kWidth>
+__device__ __forceinline__ void sum_pack(const PieceSum& work, int rank, int size, std::size_t i) {
+  constexpr int kBatch = 4;  // Loads in flight. One at a time would leave the memory idle.
+  Pack<float, kWidth> before{};
+  if (work.add) before = load<kWidth>(work.destination + i);
+  Pack<float, kWidth> sum;
+  for (float& value : sum.lane) value = -0.0F;  // Unlike 0, it keeps the sign of a zero.
+  for (int first = 0; first < size; first += kBatch) {
+    Pack<std::uint16_t, kWidth> pieces[kBatch] = {};
+    for (int j = 0; j < kBatch; ++j) {
+      const int giver = first + j;
+      if (giver >= size) continue;
+      const std::size_t place = giver < rank ? giver : giver - 1;
+      pieces[j] = load<kWidth>((giver == rank ? work.own : work.peers + place * work.stride) + i);
+    }
+    for (int j = 0; j < kBatch; ++j) {
+      if (first + j >= size) continue;
+      for (int k = 0; k < kWidth; ++k) {
+        sum.lane[k] = Math::add(sum.lane[k], element::Format<kType>::widen(pieces[j].lane[k]));
+      }
+    }
+  }
+  for (int k = 0; k < kWidth; ++k) {
+    if (work.divisor != 1) sum.lane[k] = Math::div(sum.lane[k], work.divisor);
+    if (work.add) sum.lane[k] = Math::add(before.lane[k], sum.lane[k]);
+  }
+  store(work.destination + i, sum);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    sum_kernel(const SumTable __grid_constant__ table, int rank, int size) {
+  table.walk([&](const PieceSum& work, std::size_t tile) {
+    const bool packs = packable<4>(work.own, work.peers, work.destination) && work.stride % 4 == 0;
+    walk_tile<4>(tile, work.count, packs, [&](auto width, std::size_t i) {
+      constexpr int kWidth = decltype(width)::value;
+      if (work.type == DType::float16) return sum_pack<DType::float16, kWidth>(work, rank, size, i);
+      sum_pack<DType::bfloat16, kWidth>(work, rank, size, i);
+    });
+  });
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -56,20 +130,54 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Each thread has a partial sum of its own: atomics would make the bits depend on timing.
+// One thread's part in a sum that may take several launches. Each thread has a partial sum of its
+// own: atomic additions would make the bits depend on timing.
+template <class Sum>
+struct GridSum {
+  Sum* sums;
+  unsigned* arrivals;
+  bool first;
+  bool last;
+
+  __device__ __forceinline__ Sum begin() const {
+    return first ? Sum{} : __ldcg(sums + blockIdx.x * kThreads + threadIdx.x);
+  }
+
+  // The last launch folds the partial sums into the first, as a tree. Whichever thread arrives last
+  // at a node adds up that node's children, in their order, and goes on to its parent.
+  __device__ __forceinline__ void end(Sum sum) const {
+    unsigned* level = arrivals;
+    unsigned index = blockIdx.x * kThreads + threadIdx.x;
+    for (unsigned count = gridDim.x * kThreads;;) {
+      __stcg(sums + index, sum);
+      if (!last || count == 1) return;
+      const unsigned nodes = (count + kFoldFanIn - 1) / kFoldFanIn;
+      index %= nodes;
+      const unsigned siblings = (count - 1 - index) / nodes;
+      __threadfence();
+      if (atomicInc(level + index, siblings) != siblings) return;  // The last one resets it.
+      __threadfence();
+      sum = Sum{};
+      SW_UNROLL(4) for (unsigned child = 0; child <= siblings; ++child) {
+        sum += __ldcg(sums + index + child * nodes);
+      }
+      level += nodes;
+      count = nodes;
+    }
+  }
+};
+
 __global__ void __launch_bounds__(kThreads)
-    squares_kernel(const FloatTable __grid_constant__ table, double* partial_sums, bool first) {
-  double* mine = partial_sums + std::size_t{blockIdx.x} * kThreads + threadIdx.x;
-  Pack<double, 1> sum{};
-  if (!first) sum = load<1>(mine);
+    squares_kernel(const FloatTable __grid_constant__ table, const GridSum<double> total) {
+  double sum = total.begin();
   table.walk([&](const FloatSpan& span, std::size_t tile) {
     walk_tile<4>(tile, span.count, packable<4>(span.data), [&](auto width, std::size_t i) {
       const auto pack = load<decltype(width)::value>(span.data + i);
       // The square of a float is exact in fp64, so contraction changes nothing.
-      for (const double value : pack.lane) sum.lane[0] += value * value;
+      for (const double value : pack.lane) sum += value * value;
     });
   });
-  store(mine, sum);
+  total.end(sum);
 }
 
 // SplitMix64's output function, of a word that is offset by its position. xxHash is sequential, but
@@ -82,31 +190,18 @@ __device__ __forceinline__ std::uint64_t scramble(std::uint64_t word, std::size_
 }
 
 __global__ void __launch_bounds__(kThreads)
-    fingerprint_kernel(const ByteTable __grid_constant__ table, std::uint64_t* partial_sums,
-                       bool first) {
-  std::uint64_t* mine = partial_sums + std::size_t{blockIdx.x} * kThreads + threadIdx.x;
-  Pack<std::uint64_t, 1> sum{};
-  if (!first) sum = load<1>(mine);
+    fingerprint_kernel(const ByteTable __grid_constant__ table,
+                       const GridSum<std::uint64_t> total) {
+  std::uint64_t sum = total.begin();
   table.walk([&](const PlacedSpan& span, std::size_t tile) {
     walk_tile<16>(tile, span.count, packable<16>(span.data), [&](auto width, std::size_t i) {
       const auto pack = load<decltype(width)::value>(span.data + i);
       std::uint64_t words[(sizeof pack + 7) / 8] = {};
       memcpy(words, &pack, sizeof pack);
-      for (const std::uint64_t word : words) sum.lane[0] += scramble(word, span.position + i++);
+      for (const std::uint64_t word : words) sum += scramble(word, span.position + i++);
     });
   });
-  store(mine, sum);
-}
-
-// Folds `count` sums into the first `kept`, in place: a thread touches only its own column.
-template <class Sum>
-__global__ void __launch_bounds__(kThreads)
-    fold_kernel(Sum* sums, std::size_t count, std::size_t kept) {
-  const std::size_t column = std::size_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (column >= kept) return;
-  Pack<Sum, 1> sum{};
-  for (std::size_t i = column; i < count; i += kept) sum.lane[0] += load<1>(sums + i).lane[0];
-  store(sums + column, sum);
+  total.end(sum);
 }
 
 template <int kWidth>
@@ -153,24 +248,20 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-using ConvertKernel = void (*)(Conversion);
-
-template <DType kFrom>
-ConvertKernel converter_from(DType to) {
-  if (to == DType::float16) return convert_kernel<kFrom, DType::float16>;
-  if (to == DType::bfloat16) return convert_kernel<kFrom, DType::bfloat16>;
-  return convert_kernel<kFrom, DType::float32>;
+// Launches a kernel for each tableful of items, with a block for each tile.
+template <class ItemTable, class Kernel, class Item, class... Arguments>
+cudaError_t launch_over(Kernel kernel, std::span<const Item> items, cudaStream_t stream,
+                        Arguments... arguments) {
+  cudaError_t status = cudaSuccess;
+  while (status == cudaSuccess && !items.empty()) {
+    const ItemTable table(items);
+    status = launch(kernel, table.tiles, stream, table, arguments...);
+  }
+  return status;
 }
 
-ConvertKernel converter(DType from, DType to) {
-  if (from == DType::float16) return converter_from<DType::float16>(to);
-  if (from == DType::bfloat16) return converter_from<DType::bfloat16>(to);
-  return converter_from<DType::float32>(to);
-}
-
-// Runs a kernel that leaves a partial sum for each thread, and folds those into the first.
-template <class SpanTable, class Kernel, class Span, class Sum>
-cudaError_t sum_over(Kernel kernel, std::span<const Span> spans, Sum* partial_sums,
+template <class SpanTable, class Sum, class Kernel, class Span>
+cudaError_t sum_over(Kernel kernel, std::span<const Span> spans, Workspace* workspace,
                      cudaStream_t stream) {
   std::size_t tiles = 0;
   for (const Span& span : spans) tiles += ceil_div(span.count, kTile);
@@ -178,12 +269,10 @@ cudaError_t sum_over(Kernel kernel, std::span<const Span> spans, Sum* partial_su
 
   cudaError_t status = cudaSuccess;
   for (bool first = true; status == cudaSuccess && (first || !spans.empty()); first = false) {
-    status = launch(kernel, blocks, stream, SpanTable(spans), partial_sums, first);
-  }
-  for (std::size_t count = blocks * kThreads; status == cudaSuccess && count > 1;) {
-    const std::size_t kept = ceil_div(count, kFoldFanIn);
-    status = launch(fold_kernel<Sum>, ceil_div(kept, kThreads), stream, partial_sums, count, kept);
-    count = kept;
+    const SpanTable table(spans);
+    const GridSum<Sum> total{reinterpret_cast<Sum*>(workspace->partial_sums), workspace->arrivals,
+                             first, spans.empty()};
+    status = launch(kernel, blocks, stream, table, total);
   }
   return status;
 }
@@ -197,35 +286,33 @@ cudaError_t load_kernels() {
     if (status != cudaSuccess) return;
     status = cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel));
   };
-  for (const DType from : {DType::float32, DType::float16, DType::bfloat16}) {
-    for (const DType to : {DType::float32, DType::float16, DType::bfloat16}) {
-      load_one(converter(from, to));
-    }
-  }
+  load_one(convert_kernel);
+  load_one(sum_kernel);
   load_one(divide_kernel);
   load_one(squares_kernel);
   load_one(fingerprint_kernel);
-  load_one(fold_kernel<double>);
-  load_one(fold_kernel<std::uint64_t>);
   load_one(update_kernel);
   return status;
 }
 
-cudaError_t convert(const Conversion& work, cudaStream_t stream) {
-  return launch(converter(work.source_type, work.destination_type), ceil_div(work.count, kTile),
-                stream, work);
+cudaError_t convert(std::span<const Conversion> works, cudaStream_t stream) {
+  return launch_over<ConversionTable>(convert_kernel, works, stream);
+}
+
+cudaError_t sum_pieces(std::span<const PieceSum> sums, int rank, int size, cudaStream_t stream) {
+  return launch_over<SumTable>(sum_kernel, sums, stream, rank, size);
 }
 
 cudaError_t divide(double* values, std::size_t count, double divisor, cudaStream_t stream) {
   return launch(divide_kernel, ceil_div(count, kTile), stream, values, count, divisor);
 }
 
-cudaError_t sum_squares(std::span<const FloatSpan> values, double* partial_sums,
+cudaError_t sum_squares(std::span<const FloatSpan> values, Workspace* workspace,
                         cudaStream_t stream) {
-  return sum_over<FloatTable>(squares_kernel, values, partial_sums, stream);
+  return sum_over<FloatTable, double>(squares_kernel, values, workspace, stream);
 }
 
-cudaError_t fingerprint(std::span<const ByteSpan> spans, std::uint64_t* partial_sums,
+cudaError_t fingerprint(std::span<const ByteSpan> spans, Workspace* workspace,
                         cudaStream_t stream) {
   std::vector<PlacedSpan> placed;
   std::size_t position = 0;
@@ -233,17 +320,12 @@ cudaError_t fingerprint(std::span<const ByteSpan> spans, std::uint64_t* partial_
     placed.push_back({span, position});
     position += span.count;
   }
-  return sum_over<ByteTable>(fingerprint_kernel, std::span<const PlacedSpan>(placed), partial_sums,
-                             stream);
+  return sum_over<ByteTable, std::uint64_t>(fingerprint_kernel, std::span<const PlacedSpan>(placed),
+                                            workspace, stream);
 }
 
 cudaError_t update(std::span<const UpdateSegment> segments, cudaStream_t stream) {
-  cudaError_t status = cudaSuccess;
-  while (status == cudaSuccess && !segments.empty()) {
-    const SegmentTable table(segments);
-    status = launch(update_kernel, table.tiles, stream, table);
-  }
-  return status;
+  return launch_over<SegmentTable>(update_kernel, segments, stream);
 }
 
 }  // namespace sw::cuda

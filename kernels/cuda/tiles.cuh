@@ -12,6 +12,13 @@
 
 #include "base/dtype.hpp"
 
+#ifdef __CUDA_ARCH__
+#define SW_PRAGMA(text) _Pragma(#text)
+#define SW_UNROLL(times) SW_PRAGMA(unroll times)
+#else
+#define SW_UNROLL(times)
+#endif
+
 namespace sw::cuda {
 
 constexpr unsigned kThreads = 256;

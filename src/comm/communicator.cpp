@@ -81,7 +81,8 @@ Buffer Communicator::allocate(std::size_t bytes) {
 void Communicator::warm_up(Workload workload, const Label& label) {
   State& state = *state_;
   if (device().kind() != DeviceKind::cuda || size() == 1 || workload.most == 0) return;
-  const std::size_t row_bytes = static_cast<std::size_t>(size()) * size_of(workload.type);
+  const std::size_t buffers = workload.kind == CollectiveKind::all_to_all ? 2 : 1;
+  const std::size_t row_bytes = buffers * static_cast<std::size_t>(size()) * size_of(workload.type);
   std::int64_t room = 0;
   agree(label, [&] {
     room = static_cast<std::int64_t>(

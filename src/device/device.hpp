@@ -91,6 +91,8 @@ class Device {
 
   // Either side may be device, pinned or pageable memory.
   virtual void copy(const void* source, void* destination, std::size_t bytes, Stream& stream) = 0;
+  // As copy, from one type to another. It neither adds nor refines, and allocates nothing.
+  virtual void copy_converting(const Conversion& work, Stream& stream) { convert(work, stream); }
 
   // These work on the device tier.
   virtual void zero(void* destination, std::size_t bytes, Stream& stream) = 0;

@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <random>
 
+#include "device/cuda/cuda_stream.hpp"
 #include "device/device.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "support/ranks.hpp"
@@ -102,6 +104,122 @@ TEST(CudaKernels, ConversionsMatchTheCpuAtAnyLengthAndAlignment) {
           }
         }
       }
+    }
+  });
+}
+
+TEST(CudaKernels, ManyConversionsOfMixedTypesInOneCallMatchTheCpu) {
+  on_gpu([](Bench& bench) {
+    constexpr std::size_t kElements = 40000;
+    const auto arrays = [&] {
+      return std::array{Twin(bench, kFloatTypes[0], kElements),
+                        Twin(bench, kFloatTypes[1], kElements),
+                        Twin(bench, kFloatTypes[2], kElements)};
+    };
+    auto sources = arrays();
+    auto targets = arrays();
+    const auto works = [&](bool on_device) {
+      std::vector<Conversion> all;
+      for (std::size_t i = 0, at = 0; i < cuda::kConversionsPerLaunch + 40; ++i) {
+        const std::size_t from = i % 3;
+        const std::size_t to = i / 3 % 3;
+        all.push_back({.source = sources[from].at(on_device, at),
+                       .source_type = kFloatTypes[from],
+                       .destination = targets[to].at(on_device, at),
+                       .destination_type = kFloatTypes[to],
+                       .count = i % 50 == 4 ? 8195 : i % 37,
+                       .add = to == 0 && i % 2 == 0,
+                       .divisor = i % 5 == 0 ? 3.0F : 1.0F});
+        at = round_up(at + all.back().count + 1, i % 11 == 10 ? 1 : 8);
+      }
+      return all;
+    };
+    for (const Conversion& work : works(false)) cpu::convert(work);
+    bench.device->convert_all(works(true), *bench.stream);
+    for (Twin& target : targets) EXPECT_TRUE(target.agrees());
+  });
+}
+
+TEST(CudaKernels, AConversionToTheSameTypeKeepsEveryBitPattern) {
+  on_gpu([](Bench& bench) {
+    constexpr std::size_t kCount = 1 << 16;
+    for (const DType type : {DType::float16, DType::bfloat16}) {
+      Twin source(bench, type, kCount);
+      Twin target(bench, type, kCount);
+      std::iota(source.at<std::uint16_t>(false, 0), source.at<std::uint16_t>(false, kCount), 0);
+      source.upload();
+      cpu::convert({source.at(false, 0), type, target.at(false, 0), type, kCount});
+      bench.device->convert({source.at(true, 0), type, target.at(true, 0), type, kCount},
+                            *bench.stream);
+      EXPECT_EQ(std::memcmp(source.at(false, 0), target.at(false, 0), 2 * kCount), 0);
+      EXPECT_TRUE(target.agrees()) << name_of(type);
+    }
+  });
+}
+
+TEST(CudaKernels, AConvertingCopyWorksBetweenDevicePinnedAndPageableMemory) {
+  on_gpu([](Bench& bench) {
+    Device& device = *bench.device;
+    constexpr std::size_t kMost = 530001;  // More than the workspace holds as fp32.
+    constexpr std::size_t kBytes = 4 * kMost + 8;
+    const Buffer on_device = device.allocate(2 * kBytes, Tier::device);
+    const Buffer pinned = device.allocate(2 * kBytes, Tier::host);
+    std::vector<std::byte> pageable(2 * kBytes);
+    const std::array places{on_device.data(), on_device.data() + 1, pinned.data(), pageable.data()};
+    for (const auto& [from, to] :
+         {std::pair{DType::float32, DType::bfloat16}, {DType::float16, DType::float32}}) {
+      Twin values(bench, from, kMost);
+      for (std::size_t turn = 0; turn < places.size() * places.size(); ++turn) {
+        const std::size_t count = turn == 3 || turn == 12 || turn == 14 ? kMost : 1001;
+        std::byte* source = places[turn / places.size()];
+        std::byte* destination = places[turn % places.size()] + kBytes;
+        std::vector<std::byte> expected(count * size_of(to) + 4, std::byte{7});
+        std::vector<std::byte> got = expected;
+        cpu::convert({values.at(false, 0), from, expected.data(), to, count});
+        device.copy(got.data(), destination, got.size(), *bench.stream);
+        device.copy(values.at(false, 0), source, count * size_of(from), *bench.stream);
+        bench.finish();
+        device.copy_converting({source, from, destination, to, count}, *bench.stream);
+        bench.finish();
+        device.copy(destination, got.data(), got.size(), *bench.stream);
+        bench.finish();
+        ASSERT_TRUE(got == expected) << name_of(from) << ", " << turn;
+      }
+    }
+  });
+}
+
+TEST(CudaKernels, SumsOfPiecesMatchTheCpuForAnyRankOfAnyNumber) {
+  on_gpu([](Bench& bench) {
+    constexpr std::size_t kStride = 5600;
+    for (const auto& [rank, size] : {std::pair{0, 1}, {1, 2}, {0, 3}, {4, 5}, {3, 8}, {6, 9}}) {
+      const DType type = size % 3 == 0 ? DType::float16 : DType::bfloat16;
+      Twin own(bench, type, kStride);
+      Twin peers(bench, type, size * kStride);
+      Twin target(bench, DType::float32, kStride);
+      // A sum of negative zeros is one too.
+      *own.at<std::uint16_t>(false, 0) = 0x8000;
+      for (int i = 0; i < size; ++i) *peers.at<std::uint16_t>(false, i * kStride) = 0x8000;
+      own.upload();
+      peers.upload();
+      std::vector<cuda::PieceSum> sums;
+      for (std::size_t i = 0, at = 0; i < cuda::kSumsPerLaunch + 9; ++i) {
+        const std::size_t count = i == 0 ? 4099 : i % 23;
+        const bool add = i % 2 == 1;
+        const bool average = i % 3 != 1;
+        std::vector<const void*> pieces(size - 1);
+        for (int k = 0; k < size - 1; ++k) pieces[k] = peers.at(false, k * kStride + at);
+        pieces.insert(pieces.begin() + rank, own.at(false, at));
+        cpu::reduce({pieces, type, target.at(false, at), DType::float32, count,
+                     average ? ReduceOp::avg : ReduceOp::sum, add});
+        sums.push_back({own.at<std::uint16_t>(true, at), peers.at<std::uint16_t>(true, at), kStride,
+                        type, target.at<float>(true, at), count, add,
+                        average ? static_cast<float>(size) : 1});
+        at = round_up(at + count + 1, i % 5 == 4 ? 1 : 4);
+      }
+      ASSERT_EQ(cuda::sum_pieces(sums, rank, size, cuda::CudaStream::native(*bench.stream)),
+                cudaSuccess);
+      EXPECT_TRUE(target.agrees()) << "rank " << rank << " of " << size;
     }
   });
 }
@@ -207,6 +325,25 @@ TEST(CudaKernels, TheNormCoversEverySpanAndIsFiniteOnlyIfEveryElementIs) {
       EXPECT_EQ(std::isfinite(sum_of_squares(bench, std::span(spans).first(9))),
                 std::isfinite(odd));
     }
+  });
+}
+
+// Whole numbers make the sum exact, so a partial sum that is lost or read early shows.
+TEST(CudaKernels, TheNormsTreeTakesEveryPartialSumAtAnyDepth) {
+  on_gpu([](Bench& bench) {
+    std::vector<float> values(70 * 4096 + 5);
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 251);
+    const Buffer memory = bench.device->allocate(4 * values.size(), Tier::device);
+    bench.device->copy(values.data(), memory.data(), memory.size(), *bench.stream);
+    const auto* data = reinterpret_cast<const float*>(memory.data());
+    for (const std::size_t count : {values.size(), values.size() / 4, 300UL, values.size() - 1}) {
+      const FloatSpan span{data, count};
+      EXPECT_EQ(sum_of_squares(bench, {&span, 1}),
+                std::inner_product(values.data(), values.data() + count, values.data(), 0.0));
+    }
+    // Each span is a tile, and these are more tiles than the grid has blocks.
+    const std::vector<FloatSpan> spans(1020, {data, 251});
+    EXPECT_EQ(sum_of_squares(bench, spans), 1020.0 * (250 * 251 * 501 / 6.0));
   });
 }
 

@@ -76,6 +76,7 @@ void choose_algorithms(Communicator& comm) {
     const bool rooted = shape.kind == Kind::broadcast || shape.kind == Kind::reduce;
     const bool large_floats = bytes >= 16 << 10 && shape.type >= ncclFloat16;
     shape.algorithm = Algorithm::ring;
+    if (shape.op == ncclAvg) continue;  // The switch can't scale what it adds.
     if (!rooted && bytes < 512) shape.algorithm = Algorithm::tree;
     if (!rooted && large_floats) shape.algorithm = Algorithm::nvls;
   }
@@ -208,7 +209,9 @@ ncclResult_t start(Machine::Lock& machine, const std::shared_ptr<Communicator>& 
 ncclResult_t add(Machine::Lock& machine, Communicator& comm, Launch<Transfer> launch,
                  cudaStream_t stream) {
   Shape& shape = launch.operation.shape;
-  if (shape.op == ncclAvg) violation("ncclAvg rounds 1/W, and can skip elements");
+  if (shape.op == ncclAvg && (shape.type != ncclFloat32 || comm.size == 1)) {
+    violation("ncclAvg rounds 1/W to the type, and can skip elements with one rank");
+  }
   if (shape.root < 0 || shape.root >= comm.size) return refuse(ncclInvalidArgument, "invalid root");
   launch.accesses = accesses_of(comm, launch.operation);
   shape.registered = std::ranges::any_of(comm.registrations, [&](const auto& entry) {

@@ -28,6 +28,24 @@ void __stcs(Word* address, Word word) {
   std::memcpy(address, &word, sizeof word);
 }
 
+template <class Word>
+Word __ldcg(const Word* address) {
+  return __ldcs(address);
+}
+
+template <class Word>
+void __stcg(Word* address, Word word) {
+  __stcs(address, word);
+}
+
+void __threadfence() {}
+
+unsigned atomicInc(unsigned* address, unsigned most) {
+  const unsigned old = __ldcs(address);
+  __stcs(address, old >= most ? 0 : old + 1);
+  return old;
+}
+
 template <class... Parameters, class... Arguments>
 cudaError_t launch_simulated(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                              const Arguments&... arguments) {

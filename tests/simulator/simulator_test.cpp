@@ -33,7 +33,8 @@ struct Rig {
   }
 
   static void convert(const void* from, void* to, std::size_t count, cudaStream_t stream) {
-    cuda::convert({.source = from, .destination = to, .count = count}, stream);
+    const Conversion work{.source = from, .destination = to, .count = count};
+    cuda::convert({&work, 1}, stream);
   }
 
   float* data = nullptr;

@@ -13,6 +13,7 @@
 #include <cstring>
 #include <fstream>
 #include <set>
+#include <span>
 #include <string>
 
 #include "kernels/element.hpp"
@@ -219,6 +220,11 @@ bool Wire::advance(Transfer& transfer) {
         std::memcpy(slot(rank_).data.data(),
                     static_cast<const std::byte*>(transfer.send) + transfer.done * width,
                     count * width);
+      }
+      if (shape.op == ncclAvg) {  // NCCL scales each term, and then sums.
+        for (float& term : std::span(reinterpret_cast<float*>(slot(rank_).data.data()), count)) {
+          term *= 1.0F / static_cast<float>(size_);
+        }
       }
       status(rank_).posted = round_ + 1;
       transfer.posted = true;

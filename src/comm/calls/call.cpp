@@ -43,6 +43,8 @@ std::uint64_t hash_shape(const Collective& collective, std::uint64_t seed) {
   summarize(collective, summary);
   // Counts by pair differ from rank to rank, and are compared apart.
   const bool by_pair = collective.counts_by_pair();
+  // The size of the scratch decides how the messages are cut.
+  seed += collective.scratch.size();
   const std::uint64_t digest =
       hash_value(Shape{by_pair ? ~std::uint64_t{0} : summary.count, summary.root, summary.kind,
                        summary.type, summary.op, static_cast<std::uint8_t>(collective.widen)},

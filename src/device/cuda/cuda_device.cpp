@@ -34,8 +34,8 @@ class CudaDevice final : public Device {
         default_stream_(gpu_, timer_, "default stream", nullptr),
         local_size_(options.local_size),
         workers_(options.threads, options.local_rank, options.local_size),
-        partial_sums_(pool_->allocate(kMaxPartialSums * sizeof(double))),
-        partial_sums_read_(gpu_) {
+        workspace_(pool_->allocate(sizeof(Workspace))),
+        workspace_free_(gpu_) {
     const Gpu::Scope scope(*gpu_);
     gpu_->check(load_kernels(), "loading the kernels");
   }
@@ -59,9 +59,7 @@ class CudaDevice final : public Device {
   }
 
   void require_reachable(const void* data, const char* name) override {
-    const Gpu::Scope scope(*gpu_);
-    cudaPointerAttributes memory{};
-    gpu_->check(cudaPointerGetAttributes(&memory, data), "cudaPointerGetAttributes");
+    const cudaPointerAttributes memory = attributes_of(data);
     require(memory.type != cudaMemoryTypeUnregistered, name,
             " is host memory, but this communicator works on GPU ", index());
     require(memory.type != cudaMemoryTypeDevice || memory.device == index(), name, " is on GPU ",
@@ -100,6 +98,30 @@ class CudaDevice final : public Device {
         "cudaMemcpyAsync");
   }
 
+  // A side that a kernel can't use at full speed passes through the workspace, a piece at a time.
+  void copy_converting(const Conversion& work, Stream& stream) override {
+    const std::size_t from = size_of(work.source_type);
+    const std::size_t to = size_of(work.destination_type);
+    const std::size_t staged_from = is_local(work.source, from) ? 0 : from;
+    const std::size_t staged_to = is_local(work.destination, to) ? 0 : to;
+    if (staged_from + staged_to == 0) return convert(work, stream);
+    const std::size_t most = sizeof(Workspace::partial_sums) / (staged_from + staged_to);
+    with_workspace(stream, [&](Workspace* workspace) {
+      auto* staging = reinterpret_cast<std::byte*>(workspace->partial_sums);
+      for (std::size_t done = 0; done < work.count; done += most) {
+        const auto* source = static_cast<const std::byte*>(work.source) + done * from;
+        auto* destination = static_cast<std::byte*>(work.destination) + done * to;
+        Conversion piece = work;
+        piece.count = std::min(most, work.count - done);
+        piece.source = staged_from != 0 ? staging : source;
+        piece.destination = staged_to != 0 ? staging + most * staged_from : destination;
+        copy(source, staging, piece.count * staged_from, stream);
+        convert(piece, stream);
+        copy(piece.destination, destination, piece.count * staged_to, stream);
+      }
+    });
+  }
+
   void zero(void* destination, std::size_t bytes, Stream& stream) override {
     if (bytes == 0) return;
     const Gpu::Scope scope(*gpu_);
@@ -107,9 +129,11 @@ class CudaDevice final : public Device {
                 "cudaMemsetAsync");
   }
 
-  void convert(const Conversion& work, Stream& stream) override {
+  void convert(const Conversion& work, Stream& stream) override { convert_all({&work, 1}, stream); }
+
+  void convert_all(std::span<const Conversion> works, Stream& stream) override {
     const Gpu::Scope scope(*gpu_);
-    gpu_->check(cuda::convert(work, CudaStream::native(stream)), "launching a conversion");
+    gpu_->check(cuda::convert(works, CudaStream::native(stream)), "launching a conversion");
   }
 
   void sum_squares(std::span<const FloatSpan> values, double* result, Stream& stream) override {
@@ -127,16 +151,45 @@ class CudaDevice final : public Device {
   }
 
  private:
+  cudaPointerAttributes attributes_of(const void* data) {
+    const Gpu::Scope scope(*gpu_);
+    cudaPointerAttributes memory{};
+    gpu_->check(cudaPointerGetAttributes(&memory, data), "cudaPointerGetAttributes");
+    return memory;
+  }
+
+  // Whether `data` is an aligned element in this GPU's own memory.
+  bool is_local(const void* data, std::size_t element_bytes) {
+    const cudaPointerAttributes memory = attributes_of(data);
+    return memory.type == cudaMemoryTypeDevice && memory.device == index() &&
+           reinterpret_cast<std::uintptr_t>(data) % element_bytes == 0;
+  }
+
+  // Streams take turns with the workspace, in the order of the calls. No host thread waits for it.
+  template <class Use>
+  void with_workspace(Stream& stream, const Use& use) {
+    const Gpu::Scope scope(*gpu_);
+    const std::lock_guard lock(workspace_mutex_);
+    auto* workspace = reinterpret_cast<Workspace*>(workspace_.data());
+    stream.wait(workspace_free_);
+    try {
+      if (!workspace_zeroed_) zero(workspace->arrivals, sizeof workspace->arrivals, stream);
+      workspace_zeroed_ = true;
+      use(workspace);
+    } catch (...) {
+      stream.record(workspace_free_);  // Some of the work may be on the stream.
+      throw;
+    }
+    stream.record(workspace_free_);
+  }
+
   template <class Launch, class Spans, class Sum>
   void sum(Launch launch, Spans spans, Sum* result, Stream& stream, const char* action) {
-    const Gpu::Scope scope(*gpu_);
-    const std::lock_guard lock(partial_sums_mutex_);
-    auto* sums = reinterpret_cast<Sum*>(partial_sums_.data());
-    stream.wait(partial_sums_read_);
-    gpu_->check(launch(spans, sums, CudaStream::native(stream)), action);
-    // A copy, because no kernel can write `result` where pinning was denied.
-    copy(sums, result, sizeof *result, stream);
-    stream.record(partial_sums_read_);
+    with_workspace(stream, [&](Workspace* workspace) {
+      gpu_->check(launch(spans, workspace, CudaStream::native(stream)), action);
+      // A copy, because no kernel can write `result` where pinning was denied.
+      copy(workspace->partial_sums, result, sizeof *result, stream);
+    });
   }
 
   std::shared_ptr<Gpu> gpu_;
@@ -148,9 +201,10 @@ class CudaDevice final : public Device {
   Workers workers_;
 
   // Like the context, this is the device's own, and outside the ledger.
-  std::mutex partial_sums_mutex_;
-  Buffer partial_sums_;
-  CudaEvent partial_sums_read_;
+  std::mutex workspace_mutex_;
+  Buffer workspace_;
+  CudaEvent workspace_free_;
+  bool workspace_zeroed_ = false;
 };
 
 }  // namespace

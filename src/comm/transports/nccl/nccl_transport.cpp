@@ -5,6 +5,7 @@
 
 #include "base/log.hpp"
 #include "comm/transports/nccl/operations.hpp"
+#include "comm/transports/nccl/rounds.hpp"
 #include "comm/transports/nccl/watchdog.hpp"
 #include "comm/transports/transport.hpp"
 #include "device/cuda/cuda_device.hpp"
@@ -80,13 +81,19 @@ class NcclTransport final : public DeviceTransport {
     if (call.group.empty()) return;
     const Collective token = in_place(CollectiveKind::all_reduce, DType::uint8, 1, tokens_);
     std::vector<Move> moves;
+    std::vector<Move> gradients;
     for (const Collective& collective : call.group) {
       const bool barrier = collective.kind == CollectiveKind::barrier;
-      moves.push_back(lower(barrier ? token : collective, rank_, size_));
+      const Move move = lower(barrier ? token : collective, rank_, size_);
+      (in_rounds(move) ? gradients : moves).push_back(move);
     }
+    const std::vector<Round> rounds = plan_rounds(gradients);
+    // A single rank's gradients are their own sums.
+    const auto needs_nccl = [&](const Move& move) { return size_ > 1 || !move.collective->widen; };
     track(call.signature, &stream, [&] {
-      launch(moves, stream);
-      for (const Move& move : moves) finish(move, stream);
+      if (std::ranges::any_of(moves, needs_nccl)) launch(moves, stream);
+      finish(moves, stream);
+      for (const Round& round : rounds) run(round, stream);
     });
   }
 
@@ -102,7 +109,7 @@ class NcclTransport final : public DeviceTransport {
   // the ranks, which waits for them and takes device memory.
   void warm_up(const Workload& workload, const Buffer& scratch) override {
     std::vector<Collective> calls;
-    for (std::size_t count = workload.least; count < workload.most; count *= 2) {
+    for (auto count = std::max<std::size_t>(workload.least, 1); count < workload.most; count *= 2) {
       calls.push_back(in_place(workload.kind, workload.type, count, scratch));
     }
     calls.push_back(in_place(workload.kind, workload.type, workload.most, scratch));
@@ -152,6 +159,8 @@ class NcclTransport final : public DeviceTransport {
     void* mine = static_cast<std::byte*>(memory.data()) + rank_ * count * size_of(type);
     if (kind == CollectiveKind::all_gather) call.send = mine;
     if (kind == CollectiveKind::reduce_scatter) call.recv = mine;
+    // An all-to-all has no form in place, so it takes twice the memory.
+    if (kind == CollectiveKind::all_to_all) call.recv = memory.data() + memory.size() / 2;
     return call;
   }
 
@@ -198,31 +207,42 @@ class NcclTransport final : public DeviceTransport {
     session_->launch(add_all, check_);
   }
 
+  void run(const Round& round, Stream& stream) {
+    launch(round.messages, stream);
+    const cuda::Gpu::Scope scope(*gpu_);
+    gpu_->check(cuda::sum_pieces(round.sums, rank_, size_, cuda::CudaStream::native(stream)),
+                "launching a sum of gradients");
+  }
+
   // What NCCL leaves undone: this rank's piece for itself, the average's division, and widening.
-  void finish(const Move& move, Stream& stream) {
-    const Piece own = move.takes(rank_);
-    if (own.count == 0) return;
-    if (by_messages(move) && !move.in_place()) {
-      device_.copy(move.source + move.gives(rank_).begin * move.element,
-                   move.result + own.begin * move.element, own.count * move.element, stream);
+  void finish(std::span<const Move> moves, Stream& stream) {
+    std::vector<Conversion> conversions;
+    for (const Move& move : moves) {
+      const Piece own = move.takes(rank_);
+      if (own.count == 0) continue;
+      if (by_messages(move) && !move.in_place()) {
+        device_.copy(move.source + move.gives(rank_).begin * move.element,
+                     move.result + own.begin * move.element, own.count * move.element, stream);
+      }
+      const Collective& c = *move.collective;
+      const int divisor = c.op == ReduceOp::avg ? size_ : 1;
+      if (finished_by_nccl(move) || (!c.widen && divisor == 1)) continue;
+      if (c.type == DType::float64) {
+        const cuda::Gpu::Scope scope(*gpu_);
+        gpu_->check(cuda::divide(static_cast<double*>(c.recv), own.count, divisor,
+                                 cuda::CudaStream::native(stream)),
+                    "launching a division");
+        continue;
+      }
+      conversions.push_back({.source = sums_of(move),
+                             .source_type = c.type,
+                             .destination = c.recv,
+                             .destination_type = c.widen ? DType::float32 : c.type,
+                             .count = own.count,
+                             .add = c.add,
+                             .divisor = static_cast<float>(divisor)});
     }
-    const Collective& c = *move.collective;
-    const int divisor = move.reduces && c.op == ReduceOp::avg ? size_ : 1;
-    if (!c.widen && divisor == 1) return;
-    if (c.type == DType::float64) {
-      const cuda::Gpu::Scope scope(*gpu_);
-      return gpu_->check(cuda::divide(static_cast<double*>(c.recv), own.count, divisor,
-                                      cuda::CudaStream::native(stream)),
-                         "launching a division");
-    }
-    device_.convert({.source = sums_of(move),
-                     .source_type = c.type,
-                     .destination = c.recv,
-                     .destination_type = c.widen ? DType::float32 : c.type,
-                     .count = own.count,
-                     .add = c.add,
-                     .divisor = static_cast<float>(divisor)},
-                    stream);
+    if (!conversions.empty()) device_.convert_all(conversions, stream);
   }
 
   Health& health_;

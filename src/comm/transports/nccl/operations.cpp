@@ -1,11 +1,16 @@
 #include "comm/transports/nccl/operations.hpp"
 
+#include <bit>
+
 namespace sw::nccl {
 namespace {
 
 // NCCL's average rounds 1/W to the element type, and before 2.29.7 it can skip elements when there
-// is one rank. So it sums, and our kernels divide.
-ncclRedOp_t op_for(ReduceOp op, DType type) {
+// is one rank. So as a rule it sums, and our kernels divide.
+ncclRedOp_t op_for(const Move& move) {
+  const ReduceOp op = move.collective->op;
+  const DType type = move.collective->type;
+  if (op == ReduceOp::avg && finished_by_nccl(move)) return ncclAvg;
   constexpr std::array kOps{ncclSum, ncclMin, ncclMax, ncclSum, ncclProd};
   static_assert(kOps.size() == static_cast<std::size_t>(kLastOp) + 1);
   return kOps.at(static_cast<std::size_t>(type == DType::boolean ? op_on_bytes(op) : op));
@@ -22,8 +27,17 @@ void* taken(const Move& move, int giver) {
 
 }  // namespace
 
+// 1/W is exact for a power of two, so NCCL's average then gives the bits of a division, short of
+// underflow.
+bool finished_by_nccl(const Move& move) {
+  const Collective& c = *move.collective;
+  if (!c.widen) return !move.reduces || c.op != ReduceOp::avg;
+  return c.type == DType::float32 && !c.add && move.size > 1 &&
+         (c.op == ReduceOp::sum || std::has_single_bit(static_cast<unsigned>(move.size)));
+}
+
 void* sums_of(const Move& move) {
-  return move.collective->widen ? given(move, move.rank) : move.result;
+  return move.collective->widen && !finished_by_nccl(move) ? given(move, move.rank) : move.result;
 }
 
 void Operations::add(const Move& move) {
@@ -42,7 +56,7 @@ void Operations::add(const Message& message) {
 // NCCL's collectives have equal counts, so listed ones become a reduction to each rank.
 void Operations::add_reduction(const Move& move) {
   const ncclDataType_t type = to_nccl(move.collective->type);
-  const ncclRedOp_t op = op_for(move.collective->op, move.collective->type);
+  const ncclRedOp_t op = op_for(move);
   if (move.takers.only == kNoRank && move.source_parts.starts == nullptr) {
     return call(move.longest, move.scatters ? nccl_.reduce_scatter : nccl_.all_reduce, move.source,
                 sums_of(move), move.longest, type, op);

@@ -11,7 +11,10 @@ inline bool by_messages(const Move& move) {
   return !move.reduces && (move.scatters || move.takers.only != kNoRank);
 }
 
-// Where NCCL leaves this rank's part of a reduction. An average is still a sum there.
+// Whether NCCL leaves nothing to divide, widen or add.
+bool finished_by_nccl(const Move& move);
+
+// Where NCCL leaves this rank's part of a reduction.
 void* sums_of(const Move& move);
 
 // Adds operations to the thread's open NCCL group. After one has failed it adds no more.
