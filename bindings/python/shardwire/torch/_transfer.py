@@ -10,7 +10,8 @@ import torch
 
 from ._backend import Backend
 
-_CHUNK_BYTES = 4 << 20
+# On the CPU a piece stays in the cache. On a GPU each one costs a wait for the stream.
+_CHUNK_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
 _SHARED_ERRORS = (FileNotFoundError, OSError, TypeError, ValueError, RuntimeError)
 
 
@@ -20,18 +21,20 @@ class Broadcaster:
     def __init__(self, backend: Backend) -> None:
         self.is_source = backend.comm.rank == 0
         self._backend = backend
-        self._staging = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device=backend.device)
+        size = _CHUNK_BYTES[backend.device.type]
+        self._staging = torch.empty(size, dtype=torch.uint8, device=backend.device)
 
     def chunks(
         self, source: torch.Tensor | None, count: int, dtype: torch.dtype
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """Pieces of the flattened source, each with its offset and valid until the next."""
         flat = source.detach().reshape(-1) if self.is_source and source is not None else None
-        step = _CHUNK_BYTES // dtype.itemsize
+        step = len(self._staging) // dtype.itemsize
         for begin in range(0, count, step):
             raw = self._staging[: min(step, count - begin) * dtype.itemsize]
             if flat is not None:
-                raw.view(dtype).copy_(flat[begin : begin + step])
+                # In one copy, PyTorch would convert on the CPU before the upload.
+                raw.view(dtype).copy_(flat[begin : begin + step].to(raw.device))
             self._backend.comm.broadcast(raw, stream=self._backend.stream())
             yield begin, raw.view(dtype)
 
