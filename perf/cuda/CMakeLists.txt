@@ -10,4 +10,4 @@ target_link_libraries(perf_cuda PRIVATE perf_bench shardwire_cuda_headers CUDA::
                                         ${CMAKE_DL_LIBS})
 
 add_executable(kernel_perf kernel_perf.cpp ../offload/measure.cpp)
-target_link_libraries(kernel_perf PRIVATE shardwire_core shardwire_hardware)
+target_link_libraries(kernel_perf PRIVATE shardwire_core shardwire_hardware shardwire_cuda_headers)

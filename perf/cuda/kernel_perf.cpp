@@ -3,7 +3,10 @@
 #include <cstdio>
 #include <cstring>
 
+#include "device/cuda/cuda_stream.hpp"
+#include "kernels/cuda/kernels.hpp"
 #include "perf/offload/measure.hpp"
+#include "staging/transfer.hpp"
 
 namespace sw::perf {
 namespace {
@@ -29,6 +32,37 @@ std::vector<UpdateSegment> cut(const UpdateSegment& whole, std::size_t pieces, s
   return segments;
 }
 
+std::vector<Conversion> cut(const Conversion& whole, std::size_t pieces) {
+  std::vector<Conversion> works;
+  const std::size_t length = round_up(ceil_div(whole.count, pieces), 64);
+  for (std::size_t at = 0; at < whole.count; at += length) {
+    Conversion& work = works.emplace_back(whole);
+    work.source = element(whole.source, whole.source_type, at);
+    work.destination = element(whole.destination, whole.destination_type, at);
+    work.count = std::min(length, whole.count - at);
+  }
+  return works;
+}
+
+// What one of `ranks` does with `count` bf16 elements that it has collected from all of them.
+Row sum_row(const char* name, Device& device, const void* pieces, std::size_t count, void* sums,
+            int ranks) {
+  const std::size_t each = count / ranks / 64 * 64;
+  const auto* own = static_cast<const std::uint16_t*>(pieces);
+  const cuda::PieceSum work{.own = own,
+                            .peers = own + each,
+                            .stride = each,
+                            .destination = static_cast<float*>(sums),
+                            .count = each,
+                            .divisor = static_cast<float>(ranks)};
+  return {name, (2.0 * ranks + 4) * static_cast<double>(each) / static_cast<double>(count),
+          [&device, work, ranks] {
+            const cudaError_t status = cuda::sum_pieces(
+                {&work, 1}, 0, ranks, cuda::CudaStream::native(device.default_stream()));
+            require(status == cudaSuccess, "launching a sum failed with CUDA error ", +status);
+          }};
+}
+
 void print_kernels(const Bench& bench) {
   Device& device = bench.device();
   Stream& stream = device.default_stream();
@@ -45,6 +79,8 @@ void print_kernels(const Bench& bench) {
   const auto convert = [&](const Conversion& work) {
     return [&, work] { device.convert(work, stream); };
   };
+  const std::vector<Conversion> staged =
+      cut({all.rounded, DType::bfloat16, spare.data(), DType::bfloat16, count}, kTensors);
   const std::vector<Row> rows{
       {"copy", 8, [&] { device.copy(all.gradient, spare.data(), 4 * count, stream); }},
       {"adamw_bf16", 30, update({all})},
@@ -57,7 +93,10 @@ void print_kernels(const Bench& bench) {
       {"round_to_bf16", 6,
        convert({all.weight, DType::float32, all.rounded, DType::bfloat16, count})},
       {"accumulate_bf16", 10,
-       convert({all.rounded, DType::bfloat16, spare.data(), DType::float32, count, true})}};
+       convert({all.rounded, DType::bfloat16, spare.data(), DType::float32, count, true})},
+      {"stage_200_tensors", 4, [&] { device.convert_all(staged, stream); }},
+      sum_row("sum_2_ranks", device, all.rounded, count, spare.data(), 2),
+      sum_row("sum_8_ranks", device, all.rounded, count, spare.data(), 8)};
 
   std::vector<Timed> contenders;
   contenders.reserve(rows.size());

@@ -13,6 +13,14 @@ COLLECTIVES = (
     *("all_gather", "reduce_scatter", "all_reduce", "broadcast", "reduce", "gather", "scatter"),
     *("alltoall", "alltoallv", "sendrecv"),
 )
+KERNELS = {
+    "norm": "norm",
+    "accumulate": "accumulate_bf16",
+    "round to bf16": "round_to_bf16",
+    "stage 200 gradients": "stage_200_tensors",
+    "sum of 2 ranks": "sum_2_ranks",
+    "sum of 8 ranks": "sum_8_ranks",
+}
 
 
 def read_table(output: str, last_heading: str) -> dict[str, list[float]]:
@@ -31,8 +39,8 @@ def kernels(session: Session) -> None:
     else:
         table = read_table(run.output, "of copy")
         session.figure("fused update / copy, bandwidth", table["adamw_bf16"][-1], ">=", 0.9)
-        session.row("norm / copy, bandwidth", f"{table['norm'][-1]:.3f}")
-        session.row("accumulate / copy, bandwidth", f"{table['accumulate_bf16'][-1]:.3f}")
+        for label, row in KERNELS.items():
+            session.row(f"{label} / copy, bandwidth", f"{table[row][-1]:.3f}")
         ours = table["adamw_200_tensors"][0]
 
     name = "fused update / PyTorch fused AdamW, time"

@@ -152,7 +152,8 @@ def test_the_rows_that_only_a_gpu_gives_are_read_and_judged(bundle):
     stand_in(bundle, "gpu_test", r"printf 'GPUs: 2\nNCCL: 22809\n'")
     kernels = [("copy", 1), ("adamw_bf16", 0.85), ("adamw_200_tensors", 0.9), ("norm", 0.95)]
     table = [f"# {'kernel':<18} {'ms':>10} {'GB/s':>10} {'of copy':>10}"]
-    for name, share in [*kernels, ("accumulate_bf16", 0.8)]:
+    others = ["accumulate_bf16", "round_to_bf16", "stage_200_tensors", "sum_2_ranks", "sum_8_ranks"]
+    for name, share in [*kernels, *((other, 0.8) for other in others)]:
         table += [f"{name:<20} {2:10.3f} {3000 * share:10.1f} {share:10.3f}"]
     stand_in(bundle, "kernel_perf", "\n".join(f"echo '{line}'" for line in table))
     times = [("shardwire", 102), ("nccl", 100), ("shardwire", 404), ("nccl", 400)]
