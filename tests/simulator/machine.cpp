@@ -155,7 +155,13 @@ bool Machine::step(Stream& stream, bool chase) {
     if (work.run && !work.run(work.accesses)) return false;
     check_races(stream, entry);
   }
-  if (entry.activity) journal->at(*entry.activity).ended = ++time_;
+  if (entry.activity) {
+    Activity& activity = journal->at(*entry.activity);
+    activity.ended = ++time_;
+    for (const Access& access : work.accesses) {
+      (access.write ? activity.bytes_written : activity.bytes_read) += access.end - access.begin;
+    }
+  }
   stream.ended = entry.position;
   work.run = nullptr;
   work.after = {};

@@ -64,6 +64,9 @@ struct Activity {
   std::size_t stream = 0;
   std::uint64_t submitted = 0;
   std::uint64_t ended = 0;  // 0 until then.
+  // Once it has ended: how many different bytes of device and pinned memory it touched.
+  std::size_t bytes_read = 0;
+  std::size_t bytes_written = 0;
 };
 void start_journal();
 std::vector<Activity> journal();
