@@ -65,6 +65,11 @@ typedef struct sw_optimizer_config {
    *  no further call. Each step and save then reads them once more, to find the edits. Ranks whose
    *  tensors differ get SW_ERROR_MISMATCH; for frozen tensors, within 16 steps. */
   int64_t follow_edits;
+
+  /** With these callbacks, a buffer's gradient shard has memory only from its first reduction until
+   *  the gradients are cleared, so that activations can use that memory before. Offloaded shards
+   *  keep their own. The plan still counts it. */
+  sw_gather_memory gradient_memory;
 } sw_optimizer_config;
 
 SW_API sw_status sw_optimizer_config_init(sw_optimizer_config* config, size_t size);

@@ -86,7 +86,8 @@ SW_API sw_status sw_reducer_finish(sw_reducer* reducer, sw_stream* stream);
 
 /** After finishing: this rank's fp32 gradient of a tensor, as far as it lies in `tier` (only an
  *  optimizer that offloads has any on the host; synchronize before reading it). The caller may edit
- *  it. `used`, which may be NULL, tells whether any rank gave a gradient. */
+ *  it. With an optimizer's `gradient_memory`, it lasts only until the gradients are cleared.
+ *  `used`, which may be NULL, tells whether any rank gave a gradient. */
 SW_API sw_status sw_reducer_shard(sw_reducer* reducer, int32_t tensor, sw_tier tier,
                                   sw_shard* shard, int32_t* used);
 

@@ -78,6 +78,7 @@ OptimizerOptions to_options(const sw_optimizer_config* given, const Model& model
   options.partition.masters = options.algorithm != Algorithm::none;
   options.reducer = to_options(
       sw_reducer_config{0, config.bucket_bytes, config.reduce_dtype, SW_AVG, 0, config.overlap});
+  options.reducer.memory = to_memory(config.gradient_memory);
   options.set_stage(config.stage);
   options.offload_ratio =
       config.offload_ratio == SW_AUTO ? std::nullopt : std::optional(config.offload_ratio);

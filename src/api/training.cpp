@@ -29,12 +29,16 @@ std::shared_ptr<const Model> copy_model(const sw_model* model) {
   return std::make_shared<const Model>(checked(model, "model").model);
 }
 
-PartitionOptions to_options(const sw_partition_config& config) {
-  require((config.memory.acquire == nullptr) == (config.memory.release == nullptr),
+sw_gather_memory to_memory(const sw_gather_memory& memory) {
+  require((memory.acquire == nullptr) == (memory.release == nullptr),
           "the acquire and release callbacks come together or not at all");
+  return memory;
+}
+
+PartitionOptions to_options(const sw_partition_config& config) {
   return {to_setting(config.keep_bytes, "keep_bytes"),
           to_setting(config.prefetch_bytes, "prefetch_bytes"), config.offload != 0,
-          config.overlap != 0, config.memory};
+          config.overlap != 0, to_memory(config.memory)};
 }
 
 ReducerOptions to_options(const sw_reducer_config& config) {

@@ -68,6 +68,7 @@ Pass to_pass(sw_pass value);
 Sync to_sync(sw_sync value);
 sw_shard to_shard(const Window& window);
 std::shared_ptr<const Model> copy_model(const sw_model* model);
+sw_gather_memory to_memory(const sw_gather_memory& memory);
 PartitionOptions to_options(const sw_partition_config& config);
 ReducerOptions to_options(const sw_reducer_config& config);
 

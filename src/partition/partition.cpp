@@ -1,6 +1,7 @@
 #include "partition/partition.hpp"
 
 #include "base/hash.hpp"
+#include "shard/callers_memory.hpp"
 #include "staging/transfer.hpp"
 
 namespace sw {
@@ -9,7 +10,6 @@ namespace {
 constexpr const char* kSameUnits =
     "ranks must use the same units in the same order, unless all of the parameters are held "
     "gathered meanwhile";
-constexpr std::size_t kCallerAlignment = 16;
 
 }  // namespace
 
@@ -22,6 +22,7 @@ Partition::Partition(ShardStore& store, const PartitionOptions& options)
       weights_(store.add(plan_.weights)),
       pool_(comm_, plan_.pool),
       wholes_(model_.parts().size()),
+      acquired_(model_.parts().size()),
       units_(plan_.units.size()),
       written_back_(plan_.units.size()),
       copy_stream_(comm_, "parameter copies", options.overlap && plan_.footprint.bytes.host > 0),
@@ -242,37 +243,17 @@ void Partition::drop(Id unit, Stream& stream) {
 void Partition::acquire(Id part, Stream& stream) {
   const std::size_t bytes = part_bytes(part);
   if (bytes == 0) return;
-  void* data = memory_.acquire == nullptr
-                   ? pool_.take(part, stream)
-                   : memory_.acquire(memory_.user, static_cast<std::int32_t>(part),
-                                     static_cast<std::int64_t>(bytes));
-  const std::string& name = model_.units()[model_.parts()[part].unit].name;
-  if (data == nullptr) {
-    fail(SW_ERROR_CALLBACK, "the acquire callback gave no memory for ", format_bytes(bytes),
-         " of unit \"", name, "\"");
-  }
-  wholes_[part] = static_cast<std::byte*>(data);
+  if (memory_.acquire != nullptr) acquired_[part] = acquire_from(memory_, store_, part, bytes);
+  wholes_[part] = memory_.acquire != nullptr ? acquired_[part].data() : pool_.take(part, stream);
   gathered_.add(bytes);
-  if (reinterpret_cast<std::uintptr_t>(data) % kCallerAlignment != 0) {
-    fail(SW_ERROR_CALLBACK, "the acquire callback's memory for unit \"", name,
-         "\" is not aligned to ", kCallerAlignment, " bytes");
-  }
-  try {
-    comm_.device().require_reachable(data, "the acquire callback's memory");
-  } catch (const Error& error) {
-    fail(SW_ERROR_CALLBACK, error.what());  // Not a mere refusal: the gather is half made.
-  }
 }
 
 void Partition::let_go(Id part, const EventPtr& done) {
   std::byte* data = std::exchange(wholes_[part], nullptr);
   if (data == nullptr) return;
   gathered_.subtract(part_bytes(part));
-  if (memory_.release == nullptr) {
-    pool_.give(data, done);
-  } else {
-    memory_.release(memory_.user, static_cast<std::int32_t>(part), data);
-  }
+  if (memory_.acquire == nullptr) pool_.give(data, done);
+  acquired_[part] = {};
 }
 
 std::size_t Partition::all_gather(std::span<const Id> parts, const Label& label, Stream& copies,

@@ -95,6 +95,7 @@ class Partition {
   const Slot& weights_;
   Pool pool_;
   std::vector<std::byte*> wholes_;  // For each part; null while its unit is not present.
+  std::vector<Buffer> acquired_;    // Those that the caller supplies.
   std::vector<Unit> units_;
   std::vector<WrittenBack> written_back_;
   std::size_t units_unheld_ = 0;

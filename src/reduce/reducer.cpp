@@ -1,5 +1,6 @@
 #include "reduce/reducer.hpp"
 
+#include "shard/callers_memory.hpp"
 #include "staging/transfer.hpp"
 
 namespace sw {
@@ -11,7 +12,8 @@ constexpr const char* kSamePasses =
 }  // namespace
 
 Reducer::Reducer(ShardStore& store, const PassState& pass, const ReducerOptions& options)
-    : comm_(store.comm()),
+    : store_(store),
+      comm_(store.comm()),
       model_(store.model()),
       map_(store.map()),
       pass_(pass),
@@ -147,6 +149,10 @@ void Reducer::discard(Stream& stream) {
     const EventPtr done = record_event(comm_.device(), stream);
     for (Id part = 0; part < model_.parts().size(); ++part) intake_.open().retire(part, done);
   }
+  if (plan_.acquired_bytes > 0) {
+    stream.wait(*record_event(comm_.device(), side_.stream(stream)));
+    for (Id part = 0; part < model_.parts().size(); ++part) shards_.attach(part, {});
+  }
   std::ranges::fill(used_, 0);
   passes_ = reductions_ = 0;
   state_ = Gradients::none;
@@ -211,7 +217,12 @@ void Reducer::launch(const Bucket& bucket, WholeGradients& gradients, Stream& st
       const PartSpec& spec = model_.parts()[part];
       if (spec.count == 0 || !spec.trained) continue;
       parts.push_back(part);
-      if (landing_.serves(part)) offloaded.push_back(part);
+      if (landing_.serves(part)) {
+        offloaded.push_back(part);
+      } else if (!shards_.stores(part, Tier::device)) {
+        const std::size_t bytes = map_.shard_size(part) * sizeof(float);
+        shards_.attach(part, acquire_from(options_.memory, store_, part, bytes));
+      }
       const DType type = options_.wire.value_or(narrow_ ? spec.type : DType::float32);
       Collective& call = group.emplace_back(Collective{.kind = CollectiveKind::reduce_scatter,
                                                        .send = gradients.complete(part, stream),
@@ -282,7 +293,9 @@ double Reducer::sum_of_squares(double* pinned, Stream& stream) {
 }
 
 Footprint Reducer::footprint() const {
-  return plan_.footprint + Footprint{{}, 0, pool_.spill_bytes() + landing_.spill_bytes()};
+  Footprint held = plan_.footprint;
+  held.bytes.device -= plan_.acquired_bytes - shards_.attached_bytes();
+  return held + Footprint{{}, 0, pool_.spill_bytes() + landing_.spill_bytes()};
 }
 
 Counters Reducer::counters() const {

@@ -66,6 +66,7 @@ class Reducer {
   void launch_late(Stream& stream);
   void launch(const Bucket& bucket, WholeGradients& gradients, Stream& stream);
 
+  const ShardStore& store_;
   Communicator& comm_;
   const Model& model_;
   const ShardMap& map_;
@@ -73,7 +74,7 @@ class Reducer {
   ReducerOptions options_;
   ReducerPlan plan_;
   Schedule schedule_;
-  const Slot& shards_;
+  Slot& shards_;
   Buffer wire_;
   Buffer scratch_;
   Pool pool_;

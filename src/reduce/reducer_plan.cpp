@@ -69,7 +69,7 @@ std::string ReducerOptions::describe() const {
 }
 
 ReducerPlan::ReducerPlan(const ShardMap& map, const ReducerOptions& options)
-    : gradient(SlotPlan::split(SlotKind::gradient, kGradient, map)),
+    : gradient(SlotPlan::gradient(map, options.memory.acquire != nullptr)),
       unit_bytes(map.model().units().size()) {
   const Model& model = map.model();
   const auto ranks = static_cast<std::size_t>(map.group().size);
@@ -81,6 +81,9 @@ ReducerPlan::ReducerPlan(const ShardMap& map, const ReducerOptions& options)
     if (!spec.trained || spec.count == 0) continue;
     homes[id] = {map.padded_size(id) * size_of(kept_wide ? DType::float32 : spec.type), true};
     unit_bytes[spec.unit] += round_up(homes[id].bytes, kBufferAlignment);
+    if (map.split(id).host.empty() && options.memory.acquire != nullptr) {
+      acquired_bytes += round_up(map.shard_size(id) * sizeof(float), kBufferAlignment);
+    }
     bytes_sent += map.sent_size(id) * size_of(wire.value_or(spec.type));
     narrow = narrow || (!wire && spec.type != DType::float32);
   }
@@ -102,7 +105,7 @@ ReducerPlan::ReducerPlan(const ShardMap& map, const ReducerOptions& options)
 
   const std::size_t buffers =
       pool.ring.end + wire_bytes + scratch_bytes + landing.ring_bytes + landing.chunk_bytes;
-  footprint = gradient.footprint() +
+  footprint = gradient.footprint() + Footprint{{acquired_bytes, 0}, acquired_bytes} +
               Footprint{{buffers, landing.norm_bytes}, options.defer ? pool.ring.end : 0};
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <shardwire/partition.h>
+
 #include <optional>
 
 #include "partition/pool.hpp"
@@ -13,6 +15,7 @@ struct ReducerOptions {
   ReduceOp op = ReduceOp::avg;
   bool defer = false;
   bool overlap = true;
+  sw_gather_memory memory{};  // For the shards that are wholly on the device.
 
   // Only inside a machine can NCCL send 16-bit gradients and have them summed in fp32.
   void adapt_to(const Communicator& comm);
@@ -33,6 +36,7 @@ struct ReducerPlan {
 
   bool narrow = false;  // Whether some gradients travel in a 16-bit type because they arrive so.
   SlotPlan gradient;
+  std::size_t acquired_bytes = 0;       // Of shards, from the caller.
   std::vector<std::size_t> unit_bytes;  // Of whole gradients, as a regular pass keeps them.
   std::size_t bucket_bytes = 0;
   PoolPlan pool;

@@ -6,18 +6,18 @@
 namespace sw {
 namespace {
 
-void place_split(SlotPlan& plan, const ShardMap& map, const SlotPlan* weights) {
+// `elsewhere` says which places get no memory in the plan.
+SlotPlan place_split(SlotPlan plan, const ShardMap& map,
+                     const std::function<bool(Id, Tier)>& elsewhere) {
   for (Id part = 0; part < plan.parts.size(); ++part) {
-    const bool fp32 = map.model().parts()[part].type == DType::float32;
     for (const Tier tier : kTiers) {
       SlotPlan::Place& place = plan.parts[part][tier];
       place.range = map.split(part)[tier];
-      if (place.range.empty() || (weights != nullptr && fp32 && weights->tier_of(part) == tier)) {
-        continue;
-      }
+      if (place.range.empty() || elsewhere(part, tier)) continue;
       place.offset = plan.storage[tier].add(place.range.size() * sizeof(float));
     }
   }
+  return plan;
 }
 
 }  // namespace
@@ -26,15 +26,18 @@ SlotPlan::SlotPlan(SlotKind slot_kind, std::string slot_name, const ShardMap& ma
     : kind(slot_kind), name(std::move(slot_name)), parts(map.model().parts().size()) {}
 
 SlotPlan SlotPlan::split(SlotKind kind, std::string name, const ShardMap& map) {
-  SlotPlan plan(kind, std::move(name), map);
-  place_split(plan, map, nullptr);
-  return plan;
+  return place_split({kind, std::move(name), map}, map, [](Id, Tier) { return false; });
 }
 
 SlotPlan SlotPlan::master(const ShardMap& map, const SlotPlan& weights) {
-  SlotPlan plan(SlotKind::master, kMaster, map);
-  place_split(plan, map, &weights);
-  return plan;
+  return place_split({SlotKind::master, kMaster, map}, map, [&](Id part, Tier tier) {
+    return map.model().parts()[part].type == DType::float32 && weights.tier_of(part) == tier;
+  });
+}
+
+SlotPlan SlotPlan::gradient(const ShardMap& map, bool attached) {
+  return place_split({SlotKind::gradient, kGradient, map}, map,
+                     [&](Id part, Tier) { return attached && map.split(part).host.empty(); });
 }
 
 Slot::Slot(Communicator& comm, const ShardMap& map, SlotPlan plan, const Slot* weights)

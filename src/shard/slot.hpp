@@ -29,6 +29,8 @@ struct SlotPlan {
   static SlotPlan split(SlotKind kind, std::string name, const ShardMap& map);
   // As `split`, but fp32 weights in the right tier serve as their own master weights.
   static SlotPlan master(const ShardMap& map, const SlotPlan& weights);
+  // As `split`. With `attached`, shards that are wholly on the device have no place in the plan.
+  static SlotPlan gradient(const ShardMap& map, bool attached);
 
   // What one tier has of a part's shard.
   struct Place {

@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 #include <deque>
+#include <map>
 #include <numeric>
 
 #include "conformance/trainer.hpp"
@@ -23,11 +24,17 @@ Halves arriving(int rank, int pass, int tensor, const TensorDef& def) {
   return bits;
 }
 
+sw_optimizer_config with_wire(sw_optimizer_config config, sw_dtype wire) {
+  config.reduce_dtype = wire;
+  config.loss_scale = 1;
+  return config;
+}
+
 // Drives an optimizer of 16-bit tensors, and follows the fp32 sums that its shards must equal.
 class Feeder : public Trainer {
  public:
   Feeder(const Rank& rank, const Net& net, sw_optimizer_config config, sw_dtype wire = SW_AUTO)
-      : Trainer(rank, net, (config.reduce_dtype = wire, config)), rank_(rank), net_(net) {
+      : Trainer(rank, net, with_wire(config, wire)), rank_(rank), net_(net) {
     for (const TensorDef& def : net.tensors) sums_.emplace_back(def.count);
     local_.assign(rank.size, sums_);
   }
@@ -59,7 +66,8 @@ class Feeder : public Trainer {
     ++pass_;
   }
 
-  // Returns the bytes sent since the last call, as a multiple of what all gradients take in 16 bits.
+  // Returns the bytes sent since the last call, as a multiple of what all gradients take in 16
+  // bits.
   double expect_sums() {
     ok(sw_reducer_finish(reducer(), stream()));
     ok(sw_stream_synchronize(stream()));
@@ -107,7 +115,8 @@ class Feeder : public Trainer {
     for (int tensor = 0; tensor < net_.size(); ++tensor) {
       const TensorDef& def = net_.at(tensor);
       if (def.unit != unit) continue;
-      void* data = memory_.emplace_back(rank_.comm, arriving(rank_.rank, pass_, tensor, def)).data();
+      void* data =
+          memory_.emplace_back(rank_.comm, arriving(rank_.rank, pass_, tensor, def)).data();
       if (in_buffers) {
         const void* values = data;
         ok(sw_reducer_gradient_buffer(reducer(), tensor, def.dtype, &data, stream()));
@@ -152,8 +161,9 @@ class Feeder : public Trainer {
 Net mixed_net() {
   Net net{{{0, 77, SW_BFLOAT16}, {1, 9001, SW_BFLOAT16}}, true};
   for (int unit = 2; unit < 8; ++unit) {
-    net.tensors.insert(net.tensors.end(),
-                       {{unit, 1001, SW_BFLOAT16}, {unit, 300, SW_FLOAT16}, {unit, 3, SW_BFLOAT16}});
+    net.tensors.insert(
+        net.tensors.end(),
+        {{unit, 1001, SW_BFLOAT16}, {unit, 300, SW_FLOAT16}, {unit, 3, SW_BFLOAT16}});
   }
   net.tensors.push_back({8, 9001, SW_FLOAT16});
   return net;
@@ -209,6 +219,67 @@ TEST_P(Arrival, SumsOverDeferredPassesTravelAsFloat32) {
         feeder.backward(last);
         expect_sent(2);
       }
+    }
+  });
+}
+
+// Lends each buffer memory of its own, and spoils it when it comes back.
+struct Lender {
+  sw_comm* comm;
+  sw_stream* stream = nullptr;
+  std::map<int32_t, DeviceArray<float>> memory{};
+  DeviceArray<float> spoilt{comm, Floats(kMost, NAN)};
+  std::vector<int32_t> lent{};
+  std::vector<int32_t> returned{};
+  static constexpr int64_t kMost = 10000;
+
+  sw_gather_memory callbacks() {
+    for (int32_t buffer = 0; buffer < 15; ++buffer) memory.try_emplace(buffer, comm, Floats(kMost));
+    const auto acquire = [](void* user, int32_t buffer, int64_t /*bytes*/) -> void* {
+      auto& self = *static_cast<Lender*>(user);
+      self.lent.push_back(buffer);
+      return self.memory.at(buffer).data();
+    };
+    const auto release = [](void* user, int32_t buffer, void* /*data*/) {
+      auto& self = *static_cast<Lender*>(user);
+      std::erase(self.lent, buffer);
+      self.returned.push_back(buffer);
+    };
+    return {acquire, release, this};
+  }
+  void spoil() {
+    for (const int32_t buffer : std::exchange(returned, {})) {
+      ok(sw_copy(comm, spoilt.data(), memory.at(buffer).data(), kMost * 4, stream));
+    }
+  }
+};
+
+TEST_P(Arrival, GradientShardsHoldTheCallersMemoryOnlyUntilTheyAreCleared) {
+  run_ranks(GetParam(), [](const Rank& rank) {
+    for (const double ratio : {0.0, 0.5}) {
+      Lender lender{rank.comm};
+      Feeder plain(rank, mixed_net(), config_for(3, ratio));
+      sw_optimizer_config config = config_for(3, ratio);
+      config.gradient_memory = lender.callbacks();
+      {
+        Feeder feeder(rank, mixed_net(), config);
+        lender.stream = feeder.stream();
+        EXPECT_EQ(feeder.counter("state_bytes"), plain.counter("state_bytes"));
+        EXPECT_LT(feeder.counter("device_bytes"), plain.counter("device_bytes"));
+        for (Feeder* each : {&plain, &feeder}) {
+          for (int step = 0; step < 3; ++step) {
+            each->backward();
+            EXPECT_EQ(lender.lent.empty(), each == &plain);
+            ok(step == 1 ? sw_reducer_clear(each->reducer(), each->stream())
+                         : sw_optimizer_step(each->get(), nullptr, 0, each->stream()));
+            EXPECT_TRUE(lender.lent.empty());
+            lender.spoil();
+          }
+        }
+        EXPECT_EQ(feeder.bits(), plain.bits());
+        feeder.backward();
+      }
+      EXPECT_TRUE(lender.lent.empty());
     }
   });
 }

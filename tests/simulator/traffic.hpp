@@ -14,6 +14,11 @@ struct Traffic {
   std::size_t read = 0;  // In bytes.
   std::size_t written = 0;
 
+  void operator+=(const Traffic& more) {
+    launches += more.launches;
+    read += more.read;
+    written += more.written;
+  }
   bool operator==(const Traffic&) const = default;
   friend std::ostream& operator<<(std::ostream& out, const Traffic& traffic) {
     return out << traffic.launches << " launches, " << traffic.read << " bytes read, "
@@ -21,9 +26,10 @@ struct Traffic {
   }
 };
 
+using Work = std::map<std::string, Traffic>;  // By sim::Activity::what.
+
 struct Counts {
-  // By sim::Activity::what.
-  std::map<std::string, Traffic> work;
+  Work work;
   std::map<std::string, std::set<std::size_t>> streams;
   std::size_t nccl_groups = 0;
   std::size_t host_waits = 0;
@@ -43,10 +49,7 @@ Counts count(const Program& program) {
   cudaDeviceSynchronize();
   const std::vector<sim::Activity> journal = sim::journal();
   for (std::size_t i = first; i < journal.size(); ++i) {
-    Traffic& traffic = counts.work[journal[i].what];
-    ++traffic.launches;
-    traffic.read += journal[i].bytes_read;
-    traffic.written += journal[i].bytes_written;
+    counts.work[journal[i].what] += {1, journal[i].bytes_read, journal[i].bytes_written};
     counts.streams[journal[i].what].insert(journal[i].stream);
   }
   return counts;

@@ -8,8 +8,6 @@
 namespace sw::test {
 namespace {
 
-using Work = std::map<std::string, Traffic>;
-
 // Reduce-scatters `parts` gradients of `each` elements a rank, in one call.
 Counts reduce(Communicator& comm, DType type, std::size_t parts, std::size_t each,
               std::size_t scratch_bytes, bool add = false) {
