@@ -69,7 +69,7 @@ TEST(Optimizer, EvaluationCostsTrainingNeitherBitsNorHits) {
   });
 }
 
-TEST(Optimizer, StageThreeHoldsSixteenOrEighteenBytesAParameterOverW) {
+TEST(Optimizer, StageThreeHoldsSixteenBytesAParameterOverW) {
   run_ranks(4, [](const Rank& rank) {
     constexpr int64_t kUnit = 4096;
     for (const sw_dtype dtype : {SW_FLOAT32, SW_BFLOAT16}) {
@@ -78,7 +78,7 @@ TEST(Optimizer, StageThreeHoldsSixteenOrEighteenBytesAParameterOverW) {
       Trainer trainer(rank, chain(std::vector<int64_t>(12, kUnit), dtype), config);
       trainer.train(3);
       const int64_t state = trainer.counter("state_bytes");
-      EXPECT_EQ(state, 12 * kUnit * (dtype == SW_FLOAT32 ? 16 : 18) / 4);
+      EXPECT_EQ(state, 12 * kUnit * 16 / 4);
       EXPECT_LE(trainer.counter("device_bytes") - state,
                 2 * config.bucket_bytes + config.prefetch_bytes + kUnit * 4);
       EXPECT_EQ(trainer.counter("spill_bytes"), 0);

@@ -11,7 +11,8 @@ constexpr int64_t kBlock = int64_t{1} << 27;
 constexpr int64_t kParameters = 48 * kBlock;
 
 // 6.4 billion bf16 parameters on 8 ranks.
-sw_memory_plan plan_for(int stage, double ratio, int64_t device_limit = SW_AUTO) {
+sw_memory_plan plan_for(int stage, double ratio, int64_t device_limit = SW_AUTO,
+                        sw_dtype wire = SW_FLOAT32) {
   sw_model* model = nullptr;
   ok(sw_model_create(SW_AUTO, &model));
   for (int32_t block = 0, id = 0; block < 48; ++block) {
@@ -22,6 +23,7 @@ sw_memory_plan plan_for(int stage, double ratio, int64_t device_limit = SW_AUTO)
   sw_optimizer_config config;
   ok(sw_optimizer_config_init(&config, sizeof config));
   config.stage = stage;
+  config.reduce_dtype = wire;
   config.offload_ratio = ratio;
   config.device_limit_bytes = device_limit;
   sw_memory_plan plan{};
@@ -34,11 +36,18 @@ TEST(Plan, EachStageShardsWhatItShould) {
   EXPECT_EQ(plan_for(1, 0).state_bytes, kParameters * (2 + 4 + 16 / 8));
   EXPECT_EQ(plan_for(2, 0).state_bytes, kParameters * (2 + 16 / 8));
   const sw_memory_plan plan = plan_for(3, 0);
-  EXPECT_EQ(plan.state_bytes, kParameters * 18 / 8);
+  EXPECT_EQ(plan.state_bytes, kParameters * 16 / 8);
   EXPECT_EQ(plan.device_bytes - plan.state_bytes, kBlock * (2 * 2 + 2 * 4));
   EXPECT_EQ(plan.gradient_bytes_sent, kParameters * 4 * 7 / 8);
   EXPECT_EQ(plan.gather_bytes_sent, kParameters * 2 * 7 / 8);
   EXPECT_EQ(plan.publish_bytes_sent, 0);
+}
+
+TEST(Plan, GradientsThatTravelAsTheyArriveTakeHalfTheBuffersAndTraffic) {
+  const sw_memory_plan plan = plan_for(3, 0, SW_AUTO, SW_AUTO);
+  constexpr int64_t kScratch = 7 * (8 << 20);
+  EXPECT_EQ(plan.device_bytes - plan.state_bytes, kBlock * (2 * 2 + 2 * 2) + kScratch);
+  EXPECT_EQ(plan.gradient_bytes_sent, kParameters * 2 * 7 / 8);
 }
 
 TEST(Plan, TheAutomaticRatioIsZeroWhenAllFitsAndSaysWhenNothingDoes) {

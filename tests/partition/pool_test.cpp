@@ -7,12 +7,47 @@
 namespace sw::test {
 namespace {
 
-TEST(Pool, NeverLendsOneByteTwiceAndSpillsOnlyWhenTheRingIsFull) {
+std::shared_ptr<Communicator> one_rank() {
   sw_comm_config config;
-  ASSERT_OK(sw_comm_config_init(&config, sizeof config));
+  ok(sw_comm_config_init(&config, sizeof config));
   config.rank = 0;
   config.world_size = 1;
-  const auto comm = Communicator::create(config);
+  return Communicator::create(config);
+}
+
+TEST(Pool, BatchesAtAlternateEndsNeedNoMoreRoomThanTwoOfThem) {
+  const auto comm = one_rank();
+  Stream& stream = comm->device().default_stream();
+  constexpr std::size_t kRing = 40 * kBufferAlignment;
+  std::mt19937 random(1);
+  Pool pool(*comm, PoolPlan(kRing));
+  std::map<std::byte*, std::size_t> last;
+  std::size_t held = 0;
+  Pool::End end = Pool::End::low;
+  for (int batch = 0; batch < 2000; ++batch, end = other(end)) {
+    std::map<std::byte*, std::size_t> lent = last;
+    std::size_t taken = 0;
+    while (held + taken < kRing && random() % 4 != 0) {
+      const std::size_t bytes = 1 + random() % (kRing - held - taken);
+      lent.emplace(pool.take_at(end, bytes, stream), bytes);
+      taken += round_up(bytes, kBufferAlignment);
+    }
+    const std::byte* reached = nullptr;
+    for (const auto& [data, bytes] : lent) {
+      ASSERT_GE(data, std::exchange(reached, data + bytes)) << batch;
+    }
+    for (const auto& [data, bytes] : last) {
+      pool.give(data, record_event(comm->device(), stream));
+      lent.erase(data);
+    }
+    last = lent;
+    held = taken;
+  }
+  EXPECT_EQ(pool.spill_bytes(), 0);
+}
+
+TEST(Pool, NeverLendsOneByteTwiceAndSpillsOnlyWhenTheRingIsFull) {
+  const auto comm = one_rank();
   Stream& stream = comm->device().default_stream();
   for (unsigned seed = 0; seed < 200; ++seed) {
     std::mt19937 random(seed);
