@@ -96,7 +96,7 @@ def make_report(
     steps = _accumulation_steps(config, ranks)
     sharding = config.sharding(dtype, max(model.blocks, default=0))
     settings = OptimizerConfig(algorithm=_algorithm(config), **sharding)
-    description = model.model(dtype)
+    description = model.model(dtype, settings.keep_bytes)
     report = {
         "parameters": model.parameters,
         "blocks": len(model.blocks),

@@ -10,21 +10,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .._sizes import is_large_block, is_large_end
 from .._weight_files import find_weight_files
 from ..errors import ArgumentError
 from ..model import Model
 
 ROOT = ""
+EMBEDDINGS, HEADS = "embeddings", "heads"
 MAX_HEADER_BYTES = 100 << 20
 
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float32"}
 _BLOCK = re.compile(r"(?:[^.]*\.)*?\d+(?=\.)")
+# Files have no classes of modules, so these go by the names that models commonly use.
+_HEAD = re.compile(r"(head|output|embed_out|classifier|score|proj_out)[^.]*\.weight$")
+_EMBEDDING = re.compile(r"(emb[^.]*|wte|wpe|tok[^.]*)\.weight$")
 _VOCABULARY = 32_000
 
 
 @dataclass(frozen=True)
 class Shapes:
-    """The sizes of each unit's tensors, and the type that the files hold, if there are files."""
+    """The sizes of each unit's tensors, and the type that the files hold, if there are files.
+
+    EMBEDDINGS and HEADS have those that are not tied, of which the small ones stay in the root.
+    """
 
     units: dict[str, list[int]]
     dtype: str | None = None
@@ -35,11 +43,21 @@ class Shapes:
 
     @property
     def blocks(self) -> list[int]:
-        return [sum(sizes) for name, sizes in self.units.items() if name != ROOT]
+        others = (ROOT, EMBEDDINGS, HEADS)
+        return [sum(sizes) for name, sizes in self.units.items() if name not in others]
 
-    def model(self, dtype: str) -> Model:
-        model = Model()
+    def model(self, dtype: str, keep_bytes: int | None) -> Model:
+        """In the units that the PyTorch adapter would choose."""
+        largest = max(self.blocks, default=0)
+        if not is_large_block(largest * (4 if dtype == "float32" else 2), keep_bytes):
+            largest = 0
+        units: dict[str, list[int]] = {}
         for name, sizes in self.units.items():
+            for size in sizes:
+                stays = name in (EMBEDDINGS, HEADS) and not is_large_end(size, largest)
+                units.setdefault(ROOT if stays else name, []).append(size)
+        model = Model()
+        for name, sizes in units.items():
             unit = model.add_unit("unit", outer=name == ROOT)
             for index, size in enumerate(sizes):
                 model.add_tensor(unit, f"{unit}.{index}", size, dtype)
@@ -53,7 +71,8 @@ def transformer(parameters: int, layers: int | None = None) -> Shapes:
     embeddings = min(int(2 * _VOCABULARY * width), parameters // 4)
     block = (parameters - embeddings) // layers
     blocks = {str(layer): [block] for layer in range(layers)}
-    return Shapes({ROOT: [parameters - block * layers], **blocks})
+    rest = parameters - block * layers
+    return Shapes({EMBEDDINGS: [rest // 2], **blocks, HEADS: [rest - rest // 2]})
 
 
 def read_weights(path: Path) -> Shapes:
@@ -63,12 +82,22 @@ def read_weights(path: Path) -> Shapes:
     for file in _weight_files(path):
         for name, dtype, size in _tensors(file):
             if dtype in _FLOATS:
-                block = _BLOCK.match(name)
-                units.setdefault(block[0] if block else ROOT, []).append(size)
+                units.setdefault(_unit_of(name), []).append(size)
                 types[_FLOATS[dtype]] += size
     if not types.total():
         raise ArgumentError(f"{path} holds no floating-point weights")
+    # A tied weight is saved once, so without a head of its size an embedding may be the head too.
+    vocabulary = max(units.get(EMBEDDINGS, [0]))
+    if vocabulary and vocabulary not in units.get(HEADS, ()):
+        units[EMBEDDINGS].remove(vocabulary)
+        units.setdefault(ROOT, []).append(vocabulary)
     return Shapes(units, types.most_common(1)[0][0])
+
+
+def _unit_of(name: str) -> str:
+    if block := _BLOCK.match(name):
+        return block[0]
+    return HEADS if _HEAD.search(name) else EMBEDDINGS if _EMBEDDING.search(name) else ROOT
 
 
 def _weight_files(path: Path) -> list[Path]:

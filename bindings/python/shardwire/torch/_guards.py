@@ -147,6 +147,10 @@ def _prepare_to_edit(values: Sequence[Any], escapes: bool = False) -> None:
 
 
 def _borrow(owner: Owner | None, weights: list[Any]) -> None:
+    if owner is not None:
+        owner.keep([weight._tag.tensor for weight in weights])
+        if not (weights := [weight for weight in weights if not weight._tag.presence.whole]):
+            return
     # A view from an earlier call of the unit stays parked until the next.
     refused = [weight for weight in weights if type(weight) in (WeightView, ReleasedView)]
     tensors = [weight._tag.tensor for weight in weights]
@@ -218,6 +222,10 @@ class GuardedParameter(Guarded, ShardedParameter):  # type: ignore[misc]
 class ReleasedParameter(Released, ShardedParameter):  # type: ignore[misc]
     @property
     def data(self) -> torch.Tensor:
+        if not compiler_is_looking() and (owner := self._tag.owner()) is not None:
+            owner.keep([self._tag.tensor])
+            if not isinstance(self, Released):
+                return self.data
         with unguarded():
             outline = super().data
         absent = replace(self._tag, presence=Presence(self._tag.presence.name))

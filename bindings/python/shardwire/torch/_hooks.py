@@ -13,8 +13,9 @@ from torch import nn
 
 import shardwire as sw
 
+from ._frames import Needs
 from ._guards import Guarded
-from ._layout import ROOT, Site
+from ._layout import ROOT, Layout, Site
 from ._parameters import ShardedParameter
 from ._private import (
     never_compiled,
@@ -51,12 +52,10 @@ class _Hook:
 class ModuleHooks:
     """The module owns its hooks, and they own the state; nothing here owns the module."""
 
-    def __init__(self, state: State, site: Site) -> None:
-        units = state.units
+    def __init__(self, state: State, layout: Layout, site: Site) -> None:
         self._state = state
         self._passes = state.passes
-        self._own = None if site.unit is None else units[site.unit]
-        self._enclosing = [units[index] for index in sorted(site.enclosing)]
+        self._needs = Needs(state.units, layout, site)
         module = site.module
         module.register_forward_pre_hook(_Hook(self._before), prepend=True, with_kwargs=True)
         self._after_id = module.register_forward_hook(_Hook(self._after), always_call=True).id
@@ -74,7 +73,7 @@ class ModuleHooks:
         # The caller's own forward hooks run first, while the unit is whole.
         run_forward_hook_last(module, self._after_id)
         inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-        self._passes.begin_call(module, self._own, self._enclosing, inputs)
+        self._passes.begin_call(module, self._needs, inputs)
 
     def _refuse_reduction_by(self, wrapper: nn.Module) -> None:
         for parameter in wrapper.parameters():

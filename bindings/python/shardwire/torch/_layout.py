@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._private import WRAPPED_CHILDREN, buffer_table, child_table, unsaved_buffers
+from .._sizes import is_large_block, is_large_end
+from ._private import WRAPPED_CHILDREN, buffer_table, child_table, parameter_table, unsaved_buffers
 
 UnitChoice = nn.Module | type[nn.Module]
 ROOT = 0
@@ -33,13 +34,23 @@ class Site:
     module: nn.Module
     unit: int | None
     enclosing: set[int] = field(default_factory=set)
+    # The ends that lie in it, and whether a large block does.
+    ends: set[int] = field(default_factory=set)
+    around_blocks: bool = False
 
 
 @dataclass
 class Layout:
+    """The *ends* are two units that no module stands for: the large embeddings, and heads."""
+
     unit_names: list[str]
     placements: list[Placement]
     sites: list[Site]
+    embeddings: int | None = None
+    heads: int | None = None
+    # If there are ends: the large blocks, and the one after which the heads are expected.
+    large_blocks: set[int] = field(default_factory=set)
+    last_block: int | None = None
 
 
 def plain_name(name: str) -> str:
@@ -57,7 +68,16 @@ def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def lay_out(model: nn.Module, units: UnitChoice | Iterable[UnitChoice] | None) -> Layout:
+def dtype_of(parameter: nn.Parameter, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype if dtype is not None and parameter.is_floating_point() else parameter.dtype
+
+
+def lay_out(
+    model: nn.Module,
+    units: UnitChoice | Iterable[UnitChoice] | None,
+    dtype: torch.dtype | None = None,
+    keep_bytes: int | None = None,
+) -> Layout:
     chosen = set(_repeated_blocks(model) if units is None else _named_units(model, units))
     unit_names = ["root"]
     sites = {model: Site(model, ROOT)}
@@ -95,7 +115,65 @@ def lay_out(model: nn.Module, units: UnitChoice | Iterable[UnitChoice] | None) -
             for site in chain[below:]:
                 site.enclosing.add(owner)
         placements.append(Placement(parameter, [name for name, _ in places], owner))
-    return Layout(unit_names, placements, list(sites.values()))
+    layout = Layout(unit_names, placements, list(sites.values()))
+    if units is None:
+        around = {parameter: places[0][1] for parameter, places in uses.items()}
+        _split_off_ends(layout, around, dtype, keep_bytes)
+    return layout
+
+
+def _split_off_ends(
+    layout: Layout,
+    around: dict[nn.Parameter, tuple[Site, ...]],
+    dtype: torch.dtype | None,
+    keep_bytes: int | None,
+) -> None:
+    elements: Counter[int] = Counter()
+    sizes: Counter[int] = Counter()
+    for placement in layout.placements:
+        parameter = placement.parameter
+        if placement.unit != ROOT:
+            elements[placement.unit] += parameter.numel()
+            sizes[placement.unit] += parameter.numel() * dtype_of(parameter, dtype).itemsize
+    blocks = {unit for unit, size in sizes.items() if is_large_block(size, keep_bytes)}
+    largest = max((elements[unit] for unit in blocks), default=0)
+    untied = {p.parameter: p for p in layout.placements if p.unit == ROOT and len(p.names) == 1}
+    modules = (site.module for site in layout.sites)
+    vocabularies = {m.num_embeddings for m in modules if isinstance(m, nn.Embedding)}
+
+    embeddings, heads, latest = [], [], None
+    for site in layout.sites:  # In the order of the modules.
+        module, weight = site.module, parameter_table(site.module).get("weight")
+        latest = site.unit if site.unit in blocks else latest
+        if weight not in untied or not is_large_end(weight.numel(), largest):
+            continue
+        own = [untied[p] for p in module.parameters(recurse=False) if p in untied]
+        if isinstance(module, nn.Embedding):
+            embeddings += own
+        elif isinstance(module, nn.Linear) and (
+            latest == max(blocks) or module.out_features in vocabularies
+        ):
+            heads += own
+            layout.last_block = latest or max(blocks)
+    if not (embeddings or heads):
+        return
+
+    def add_unit(placements: list[Placement]) -> int | None:
+        if not placements:
+            return None
+        unit = len(layout.unit_names)
+        layout.unit_names.append(placements[0].names[0].rpartition(".")[0])
+        for placement in placements:
+            placement.unit = unit
+            for site in around[placement.parameter]:
+                site.ends.add(unit)
+        return unit
+
+    layout.large_blocks = blocks
+    layout.embeddings, layout.heads = add_unit(embeddings), add_unit(heads)
+    for placement in layout.placements:
+        for site in around[placement.parameter] if placement.unit in blocks else ():
+            site.around_blocks = True
 
 
 def _common_unit(chains: list[tuple[Site, ...]]) -> int:

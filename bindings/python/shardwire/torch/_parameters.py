@@ -28,6 +28,9 @@ class Owner(Protocol):
 
     def drop_grad(self, tensor: int) -> None: ...
 
+    def keep(self, tensors: Sequence[int]) -> None:
+        """In the model's forward, makes released embeddings and heads whole for the rest of it."""
+
     def borrow(self, tensors: Sequence[int]) -> bool:
         """Gives released tensors their values for a while, unless that is not allowed here."""
 

@@ -6,7 +6,6 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -14,22 +13,13 @@ from torch import nn
 import shardwire as sw
 
 from ._backend import Backend
-from ._calls import Call
+from ._calls import Call, Span
+from ._frames import Frame, Needs
 from ._gatherer import Gatherer, Hold
 from ._gradients import Gradients
 from ._layout import ROOT
 from ._private import after_this_backward, in_backward, in_func_transform, running_calls
 from ._unit import Member, Unit
-
-
-@dataclass
-class _Frame:
-    """A module that is running. One that needs no more units than are entered has no call."""
-
-    module_id: int
-    call: Call | None = None
-    # The units that it has entered so far, each with the `watch` to restore when the call ends.
-    entered: list[tuple[Unit, Callable[[torch.Tensor], None] | None]] = field(default_factory=list)
 
 
 class _Token:
@@ -51,11 +41,13 @@ class Passes:
         self._gatherer = gatherer
         self._gradients = gradients
         self._clock = itertools.count()
-        self._frames: list[_Frame] = []
+        self._frames: list[Frame] = []
         # The kind and the frames of a forward pass that called backward, and goes on afterwards.
-        self._suspended: tuple[str, list[_Frame]] | None = None
-        # The calls that backward is inside, each with the units that it has entered for them.
-        self._open: list[tuple[Call, list[Unit]]] = []
+        self._suspended: tuple[str, list[Frame]] | None = None
+        # The spans that backward is inside, each with the units that it has entered for them.
+        # The windows that are still to come lie between them.
+        self._open: list[tuple[Span, list[Unit]]] = []
+        self._reached_a_block = False
         # Recomputed units stay entered until another is, since their backward usually comes next.
         self._lingering: list[Unit] = []
         # The callback that is to end the backward pass. Autograd drops it when backward fails.
@@ -77,8 +69,8 @@ class Passes:
 
     @property
     def inside_a_unit(self) -> bool:
-        """Whether a unit other than the root is running its forward."""
-        return any(unit.index != ROOT for unit in _entered(self._frames))
+        """Whether a unit other than the root and the ends is running its forward."""
+        return any(unit.index != ROOT and not unit.is_end for unit in _entered(self._frames))
 
     def recover(self, starting: nn.Module | None = None) -> None:
         """Ends a pass that Ctrl-C, or an exception in backward, has cut short.
@@ -94,9 +86,7 @@ class Passes:
                 self._resume()
             self._suspended = None
 
-    def begin_call(
-        self, module: nn.Module, own: Unit | None, enclosing: list[Unit], inputs: list[torch.Tensor]
-    ) -> None:
+    def begin_call(self, module: nn.Module, needs: Needs, inputs: list[torch.Tensor]) -> None:
         recomputed = in_backward()
         if recomputed:
             self._begin_backward()
@@ -106,20 +96,48 @@ class Passes:
                 self.thread = threading.get_ident()
                 self._gatherer.check_leftovers()
                 self._begin("forward" if torch.is_grad_enabled() else "evaluate")
-        frame = _Frame(id(module))
+        host = self._host() if needs.is_large_block or needs.may_host else None
+        if host is not None and needs.is_large_block:
+            self._close_windows(host, kept_too=False)
+        frame = Frame(id(module), needs)
         self._frames.append(frame)
-        units = [unit for unit in enclosing if not self._in_use(unit)]
-        if own is not None:
-            units.append(own)
-        if not units:
+        units = [unit for unit in needs.enclosing if not self._in_use(unit)]
+        if needs.own is not None:
+            units.append(needs.own)
+        ends = []
+        if recomputed or (host is None and not needs.around_blocks):
+            ends = [unit for unit in needs.ends if not self._in_use(unit)]
+        elif not needs.around_blocks:
+            self.keep(needs.ends)
+        if not (units or ends):
             return
         parent = next((outer.call for outer in reversed(self._frames) if outer.call), None)
         frame.call = call = Call(self, units, parent, next(self._clock), inputs)
-        for unit in units:
+        if ends and needs.around_blocks:
+            call.windows = (Span(ends, call.start),)
+            call.windows[0].weights_only = True
+        else:
+            call.units = units + ends
+        for unit in units + ends:
             if not (recomputed and (unit.resident or self._in_use(unit))):
                 self._enter(unit, recompute=recomputed)
                 frame.entered.append((unit, unit.presence.watch))
                 unit.presence.watch = call.watch
+        if needs.may_host and host is None and not (recomputed or needs.is_large_block):
+            frame.windows = []
+            for unit in needs.kept:
+                self._open_window(frame, unit, kept=True)
+            if needs.embeddings is not None:
+                self._open_window(frame, needs.embeddings)
+
+    def keep(self, units: list[Unit]) -> None:
+        """Enters those that are ends outside their windows, if a host is running. Collective."""
+        if (host := self._host()) is not None:
+            for unit in units:
+                if unit.is_end and not (unit.resident or unit.presence.whole):
+                    if unit not in host.needs.kept:
+                        host.needs.kept.append(unit)
+                    self._open_window(host, unit, kept=True)
 
     def current_call(self, module: nn.Module) -> Call | None:
         frame = self._frames[-1] if self._frames else None
@@ -139,12 +157,16 @@ class Passes:
         # The frame is missing if an earlier hook raised. Those above it were interrupted.
         for depth in reversed(range(len(self._frames))):
             if self._frames[depth].module_id == id(module):
+                needs = self._frames[depth].needs
                 self._unwind(depth)
+                if needs.is_last_block and (host := self._host()) and host.needs.heads:
+                    self._open_window(host, host.needs.heads)
                 return
 
     def enter_backward(self, call: Call) -> None:
         self._begin_backward()
-        if call.open:
+        span = call.window or call
+        if span.open:
             self._backend.reading_stream()  # Each node runs on the stream of its forward.
             return
         if call.parent is not None:
@@ -152,24 +174,28 @@ class Passes:
         elif call.recomputed:
             # Reentrant checkpointing runs a backward of its own, whose inputs are leaves.
             after_this_backward(lambda: self.leave_backward(call.start))
-        self.leave_backward(call.end)
-        entered: list[Unit] = []
-        self._open.append((call, entered))
-        call.open = True
-        for unit in call.units:
-            self._enter(unit, recompute=False)
-            entered.append(unit)
-            if torch.is_grad_enabled():
-                self._builds_graph = True
-                self._hold_for_graph(unit)
+        if span.open:
+            return
+        self.leave_backward(span.end)
+        waiting = [entered for other, entered in self._open if other is span] if call.window else []
+        if not waiting:
+            self._open.append((span, []))
+        self._enter_span(span, waiting[0] if waiting else self._open[-1][1])
+        for window in call.windows:
+            self._open.append((window, []))
+            if window.end >= call.end:
+                self._enter_span(*self._open[-1])
 
     def leave_backward(self, since: float) -> None:
         """Leaves the calls that started at or after a time."""
         while self._open and self._open[-1][0].start >= since:
-            call, entered = self._open[-1]
-            call.open = False
+            span, entered = self._open[-1]
+            # This rank has nothing to do in the window, but another may.
+            if not span.open and self._reached_a_block and span.units[0].trained:
+                self._enter_span(span, entered)
+            span.open = False
             self._open.pop()
-            _advised(self._gatherer.leave, entered[::-1], False)
+            _advised(self._gatherer.leave, entered[::-1], span.weights_only)
 
     def add_gradient(self, member: Member, gradient: torch.Tensor) -> None:
         self._begin_backward()
@@ -182,6 +208,42 @@ class Passes:
             self._gatherer.release(hold)
         self._held_for_graph = {}
 
+    def _host(self) -> Frame | None:
+        return next((frame for frame in self._frames if frame.windows is not None), None)
+
+    def _open_window(self, host: Frame, unit: Unit, kept: bool = False) -> None:
+        outer = host.call
+        assert outer is not None and host.windows is not None
+        # The bucket of a unit that stayed open for all of backward would hold up the later ones.
+        window = Span([unit], outer.start if kept else next(self._clock))
+        window.weights_only = kept
+        outer.watch_functions(before=None if kept else window)
+        outer.windows = (window, *outer.windows) if kept else (*outer.windows, window)
+        call = Call(self, [unit], outer, window.start, [])
+        call.window = window
+        self._enter(unit, recompute=kept)
+        host.windows.append((call, unit.presence.watch))
+        unit.presence.watch = call.watch
+
+    def _close_windows(self, host: Frame, kept_too: bool, end: int | None = None) -> None:
+        for call, watch in (host.windows or [])[::-1]:
+            assert call.window is not None and host.windows is not None
+            if kept_too or not call.window.weights_only:
+                host.windows.remove((call, watch))
+                call.finish(next(self._clock) if end is None else end)
+                call.units[0].presence.watch = watch
+                _advised(self._gatherer.leave, call.units, call.window.weights_only)
+
+    def _enter_span(self, span: Span, entered: list[Unit]) -> None:
+        span.open = True
+        for unit in span.units:
+            self._enter(unit, recompute=span.weights_only)
+            entered.append(unit)
+            self._reached_a_block |= unit.is_large_block
+            if torch.is_grad_enabled():
+                self._builds_graph = True
+                self._hold_for_graph(unit)
+
     def _in_use(self, unit: Unit) -> bool:
         return unit.presence.entries > self._lingering.count(unit)
 
@@ -190,10 +252,12 @@ class Passes:
 
     def _end(self) -> None:
         """Ends whatever is left of a pass. It can be run again, and with no pass under way."""
-        for call in filter(None, (frame.call for frame in self._frames)):
-            call.finish(next(self._clock))
-        for call, _ in self._open:
-            call.open = False
+        end = next(self._clock)
+        for frame in self._frames:
+            for call in frame.calls():
+                call.finish(end)
+        for span, _ in self._open:
+            span.open = False
         self._frames, self._open, self._lingering = [], [], []
         if self._library.phase.kind is not None:
             self._gatherer.leave_all()
@@ -217,22 +281,29 @@ class Passes:
 
     def _unwind(self, depth: int) -> None:
         """Ends the calls from `depth` on, and with the outermost, a forward pass."""
-        units = []
-        while len(self._frames) > depth:
-            frame = self._frames.pop()
-            if frame.call is not None:
-                frame.call.finish(next(self._clock))
-            for unit, watch in reversed(frame.entered):
-                unit.presence.watch = watch
-                units.append(unit)
+        try:
+            while len(self._frames) > depth:
+                self._end_frame(self._frames.pop())
+        finally:
+            if depth == 0 and self._ending is None:
+                self._end()
+
+    def _end_frame(self, frame: Frame) -> None:
+        if frame.call is None:
+            return
+        end, units = next(self._clock), []
+        try:
+            if frame.windows:
+                self._close_windows(frame, kept_too=True, end=end)
+        finally:
+            frame.call.finish(end)
+        for unit, watch in reversed(frame.entered):
+            unit.presence.watch = watch
+            units.append(unit)
         if self._ending is not None:
             self._lingering += units
-            return
-        try:
+        else:
             _advised(self._gatherer.leave, units, False)
-        finally:
-            if depth == 0:
-                self._end()
 
     def _begin_backward(self) -> None:
         if self._ending is not None and self._ending():
@@ -240,7 +311,7 @@ class Passes:
         if self._ending is None and self._frames:
             self._suspend()
         self._end()
-        self._builds_graph, self._result = False, None
+        self._builds_graph, self._reached_a_block, self._result = False, False, None
         sync = self._gradients.before_backward()
 
         # A recomputation gets here before its own nested backward, so this is the outermost one.
@@ -266,16 +337,18 @@ class Passes:
         frames, self._frames = self._frames, []
         self._suspended = self._library.phase.kind or "forward", frames
         for frame in reversed(frames):
-            if frame.call is not None:
-                frame.call.watch_functions()
-        _advised(self._gatherer.leave, _entered(frames)[::-1], False)
+            for call in frame.calls():
+                call.watch_functions()
+            for unit, weights_only in reversed(frame.entries()):
+                _advised(self._gatherer.leave, [unit], weights_only)
 
     def _resume(self) -> None:
         if self._suspended is not None:
             (kind, frames), self._suspended = self._suspended, None
             self._begin(kind)
-            for unit in _entered(frames):
-                self._enter(unit, recompute=False)
+            for frame in frames:
+                for unit, weights_only in frame.entries():
+                    self._enter(unit, recompute=weights_only)
             self._frames = frames
 
     def _hold_for_graph(self, unit: Unit) -> None:
@@ -286,11 +359,11 @@ class Passes:
             self._gatherer.hold(hold)
 
 
-def _entered(frames: list[_Frame]) -> list[Unit]:
+def _entered(frames: list[Frame]) -> list[Unit]:
     return [unit for frame in frames for unit, _ in frame.entered]
 
 
-def _still_run(frames: list[_Frame], starting: nn.Module | None) -> bool:
+def _still_run(frames: list[Frame], starting: nn.Module | None) -> bool:
     """Whether the outermost module is in its call yet. Ctrl-C ends a call without its hooks."""
     if not frames:
         return False

@@ -17,7 +17,7 @@ from ._buffers import compute_meta_buffers, place_buffers
 from ._compiled import watch_compiled_graphs
 from ._connect import connect
 from ._hooks import ModuleHooks, hook_gradient
-from ._layout import ROOT, Layout, UnitChoice, lay_out
+from ._layout import ROOT, Layout, UnitChoice, dtype_of, lay_out
 from ._optimizer import ShardedOptimizer, algorithm_of, no_sync, push_groups, take_over
 from ._private import self_test
 from ._sources import Weights
@@ -73,7 +73,8 @@ def shard(  # type: ignore[misc]
         optimizer: torch.optim.AdamW, Adam or SGD, or None for a model that is only run.
         stage: 1 shards optimizer state, 2 also gradients, and 3 also parameters.
         units: The modules, or classes of modules, that are gathered together. None picks the
-            repeated blocks. The rest of the model is the root unit.
+            repeated blocks, and large embeddings and heads that are not tied. The rest of the
+            model is the root unit.
         weights: A safetensors file, model folder or state dict, for a model on the meta device.
         dtype: Converts the model, as Module.to() does. Master weights stay in float32.
         clip_norm: Clips the norm of the whole gradient at every step.
@@ -120,7 +121,7 @@ def shard(  # type: ignore[misc]
         min_loss_scale=min_loss_scale,
         follow_edits=True,
     )
-    layout = lay_out(model, units)
+    layout = lay_out(model, units, dtype, keep_bytes)
     groups = _groups(model, optimizer)
     trained = {parameter: group for parameter, group in groups.items() if parameter.requires_grad}
     _refusals.check_modules(model, trained)
@@ -148,7 +149,7 @@ def shard(  # type: ignore[misc]
     with torch.inference_mode(False), torch.no_grad():
         for tensor, placement in enumerate(layout.placements):
             parameter = placement.parameter
-            like = torch.empty(parameter.shape, dtype=_dtype_of(parameter, dtype), device="meta")
+            like = torch.empty(parameter.shape, dtype=dtype_of(parameter, dtype), device="meta")
             source = loader.read(parameter) if loader and loader.has(parameter) else parameter
             write_tensor(state, broadcaster, tensor, like, source)
             member = state.adopt(placement, like, trained=parameter in trained)
@@ -161,7 +162,7 @@ def shard(  # type: ignore[misc]
     if not all(unit.resident for unit in state.units):
         watch_compiled_graphs()
     for site in layout.sites:
-        ModuleHooks(state, site)
+        ModuleHooks(state, layout, site)
     vars(model)["zero_grad"] = state.zero_model_grad
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = partial(no_sync, state)
@@ -183,10 +184,6 @@ def _groups(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[n
     return groups
 
 
-def _dtype_of(parameter: nn.Parameter, dtype: torch.dtype | None) -> torch.dtype:
-    return dtype if dtype is not None and parameter.is_floating_point() else parameter.dtype
-
-
 def _describe(
     layout: Layout, groups: dict[nn.Parameter, int], dtype: torch.dtype | None
 ) -> sw.Model:
@@ -197,7 +194,7 @@ def _describe(
         description.add_unit(name, outer=index == ROOT)
     for placement in layout.placements:
         parameter, (name, *aliases) = placement.parameter, placement.names
-        group, element = groups.get(parameter), _dtype_of(parameter, dtype)
+        group, element = groups.get(parameter), dtype_of(parameter, dtype)
         _refusals.check_parameter(parameter, name, element, trained=group is not None)
         tensor = description.add_tensor(placement.unit, name, parameter.shape, element, group=group)
         for alias in aliases:

@@ -62,6 +62,9 @@ class State:
         self.members: list[Member] = []
         self.gatherer = Gatherer(library, backend, self.memory, layout.unit_names)
         self.units = self.gatherer.units
+        for unit in self.units:
+            unit.is_end = unit.index in (layout.embeddings, layout.heads)
+            unit.is_large_block = unit.index in layout.large_blocks
         self.gradients = Gradients(library, backend, self.members)
         self.passes = Passes(library, backend, self.gatherer, self.gradients)
         weakref.finalize(self, _let_go, self.units).atexit = False
@@ -126,6 +129,14 @@ class State:
 
     def drop_grad(self, tensor: int) -> None:
         self.gradients.drop(tensor)
+
+    def keep(self, tensors: Sequence[int]) -> None:
+        passes = self.passes
+        units = [self.units[self.members[tensor].unit] for tensor in tensors]
+        in_forward = passes.in_forward and passes.thread == threading.get_ident()
+        if in_forward and any(unit.is_end for unit in units) and not in_backward():
+            passes.recover()
+            passes.keep(units)
 
     def borrow(self, tensors: Sequence[int]) -> bool:
         allowed = in_backward() or self._runs_in_step()

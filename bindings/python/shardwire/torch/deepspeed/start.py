@@ -159,7 +159,8 @@ def _convert(model: nn.Module, config: Config) -> str:
 
 def _largest_unit(model: nn.Module, units: Any) -> int:
     sizes: Counter[int] = Counter()
-    for placement in lay_out(model, units).placements:
-        if placement.unit != ROOT:
+    layout = lay_out(model, units)
+    for placement in layout.placements:
+        if placement.unit not in (ROOT, layout.embeddings, layout.heads):
             sizes[placement.unit] += placement.parameter.numel()
     return max(sizes.values(), default=0)
