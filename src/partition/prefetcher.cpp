@@ -6,9 +6,8 @@ namespace {
 // Keeps the cost of a use constant, however many small units the budget would cover.
 constexpr std::size_t kLookahead = 32;
 
-bool contains(const std::vector<Id>& units, Id unit) {
-  return std::ranges::find(units, unit) != units.end();
-}
+// Starting a gather of this much costs more than moving it does.
+constexpr std::size_t kSmallBytes = std::size_t{64} << 10;
 
 }  // namespace
 
@@ -31,7 +30,7 @@ void Prefetcher::entered(Id unit, Stream& stream) {
   }
   // Release the prefetched units that this pass skipped, to make room.
   if (!on_record_) refresh(current(), stream);
-  if (fetched_.insert(unit).second) partition_.fetch({&unit, 1}, stream);
+  if (!marks_[unit].fetched) fetch({&unit, 1}, stream);
   refresh(current(), stream);
   partition_.await(unit, stream);
 }
@@ -53,53 +52,80 @@ void Prefetcher::drop_all(Stream& stream) {
   refresh(current(), stream);
 }
 
-std::vector<Id> Prefetcher::upcoming(Pass pass) {
-  std::vector<Id> next;
-  const auto append = [&](const std::vector<Id>& known, std::size_t from) {
-    for (; from < known.size() && next.size() < kLookahead; ++from) next.push_back(known[from]);
-  };
-  if (!on_record_) return next;
-  append(record(pass), uses_.size());
-  if (pass == Pass::forward) append(record(Pass::backward), 0);
-  return next;
-}
-
-// The units to have gathered besides those that are entered. An outer unit has memory of its own,
-// and the very next one takes the place of the last; the others count against the budget.
-std::vector<Id> Prefetcher::wanted(Pass pass) {
+// Finds the units to have gathered besides those that are entered. An outer unit has memory of its
+// own, and the very next one takes the place of the last; the others count against the budget.
+void Prefetcher::look_ahead(Pass pass) {
+  for (const Id unit : wanted_) marks_[unit].wanted = false;
+  wanted_.clear();
+  if (!on_record_) return;
   const std::vector<UnitSpec>& specs = partition_.model().units();
   const PartitionPlan& plan = partition_.plan();
   bool vacant =
       std::ranges::none_of(fetched_, [&](Id unit) { return in_use(unit) && !specs[unit].outer; });
   std::size_t room = plan.prefetch_bytes;
-  std::vector<Id> units;
-  for (const Id unit : upcoming(pass)) {
-    if (in_use(unit) || contains(units, unit)) continue;
-    if (plan.prefetch_bytes == 0 && !fetched_.contains(unit)) break;
+  const auto rest = std::span(record(pass)).subspan(std::min(uses_.size(), record(pass).size()));
+  const std::span<const Id> beyond = record(Pass::backward);
+  const std::size_t count = rest.size() + (pass == Pass::forward ? beyond.size() : 0);
+  for (std::size_t at = 0; at < std::min(count, kLookahead); ++at) {
+    const Id unit = at < rest.size() ? rest[at] : beyond[at - rest.size()];
+    if (marks_[unit].wanted || in_use(unit)) continue;
+    if (plan.prefetch_bytes == 0 && !marks_[unit].fetched) break;
     if (!specs[unit].outer && !std::exchange(vacant, false)) {
       if (plan.units[unit].bytes > room) break;
       room -= plan.units[unit].bytes;
     }
-    units.push_back(unit);
+    marks_[unit].wanted = true;
+    wanted_.push_back(unit);
   }
-  return units;
 }
 
 void Prefetcher::refresh(Pass pass, Stream& stream) {
-  if (!passive_) wanted_ = wanted(pass);
-  for (auto entry = fetched_.begin(); entry != fetched_.end();) {
-    const Id unit = *entry;
-    if (in_use(unit) || contains(wanted_, unit)) {
-      ++entry;
+  if (!passive_) look_ahead(pass);
+  for (std::size_t at = 0; at < fetched_.size();) {
+    const Id unit = fetched_[at];
+    if (marks_[unit].wanted || in_use(unit)) {
+      ++at;
     } else {
-      entry = fetched_.erase(entry);
+      fetched_.erase(fetched_.begin() + static_cast<std::ptrdiff_t>(at));
+      marks_[unit].fetched = false;
       partition_.drop(unit, stream);
     }
   }
-  // A call for each, so that the first to be used doesn't wait for the others.
-  for (const Id unit : wanted_) {
-    if (fetched_.insert(unit).second) partition_.fetch({&unit, 1}, stream);
+  fetch_wanted(stream);
+}
+
+// A call for each unit, so that the first to be used doesn't wait for the others. But small ones
+// that are far ahead wait until they are many, and then share a call.
+void Prefetcher::fetch_wanted(Stream& stream) {
+  std::vector<Id> small;
+  std::size_t bytes = 0;
+  bool due = false;
+  for (std::size_t at = 0; at < wanted_.size(); ++at) {
+    const Id unit = wanted_[at];
+    if (marks_[unit].fetched) continue;
+    const std::size_t size = partition_.plan().units[unit].bytes;
+    if (at + 1 < kLookahead / 2 || bytes + size > kSmallBytes) {
+      fetch(std::exchange(small, {}), stream);
+      fetch({&unit, 1}, stream);
+      bytes = 0;
+    } else {
+      due |= at < kLookahead / 2;
+      small.push_back(unit);
+      bytes += size;
+    }
   }
+  if (due) return fetch(small, stream);
+  // A passive pass, which one rank may make alone, must find every wanted unit fetched.
+  for (const Id unit : small) marks_[unit].wanted = false;
+  std::erase_if(wanted_, [&](Id unit) { return !marks_[unit].wanted; });
+}
+
+void Prefetcher::fetch(std::span<const Id> units, Stream& stream) {
+  for (const Id unit : units) {
+    marks_[unit].fetched = true;
+    fetched_.insert(std::ranges::upper_bound(fetched_, unit), unit);
+  }
+  if (!units.empty()) partition_.fetch(units, stream);
 }
 
 Counters Prefetcher::counters() const {

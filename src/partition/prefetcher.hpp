@@ -1,7 +1,7 @@
 #pragma once
 
 #include <array>
-#include <set>
+#include <span>
 
 #include "partition/partition.hpp"
 #include "partition/pass.hpp"
@@ -12,7 +12,8 @@ namespace sw {
 // depends only on the uses and the settings, so all ranks do the same.
 class Prefetcher {
  public:
-  Prefetcher(Partition& partition, const PassState& pass) : partition_(partition), pass_(pass) {}
+  Prefetcher(Partition& partition, const PassState& pass)
+      : partition_(partition), pass_(pass), marks_(partition.plan().units.size()) {}
 
   // The pass's state has just changed in this way.
   void began(Stream& stream);
@@ -34,10 +35,17 @@ class Prefetcher {
   }
   [[nodiscard]] Pass current() const { return pass_.current(Track::weights); }
   [[nodiscard]] bool in_use(Id unit) const { return pass_.entered(Track::weights, unit); }
-  std::vector<Id> upcoming(Pass pass);
-  std::vector<Id> wanted(Pass pass);
+  void look_ahead(Pass pass);
   // Gathers the units that the pass wants next, and releases those that it neither wants nor uses.
   void refresh(Pass pass, Stream& stream);
+  void fetch_wanted(Stream& stream);
+  void fetch(std::span<const Id> units, Stream& stream);
+
+  // Whether a unit is in the lists of these names.
+  struct Marks {
+    bool wanted = false;
+    bool fetched = false;
+  };
 
   Partition& partition_;
   const PassState& pass_;
@@ -47,7 +55,8 @@ class Prefetcher {
   // The caller holds every unit. Ranks may be running different passes, so these leave no trace.
   bool passive_ = false;
   std::vector<Id> wanted_;
-  std::set<Id> fetched_;
+  std::vector<Id> fetched_;  // Sorted.
+  std::vector<Marks> marks_;
   std::size_t hits_ = 0;
   std::size_t misses_ = 0;
   std::size_t waits_ = 0;
