@@ -39,7 +39,7 @@ def test_info_gives_the_version_and_why_a_back_end_is_off(capsys):
 
 @pytest.mark.parametrize(
     ("stage", "held", "sent"),
-    [(1, 2 + 4 + 16 / 8, 4 + 2), (2, 2 + 16 / 8, 3 * 4 + 2), (3, 18 / 8, 3 * (4 + 2 + 2))],
+    [(1, 2 + 4 + 16 / 8, 4 + 2), (2, 2 + 16 / 8, 3 * 2 + 2), (3, 16 / 8, 3 * (2 + 2 + 2))],
 )
 def test_the_plan_follows_the_formulas_of_zero(plan, stage, held, sent):
     report = plan(stage, "--params", "7B", "--ranks", 8, gradient_accumulation_steps=3)
@@ -47,6 +47,10 @@ def test_the_plan_follows_the_formulas_of_zero(plan, stage, held, sent):
     assert report["state_bytes"] == pytest.approx(held * BILLIONS, rel=1e-3)
     assert report["state_bytes"] <= report["device_bytes"] < report["state_bytes"] + (5 << 30)
     assert report["bytes_sent_per_step"] == pytest.approx(sent * BILLIONS * 7 / 8, rel=1e-3)
+
+
+def test_eight_billion_parameters_on_eight_ranks_take_under_19_gb_each(plan):
+    assert plan(3, "--params", "8e9", "--layers", 32, "--ranks", 8)["device_bytes"] <= 19e9
 
 
 def test_the_recommended_settings_fit_and_avoid_offload_where_they_can(plan):

@@ -46,7 +46,7 @@ def test_a_config_becomes_settings_with_sizes_in_bytes():
     assert config.sharding(config.dtype) == {
         "stage": 3,
         "clip_norm": 0.5,
-        "reduce_dtype": None,
+        "reduce_dtype": "auto",
         "overlap": False,
         "bucket_bytes": 2_000_000_000,
         "prefetch_bytes": 6000,

@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import shardwire.torch as swt

@@ -55,6 +55,19 @@ def recomputing_and_borrowing(net, x):
     return net.last(net.blocks[1](x) * net.blocks[0].norm.weight)
 
 
+class Ended(Net):
+    """Its embedding and head are units, and it reads the embedding again after the blocks."""
+
+    def __init__(self):
+        super().__init__(depth=2)
+        self.embed = torch.nn.Embedding(11000, 6)
+        self.last = torch.nn.Linear(6, 11000)
+
+    def forward(self, x):
+        x = self.blocks[1](self.blocks[0](self.first(x) + self.embed.weight[:4]))
+        return self.last(x * self.embed.weight[4])
+
+
 def train(model, optimizer):
     sharded_step(model, optimizer, squares, 0)
 
@@ -71,6 +84,7 @@ def gather(model, _optimizer):
         (3, partial(Net, depth=2), train),
         (3, partial(Net, Viewing, depth=2, run=recomputing_and_borrowing), train),
         (3, partial(Net, depth=2), gather),
+        (3, Ended, train),
     ],
 )
 def test_an_interrupt_at_each_place_leaves_training_right(stage, make, work):

@@ -13,7 +13,7 @@ from shardwire.torch import _private
 from unsharded import assert_trains_like, build, sgd
 
 # Private attributes that the adapter reads from its own objects.
-OWN = {"_tag", "_state", "_scaling", "_grouped", "_assign", "_loss_divisor", "_add_gradient_at"}
+OWN = {"_tag", "_state", "_scaling", "_grouped", "_assign", "_loss_divisor", "_add_gradients_at"}
 
 
 def private_names(path):

@@ -108,6 +108,65 @@ def test_a_partition_and_a_reducer_alone_make_an_optimizer():
     run_with_comm(3, body)
 
 
+@pytest.mark.parametrize(("reduce_dtype", "width"), [("auto", 2), (None, 4)])
+def test_gradients_are_written_in_place_and_added_together(reduce_dtype, width):
+    def body(comm):
+        model = sw.Model(alignment=1)
+        unit = model.add_unit("unit")
+        for name, size in (("a", 5), ("b", 7)):
+            model.add_tensor(unit, name, size, "float16")
+        reducer = sw.Reducer(comm, model, op="sum", reduce_dtype=reduce_dtype)
+        reducer.begin_pass("backward")
+        reducer.enter(unit)
+        lent = reducer.gradient_buffer(0)
+        assert (lent.shape, lent.dtype) == ((5,), np.float16)
+        lent[...] = 1 + comm.rank
+        with pytest.raises(sw.ArgumentError, match='"b"'):
+            reducer.add_gradients({0: lent, 1: np.ones(6, np.float16)})
+        reducer.add_gradients({0: lent, 1: np.full(7, 0.5, np.float16)})
+        reducer.leave(unit)
+        reducer.end_pass()
+        reducer.finish()
+        for tensor, total in enumerate((6, 1.5)):
+            assert (reducer.shard(tensor).data == total).all()
+        assert reducer.counter("gradient_bytes_sent") == 8 * width
+
+    run_with_comm(3, body)
+
+
+def test_many_small_units_share_gathers_even_if_one_rank_runs_alone_in_between():
+    units = list(range(75))
+
+    def body(comm):
+        model = sw.Model(alignment=1)
+        for unit in units:
+            model.add_tensor(model.add_unit(f"unit {unit}"), f"w{unit}", 5)
+        partition = sw.Partition(comm, model, keep_bytes=0, prefetch_bytes=1 << 20)
+        for unit in units:
+            partition.write(unit, np.full(5, unit, np.float32))
+
+        def run(kind, order):
+            partition.begin_pass(kind)
+            for unit in order:
+                partition.enter(unit)
+                assert (partition.data(unit) == unit).all()
+                partition.leave(unit)
+            partition.end_pass()
+
+        for alone in (False, True, False):
+            calls, misses = comm.counter("calls"), partition.counter("prefetch_misses")
+            run("forward", units)
+            if alone:
+                with partition.gathered(units):
+                    if comm.rank == 0:
+                        run("evaluate", units)
+            run("backward", units[::-1])
+        assert partition.counter("prefetch_misses") == misses
+        assert comm.counter("calls") - calls < len(units) // 2
+
+    run_with_comm(3, body)
+
+
 class Memory:
     def __init__(self):
         self.held, self.fails = {}, None

@@ -305,6 +305,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_reducer_enter": (ptr, i32),
     "sw_reducer_leave": (ptr, i32, ptr),
     "sw_reducer_add_gradient": (ptr, i32, ptr, i32, ptr),
+    "sw_reducer_add_gradients": (ptr, p_i32, POINTER(ptr), p_i32, i32, ptr),
+    "sw_reducer_gradient_buffer": (ptr, i32, i32, out, ptr),
     "sw_reducer_end_pass": (ptr, ptr),
     "sw_reducer_finish": (ptr, ptr),
     "sw_reducer_shard": (ptr, i32, i32, POINTER(sw_shard), p_i32),

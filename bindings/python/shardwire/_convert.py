@@ -50,6 +50,13 @@ ALGORITHM = Codes("algorithm", _abi.ALGORITHMS)
 STATE = Codes("state", _abi.STATES)
 
 
+def wire_code(reduce_dtype: Any) -> int | None:
+    if reduce_dtype is None:
+        return None
+    is_auto = isinstance(reduce_dtype, str) and reduce_dtype == "auto"
+    return _abi.AUTO if is_auto else DTYPE[reduce_dtype]
+
+
 def integer(value: Any, name: str, bits: int = 32) -> int:
     """A signed integer of `bits` bits. A whole float, such as 5e8, is one too."""
     if type(value) is int and 0 <= value < 1 << 31:  # As nearly all are.

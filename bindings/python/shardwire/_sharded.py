@@ -47,8 +47,12 @@ class Sharded(Counted):
 
     def _gradient(self, tensor: int, gradient: Any, stream: Stream | None) -> tuple[Any, ...]:
         """The arguments of an add_gradient function."""
+        array = self._gradient_array(tensor, gradient)
+        return self._pointer, tensor, array.address, DTYPE[array.dtype], holding(stream, array)
+
+    def _gradient_array(self, tensor: int, gradient: Any) -> Array:
         spec = self._tensors[tensor]
         name = f'the gradient of "{spec.name}"'
         array = view(gradient, name, device=self.comm.device)
         require_like(array, name, spec.size)
-        return self._pointer, tensor, array.address, DTYPE[array.dtype], holding(stream, array)
+        return array

@@ -9,7 +9,17 @@ from typing import Any, Literal
 import numpy as np
 
 from . import _abi
-from ._convert import ALGORITHM, DTYPE, PASS, STATE, SYNC, integer, make_config, read_struct, real
+from ._convert import (
+    ALGORITHM,
+    PASS,
+    STATE,
+    SYNC,
+    integer,
+    make_config,
+    read_struct,
+    real,
+    wire_code,
+)
 from ._handle import create
 from ._library import check, lib
 from ._sharded import Sharded
@@ -32,7 +42,7 @@ class OptimizerConfig:
     bucket_bytes: int | None = None
     prefetch_bytes: int | None = None
     keep_bytes: int | None = None
-    reduce_dtype: Any = None
+    reduce_dtype: Any = None  # None is float32; "auto" sends gradients as they arrive.
     overlap: bool = True
     offload_ratio: float | Literal["auto"] = 0.0
     offload_params: bool = False
@@ -48,7 +58,7 @@ class OptimizerConfig:
     def _struct(self) -> _abi.sw_optimizer_config:
         codes = {
             "algorithm": ALGORITHM[self.algorithm],
-            "reduce_dtype": None if self.reduce_dtype is None else DTYPE[self.reduce_dtype],
+            "reduce_dtype": wire_code(self.reduce_dtype),
             "offload_ratio": _abi.AUTO if self.offload_ratio == "auto" else self.offload_ratio,
         }
         return make_config(_abi.sw_optimizer_config, **(vars(self) | codes))
@@ -177,11 +187,11 @@ class Optimizer(Sharded):
         check(lib.sw_optimizer_begin_pass(self._pointer, PASS[kind], SYNC[sync], queue))
 
     def enter(self, unit: int, stream: Stream | None = None) -> None:
-        queue = pointer_of(stream)
+        queue = None if stream is None else pointer_of(stream)
         check(lib.sw_optimizer_enter(self._pointer, integer(unit, "unit"), queue))
 
     def leave(self, unit: int, stream: Stream | None = None) -> None:
-        queue = pointer_of(stream)
+        queue = None if stream is None else pointer_of(stream)
         check(lib.sw_optimizer_leave(self._pointer, integer(unit, "unit"), queue))
 
     def begin_recompute(self, unit: int, stream: Stream | None = None) -> None:
@@ -200,11 +210,6 @@ class Optimizer(Sharded):
     def add_gradient(self, tensor: int, gradient: Any, stream: Stream | None = None) -> None:
         """Adds a whole gradient, at any time in a backward pass. Never communicates."""
         check(lib.sw_optimizer_add_gradient(*self._gradient(tensor, gradient, stream)))
-
-    def _add_gradient_at(self, tensor: int, at: int, dtype: Any, stream: Stream | None) -> None:
-        """For a caller that vouches for the memory. The checks take longer than a small add."""
-        arguments = (tensor, at, DTYPE[dtype], pointer_of(stream))
-        check(lib.sw_optimizer_add_gradient(self._pointer, *arguments))
 
     def end_pass(self, stream: Stream | None = None) -> None:
         check(lib.sw_optimizer_end_pass(self._pointer, pointer_of(stream)))

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import operator
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from . import _abi
@@ -64,8 +64,9 @@ class TensorInfo:
     resident: bool
     offset_bytes: int
     buffer_bytes: int
-    shard_begin: int = 0
-    shard_count: int = 0
+    # These differ from rank to rank, so they don't count in a comparison.
+    shard_begin: int = field(default=0, compare=False)
+    shard_count: int = field(default=0, compare=False)
 
 
 def _units(units: Iterable[int]) -> tuple[Any, int]:

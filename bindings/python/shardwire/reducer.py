@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import _abi
-from ._convert import DTYPE, OP, PASS, SYNC, TIER, integer, make_config
+from ._convert import DTYPE, OP, PASS, SYNC, TIER, integer, make_config, wire_code
 from ._handle import create
 from ._library import check, lib
 from ._sharded import Sharded
+from .arrays import Array, export
 from .comm import Communicator
 from .model import Model, Shard, TensorSpecs
-from .streams import Stream, pointer_of
+from .streams import Stream, holding, pointer_of
+
+
+def _new_lists(count: int) -> tuple[Any, Any, Any]:
+    return (ctypes.c_int32 * count)(), (ctypes.c_void_p * count)(), (ctypes.c_int32 * count)()
 
 
 class Reducer(Sharded):
@@ -31,11 +38,11 @@ class Reducer(Sharded):
         defer: bool = False,
         overlap: bool = True,
     ) -> None:
-        """Collective."""
+        """Collective. With `reduce_dtype="auto"`, gradients travel as they arrive."""
         config = make_config(
             _abi.sw_reducer_config,
             bucket_bytes=bucket_bytes,
-            reduce_dtype=DTYPE[reduce_dtype],
+            reduce_dtype=wire_code(reduce_dtype),
             op=OP[op],
             defer=defer,
             overlap=overlap,
@@ -59,6 +66,45 @@ class Reducer(Sharded):
     def add_gradient(self, tensor: int, gradient: Any, stream: Stream | None = None) -> None:
         """Adds a whole gradient, at any time in a backward pass. Never communicates."""
         check(lib.sw_reducer_add_gradient(*self._gradient(tensor, gradient, stream)))
+
+    def add_gradients(self, gradients: Mapping[int, Any], stream: Stream | None = None) -> None:
+        """As add_gradient, for several tensors by number. If one is refused, none is added."""
+        arrays = [self._gradient_array(*item) for item in gradients.items()]
+        holding(stream, *arrays)
+        addresses, dtypes = [a.address for a in arrays], [DTYPE[a.dtype] for a in arrays]
+        self._add_gradients_at(list(gradients), addresses, dtypes, stream)
+
+    def _add_gradients_at(
+        self,
+        tensors: Sequence[int],
+        addresses: Sequence[int],
+        dtypes: Sequence[int],
+        stream: Stream | None,
+    ) -> None:
+        """For a caller that vouches for the memory. The checks take longer than a small add."""
+        count = len(tensors)
+        if count > len(self._lists[0]):
+            self._lists = _new_lists(count)
+        numbers, pointers, codes = self._lists
+        numbers[:count], pointers[:count], codes[:count] = tensors, addresses, dtypes
+        queue = None if stream is None else pointer_of(stream)
+        check(lib.sw_reducer_add_gradients(self._pointer, numbers, pointers, codes, count, queue))
+
+    @functools.cached_property
+    def _lists(self) -> tuple[Any, Any, Any]:
+        return _new_lists(0)
+
+    def gradient_buffer(self, tensor: int, dtype: Any = None, stream: Stream | None = None) -> Any:
+        """Lends memory for a tensor's next gradient, by default in the tensor's own type.
+
+        Its unit must be entered in a backward pass. Fill it, and give it to add_gradient before
+        leaving the unit.
+        """
+        spec, data = self._tensors[tensor], ctypes.c_void_p()
+        code = DTYPE[spec.dtype if dtype is None else dtype]
+        check(lib.sw_reducer_gradient_buffer(self._pointer, tensor, code, data, pointer_of(stream)))
+        layout = (spec.shape, _abi.DTYPES[code], self.comm.device)
+        return export(Array(data.value or 0, *layout, owner=self._resource))
 
     def end_pass(self, stream: Stream | None = None) -> None:
         check(lib.sw_reducer_end_pass(self._pointer, pointer_of(stream)))

@@ -144,6 +144,9 @@ def _algorithm(config: Config) -> str:
 def _plan(model: Model, ranks: int, steps: int, settings: OptimizerConfig) -> dict[str, Any]:
     plan = plan_memory(model, ranks, settings)
     gradients = plan.gradient_bytes_sent * (1 if settings.stage == 1 else steps)
+    if settings.stage == 1 and steps > 1 and settings.reduce_dtype == "auto":
+        wide = dataclasses.replace(settings, reduce_dtype="float32")  # As a sum of passes travels.
+        gradients = plan_memory(model, ranks, wide).gradient_bytes_sent
     parameters = plan.publish_bytes_sent + 2 * steps * plan.gather_bytes_sent
     return {
         "stage": settings.stage,

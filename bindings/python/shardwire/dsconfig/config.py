@@ -115,7 +115,7 @@ class Config:
         return {
             "stage": stage,
             "clip_norm": self.clip_norm or None,
-            "reduce_dtype": self.get("communication_data_type"),
+            "reduce_dtype": self.get("communication_data_type", "auto"),
             "overlap": self.get(f"{_ZERO}overlap_comm", True),
             "bucket_bytes": _bytes(self.get(f"{_ZERO}reduce_bucket_size"), "float32"),
             "prefetch_bytes": _bytes(prefetch, dtype),

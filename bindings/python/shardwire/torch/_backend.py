@@ -23,6 +23,8 @@ def return_freed_memory(device: torch.device) -> None:
 class Backend:
     """The CPU. It has no streams, so the library's calls block."""
 
+    # How many bytes of gradients may wait for the rest of their unit. More would leave the cache.
+    waiting_bytes = 1 << 18
     # Whether gathers should reuse memory. Faulting fresh pages in costs more than the gather.
     recycles = CAN_SWAP_MEMORY
 
@@ -60,6 +62,7 @@ class CudaBackend(Backend):
     other waits for it before reading them, and is waited for before they go.
     """
 
+    waiting_bytes = 1 << 25  # Here it is launches that cost.
     recycles = False  # PyTorch's allocator caches by itself.
 
     def __init__(self, comm: sw.Communicator) -> None:

@@ -11,6 +11,7 @@ import contextlib
 import math
 import threading
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -43,18 +44,21 @@ def note_function_node(node: Node) -> None:
 
 
 class Span:
-    """A stretch of forward for which units were entered. Backward goes through it in reverse."""
+    """A stretch of forward for which units were entered. Backward goes through it in reverse.
 
+    Its times are logical. Sequence numbers won't do, since each of autograd's threads has its own.
+    """
+
+    end = math.inf
+    # Backward has entered the units, and not yet left them.
+    open = False
     # The library is not to expect gradients from it.
     weights_only = False
 
-    def __init__(self, units: list[Unit], start: int) -> None:
+    def __init__(self, units: Sequence[Unit], start: int, weights_only: bool) -> None:
         self.units = units
-        # Logical times. Sequence numbers won't do, since each of autograd's threads has its own.
         self.start = start
-        self.end = math.inf
-        # Backward has entered the units, and not yet left them.
-        self.open = False
+        self.weights_only = weights_only
 
 
 class Call(Span):
@@ -67,35 +71,60 @@ class Call(Span):
 
     def __init__(
         self,
-        listener: BackwardListener,
-        units: list[Unit],
+        listener: weakref.ref[BackwardListener],
+        units: Sequence[Unit],
         parent: Call | None,
         start: int,
-        inputs: list[torch.Tensor],
+        inputs: Sequence[Any],
+        previous: Call | None = None,
     ) -> None:
-        super().__init__(units, start)
-        self._listener = weakref.ref(listener)
+        """`previous` is a call that has ended."""
+        self._listener = listener
         # Asking for a view's node may create it, which must precede the call.
-        self._input_nodes = [node for tensor in inputs for node in _nodes_of(tensor)]
-        self._first_node = next_node_number()
+        nodes = []
+        for value in inputs:
+            if isinstance(value, torch.Tensor) and (node := value.grad_fn) is not None:
+                nodes.append(node)
+                # Changing a view in place drops the view's node from the graph, but not its base's.
+                if (base := base_of(value)) is not None and (node := base.grad_fn) is not None:
+                    nodes.append(node)
+        self._input_nodes: Sequence[Node] = nodes
+        self._first_node = self._end_node = next_node_number()
         self._functions = _function_nodes.unclaimed
         self._first_function = self._functions.mark()
-        self._watched: set[int] = set()
+        # The numbers of its nodes that have a hook. The garbage collector soon forgets a dict.
+        self._watched: dict[int, None] = {}
+        self.units = units
         self.parent = parent
         self.recomputed = in_backward()
-        if self._input_nodes and torch.is_grad_enabled():
-            # Backward leaves the call once it gets to the latest node that made an input.
-            latest = max(self._input_nodes, key=node_number)
-            latest.register_prehook(self._passed)
+        self.start = start
+        if nodes and torch.is_grad_enabled():
+            # Backward leaves the call once it gets to the latest node that made an input. If that
+            # is the previous call's, entering that call does it, and a hook is dear.
+            numbers = [*map(node_number, nodes)]
+            latest = max(numbers)
+            if previous is None or not previous.covers(latest):
+                nodes[numbers.index(latest)].register_prehook(partial(self._leave, self))
+
+    def covers(self, number: int) -> bool:
+        """Whether it made this thread's node of that number, and backward will enter it."""
+        is_own = self._first_node <= number < self._end_node
+        return is_own and bool(self._watched) and self._functions is _function_nodes.unclaimed
 
     def watch(self, result: torch.Tensor) -> None:
         """Has backward enter the call before it differentiates `result`."""
-        for node in _nodes_of(result):
-            number = node_number(node)
-            is_new = self._first_node <= number < next_node_number()
-            if is_new and number not in self._watched and node not in self._input_nodes:
-                self._watched.add(number)
-                node.register_prehook(self._reached)
+        if (node := result.grad_fn) is None:
+            return
+        # A view's own node reads no weights, and a change in place would drop it.
+        base = base_of(result)
+        for maker in (node,) if base is None or base.grad_fn is None else (base.grad_fn, node):
+            number = node_number(maker)
+            if number in self._watched:
+                return
+            if self._first_node <= number < next_node_number() and maker not in self._input_nodes:
+                self._watched[number] = None
+                maker.register_prehook(self)
+                return
 
     def watch_functions(self, before: Span | None = None) -> None:
         """Does the same for the autograd.Functions that have run in the call so far.
@@ -106,7 +135,7 @@ class Call(Span):
         for node in self._functions.take_since(self._first_function):
             # A function whose result needs no gradient has no node in any graph.
             with contextlib.suppress(RuntimeError):
-                node.register_prehook(self._reached)
+                node.register_prehook(self)
                 if before is not None:
                     node.register_prehook(partial(self._leave, before))
 
@@ -114,25 +143,19 @@ class Call(Span):
         self.end = end
         if self.window is not None:
             self.window.end = end
-        self._input_nodes.clear()  # Their hooks lead back here.
-        self.watch_functions()
+        self._input_nodes = ()  # Their hooks lead back here.
+        self._end_node = next_node_number()
+        if self._functions:
+            self.watch_functions()
 
-    def _reached(self, _gradients: Any) -> None:
+    def __call__(self, _gradients: Any) -> None:
+        """Backward has reached one of its nodes."""
         listener = self._listener()
         if listener is None:
             raise RuntimeError("backward needs a sharded model that no longer exists")
         listener.enter_backward(self)
 
-    def _passed(self, _gradients: Any) -> None:
-        self._leave(self, None)
-
     def _leave(self, span: Span, _gradients: Any) -> None:
         listener = self._listener()
         if listener is not None and self.open:
             listener.leave_backward(span.start)
-
-
-def _nodes_of(tensor: torch.Tensor) -> list[Node]:
-    # Changing a view in place drops the view's node from the graph, but not its base's.
-    owners = (tensor, base_of(tensor))
-    return [node for owner in owners if owner is not None and (node := owner.grad_fn) is not None]

@@ -28,7 +28,7 @@ class Needs:
         def around_blocks(end: int | None) -> Unit | None:
             return units[end] if site.around_blocks and end in site.ends else None
 
-        self.own = None if site.unit is None else units[site.unit]
+        self.own: tuple[Unit, ...] = () if site.unit is None else (units[site.unit],)
         self.enclosing = [units[index] for index in sorted(site.enclosing)]
         self.ends = [units[index] for index in sorted(site.ends)]
         self.around_blocks = site.around_blocks

@@ -20,7 +20,7 @@ import shardwire as sw
 from ._aliases import Leftovers
 from ._backend import Backend
 from ._memory import GatherMemory
-from ._private import in_func_transform, outside_func_transforms, unguarded
+from ._private import in_backward, outside_func_transforms, unguarded
 from ._unit import Member, Unit, recall
 
 
@@ -58,19 +58,25 @@ class Gatherer:
         if self._borrowed:
             self.give_back()
         enter = self._library.begin_recompute if recompute else self._library.enter
-        enter(unit.index, self._backend.stream())
-        self._entered.add(unit)
-        self._count([unit], 1)
-
-    def leave(self, units: list[Unit], recompute: bool) -> None:
         try:
-            self._write_back_edits(units)
-        finally:
-            # Every parameter lets go first: a failing library may still take its memory back.
-            self._count(units, -1)
+            enter(unit.index, self._backend.stream())
+        except sw.Error as error:
+            raise advised(error) from error.__cause__
+        self._entered.add(unit)
+        self._count((unit,), 1)
+
+    def leave(self, units: Sequence[Unit], recompute: bool) -> None:
         leave = self._library.end_recompute if recompute else self._library.leave
-        for unit in units:
-            leave(unit.index, self._backend.stream())
+        try:
+            try:
+                self._write_back_edits(units)
+            finally:
+                # Every parameter lets go first: a failing library may still take its memory back.
+                self._count(units, -1)
+            for unit in units:
+                leave(unit.index, self._backend.stream())
+        except sw.Error as error:
+            raise advised(error) from error.__cause__
 
     def leave_all(self) -> None:
         """For a pass that is about to end, which leaves the units in the library."""
@@ -194,11 +200,7 @@ class Gatherer:
 
     def finish_change(self) -> None:
         for unit in self._changing:
-            if unit.parts and in_func_transform():  # Asking costs less than stepping outside.
-                with outside_func_transforms():
-                    unit.show()
-            elif unit.parts:
-                unit.show()
+            unit.show()
         self._changing = ()
 
     def _change(self, units: list[Unit]) -> None:
@@ -206,11 +208,15 @@ class Gatherer:
             self.finish_change()
         self._changing = units
 
-    def _count(self, units: list[Unit], entries: int) -> None:
-        self._change(units)
+    def _count(self, units: Sequence[Unit], entries: int) -> None:
+        if self._changing:
+            self.finish_change()
+        self._changing = units
         for unit in units:
             unit.presence.entries += entries
-        self.finish_change()
+        for unit in units:
+            unit.show()
+        self._changing = ()
 
     def _gather(self, units: list[Unit]) -> None:
         self._write_back_edits([unit for unit in units if unit.presence.entries])
@@ -242,7 +248,7 @@ class Gatherer:
         self._release_unheld(self._borrowed)
         self._borrowed = []
 
-    def _write_back_edits(self, entered: list[Unit]) -> None:
+    def _write_back_edits(self, entered: Sequence[Unit]) -> None:
         if edited := [u for u in entered if u.parts and not u.presence.holds and u.edited()]:
             self._write_back(edited)
 
@@ -252,6 +258,18 @@ class Gatherer:
             recall(m for u in units for m in u.transient if u.presence.whole or m.exposure)
             self._partition.write_back(_indices(units), self._backend.stream())
             _accept(units)
+
+
+def advised(error: sw.Error) -> sw.Error:
+    """Gathers run ahead, so any call of a pass may be the one to find that ranks have parted."""
+    ranks_differ = (sw.Status.MISMATCH, sw.Status.PEER, sw.Status.TIMEOUT)
+    if torch.is_grad_enabled() or in_backward() or error.status not in ranks_differ:
+        return error
+    return sw.Error(
+        f"{error}. At stage 3 all ranks must run the same units as often; if they may not, as"
+        " in generate(), run the model inside `with shardwire.torch.gathered(model):`",
+        error.status,
+    )
 
 
 def _indices(units: list[Unit]) -> list[int]:

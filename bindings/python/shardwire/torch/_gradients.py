@@ -6,6 +6,7 @@ import torch
 
 import shardwire as sw
 
+from .._convert import DTYPE
 from ._backend import Backend
 from ._private import raw_grad, unguarded
 from ._unit import Member
@@ -18,6 +19,10 @@ class Gradients:
         self._library = library
         self._backend = backend
         self._members = members
+        # The gradients that wait for the rest of their unit, by tensor, and the stream of all.
+        self.waiting: dict[int, torch.Tensor] = {}
+        self._waiting_bytes = 0
+        self._stream: sw.Stream | None = None
         self.defers = False
         self.accumulation_steps: int | None = None
         # Tensors that were frozen at shard(), although the optimizer had them.
@@ -45,14 +50,30 @@ class Gradients:
         return "now" if is_last else "default"
 
     def add(self, member: Member, gradient: torch.Tensor) -> None:
+        """The library gets it by the next flush(), which must precede leaving any unit."""
         if gradient.layout is not torch.strided:
             name = member.names[0]
             raise NotImplementedError(f"{name!r} has a sparse gradient, which is not supported")
         stream = self._backend.reading_stream()
-        if (gradient.shape, gradient.device) != (member.resting.shape, member.resting.device):
+        if gradient.shape != member.shape or gradient.device != member.device:
             raise RuntimeError(f"{member.names[0]!r} is sharded, so its shape and device are fixed")
-        dense = gradient.resolve_neg().contiguous()
-        self._library._add_gradient_at(member.tensor, dense.data_ptr(), dense.dtype, stream)
+        if stream is not self._stream or member.tensor in self.waiting:
+            self.flush()
+            self._stream = stream
+        if gradient.is_neg() or not gradient.is_contiguous():
+            gradient = gradient.resolve_neg().contiguous()
+        self.waiting[member.tensor] = gradient
+        self._waiting_bytes += gradient.nbytes
+        if self._waiting_bytes > self._backend.waiting_bytes:
+            self.flush()
+
+    def flush(self) -> None:
+        # They are taken first, so that Ctrl-C can't have any added twice.
+        waiting, self.waiting, self._waiting_bytes = self.waiting, {}, 0
+        if waiting:
+            addresses = [gradient.data_ptr() for gradient in waiting.values()]
+            dtypes = [DTYPE[gradient.dtype] for gradient in waiting.values()]
+            self._library.reducer._add_gradients_at([*waiting], addresses, dtypes, self._stream)
 
     def discard(self, member: Member) -> None:
         """A tensor that is not trained has got a gradient."""

@@ -71,6 +71,8 @@ def _may_edit(name: str, module: str | None) -> slice | None:
 def guarded_among(values: Iterable[Any]) -> list[Any]:
     found = []
     for value in values:
+        if type(value) is torch.Tensor:
+            continue
         if isinstance(value, Guarded):
             found.append(value)
         elif isinstance(value, (list, tuple)):
@@ -124,7 +126,8 @@ def _stays(conversion: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
 
 def prepare_to_read(weights: Sequence[Any]) -> None:
     """Borrows or refuses the released weights, and makes the current stream wait for all."""
-    if released := [weight for weight in weights if not weight._tag.presence.whole]:
+    unentered = [weight for weight in weights if not weight._tag.presence.entries]
+    if unentered and (released := [w for w in unentered if not w._tag.presence.whole]):
         for owner in dict.fromkeys(weight._tag.owner() for weight in released):
             _borrow(owner, [weight for weight in released if weight._tag.owner() is owner])
     if weights and (owner := weights[0]._tag.owner()) is not None:
@@ -167,7 +170,7 @@ def follow(result: Any, weights: Sequence[Any]) -> None:
     told = None
     for weight in weights:
         tag = weight._tag
-        if not tag.presence.whole:
+        if not (tag.presence.entries or tag.presence.holds):
             continue  # It was borrowed, so its memory stays for whoever refers to it.
         if (watch := tag.presence.watch) is not None and watch is not told:
             (told := watch)(result)
@@ -188,9 +191,36 @@ def _guard_of_class(_kind: type, *call: Any, **keywords: Any) -> Any:
     return _guard(*call, **keywords)
 
 
+@functools.cache
+def _only_reads(name: str, module: str | None) -> bool:
+    """Whether a function reads all of its arguments and edits none, as most do."""
+    is_special = name in _NEEDS_NO_VALUES or name in _READS_FIRST_ONLY or name == "__get__"
+    return not (is_special or _may_edit(name, module))
+
+
 @never_compiled
-def _hidden_guard(_hider: object, _tensor: object, _kind: type, *call: Any, **keywords: Any) -> Any:
-    return _guard(*call, **keywords)
+def _hidden_guard(
+    _hider: object,
+    _tensor: object,
+    _kind: type,
+    func: Any,
+    types: Any,
+    args: Sequence[Any] = (),
+    kwargs: dict[str, Any] | None = None,
+) -> Any:
+    """Takes a short cut for a plain read of entered parameters. The compiler never calls it."""
+    if not _only_reads(getattr(func, "__name__", ""), getattr(func, "__module__", None)):
+        return _guard(func, types, args, kwargs)
+    weights = guarded_among((*args, *kwargs.values()) if kwargs else args)
+    for weight in weights:
+        if type(weight) is not GuardedParameter or not weight._tag.presence.entries:
+            return _guard(func, types, args, kwargs)
+    with unguarded():
+        if weights and (owner := weights[0]._tag.owner()) is not None:
+            owner.before_reading()
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        follow(result, weights)
+        return result
 
 
 class Guarded:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -68,12 +67,11 @@ class ModuleHooks:
             self._state.backend.wait()
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (wrapper := running_ddp()) is not None and not self._passes.in_forward:
+        if not self._passes.frames and (wrapper := running_ddp()) is not None:
             self._refuse_reduction_by(wrapper)
         # The caller's own forward hooks run first, while the unit is whole.
         run_forward_hook_last(module, self._after_id)
-        inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-        self._passes.begin_call(module, self._needs, inputs)
+        self._passes.begin_call(module, self._needs, (*args, *kwargs.values()) if kwargs else args)
 
     def _refuse_reduction_by(self, wrapper: nn.Module) -> None:
         for parameter in wrapper.parameters():
@@ -82,10 +80,13 @@ class ModuleHooks:
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
         # While an exception unwinds, PyTorch would print a failed library's error at every module.
-        repeats = [sw.Error] if output is None and sys.exc_info()[1] is not None else []
+        unwinding = output is None and sys.exc_info()[1] is not None
         try:
             call = self._passes.current_call(module)
             if call is None:
+                return None
+            if type(output) is torch.Tensor:
+                self._passes.note_results(call, [output])
                 return None
             tensors = list(_tensors_in(output, _MAX_DEPTH))
             if any(isinstance(tensor, Guarded) for tensor in tensors):
@@ -94,8 +95,11 @@ class ModuleHooks:
             self._passes.note_results(call, tensors)
             return output
         finally:
-            with contextlib.suppress(*repeats):
+            try:
                 self._passes.end_call(module)
+            except sw.Error:
+                if not unwinding:
+                    raise
 
 
 def _tensors_in(value: Any, depth: int) -> Iterator[torch.Tensor]:
@@ -130,10 +134,11 @@ def _hand_over(parameter: ShardedParameter) -> None:
     with unguarded():
         gradient = raw_grad.__get__(parameter)
         raw_grad.__set__(parameter, None)
-    state = parameter._tag.owner()
+    tag = parameter._tag
+    state = tag.owner()
     if not isinstance(state, State) or gradient is None:
         return
-    member = state.member(parameter)
+    member = state.members[tag.tensor]
     if member.trained:
         state.passes.add_gradient(member, gradient)
     else:

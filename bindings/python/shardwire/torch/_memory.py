@@ -47,6 +47,8 @@ class Part:
         self._snapshot: torch.Tensor | None = None
         # Those that lie in the present storage.
         self.leftovers: list[Leftover] = []
+        # False only if it has no snapshot, and the caller no views. Most parts never have either.
+        self.involved = False
         self._views: dict[int, torch.Tensor] = {}
         # The views that the caller made. Parked ones have their offset and strides beside them.
         self._aliases = WeakList[torch.Tensor]()
@@ -67,6 +69,7 @@ class Part:
         return self._snapshot is not None
 
     def watch(self) -> None:
+        self.involved = True
         self._snapshot = self._as(torch.uint8).clone()
 
     def changed(self) -> bool:
@@ -86,6 +89,7 @@ class Part:
         return [alias for alias in alive if lies_in(alias, self.storage)]
 
     def track(self, alias: torch.Tensor) -> None:
+        self.involved = True
         self._aliases.add(alias)
 
     def park_aliases(self) -> list[torch.Tensor]:
@@ -146,14 +150,15 @@ class GatherMemory:
     def acquire(self, index: int, size: int) -> int:
         storage = self.part(index).storage
         if storage.nbytes() == 0:
-            spare = next((spare for spare in self._spares if spare.nbytes() == size), None)
-            if spare is None:
+            for spare in self._spares:
+                if spare.nbytes() == size:
+                    self._spares.remove(spare)
+                    swap_memory(storage, spare)
+                    self._emptied.append(spare)
+                    break
+            else:
                 self._trim_spares(size)
                 self._backend.allocate(storage, size)
-            else:
-                self._spares.remove(spare)
-                swap_memory(storage, spare)
-                self._emptied.append(spare)
             self._bytes_in_use += size
         return storage.data_ptr()
 

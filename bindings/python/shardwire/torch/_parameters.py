@@ -41,7 +41,7 @@ class Owner(Protocol):
         """An entered tensor may be about to change."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Presence:
     """Why a unit is whole at the moment, if it is."""
 
@@ -56,7 +56,7 @@ class Presence:
         return self.entries > 0 or bool(self.holds)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Tag:
     """What a sharded parameter, or a view of one, knows about itself."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
@@ -13,9 +13,9 @@ from torch import nn
 import shardwire as sw
 
 from ._backend import Backend
-from ._calls import Call, Span
+from ._calls import BackwardListener, Call, Span
 from ._frames import Frame, Needs
-from ._gatherer import Gatherer, Hold
+from ._gatherer import Gatherer, Hold, advised
 from ._gradients import Gradients
 from ._layout import ROOT
 from ._private import after_this_backward, in_backward, in_func_transform, running_calls
@@ -41,7 +41,9 @@ class Passes:
         self._gatherer = gatherer
         self._gradients = gradients
         self._clock = itertools.count()
-        self._frames: list[Frame] = []
+        self._weak: weakref.ref[BackwardListener] = weakref.ref(self)
+        self.frames: list[Frame] = []
+        self._previous: Call | None = None
         # The kind and the frames of a forward pass that called backward, and goes on afterwards.
         self._suspended: tuple[str, list[Frame]] | None = None
         # The spans that backward is inside, each with the units that it has entered for them.
@@ -64,13 +66,9 @@ class Passes:
         return self._result is not None and self._result() is not None
 
     @property
-    def in_forward(self) -> bool:
-        return bool(self._frames)
-
-    @property
     def inside_a_unit(self) -> bool:
         """Whether a unit other than the root and the ends is running its forward."""
-        return any(unit.index != ROOT and not unit.is_end for unit in _entered(self._frames))
+        return any(unit.index != ROOT and not unit.is_end for unit in _entered(self.frames))
 
     def recover(self, starting: nn.Module | None = None) -> None:
         """Ends a pass that Ctrl-C, or an exception in backward, has cut short.
@@ -80,19 +78,19 @@ class Passes:
         self._gatherer.finish_change()
         if self._ending is not None and in_backward() and self._ending():
             return
-        if self._ending is not None or not _still_run(self._frames, starting):
+        if self._ending is not None or not _still_run(self.frames, starting):
             self._end()
             if self._suspended is not None and _still_run(self._suspended[1], starting):
                 self._resume()
             self._suspended = None
 
-    def begin_call(self, module: nn.Module, needs: Needs, inputs: list[torch.Tensor]) -> None:
+    def begin_call(self, module: nn.Module, needs: Needs, inputs: Sequence[object]) -> None:
         recomputed = in_backward()
         if recomputed:
             self._begin_backward()
-        elif self._ending or not self._frames or self._frames[0].module_id == id(module):
+        elif self._ending or not self.frames or self.frames[0].module_id == id(module):
             self.recover(module)
-            if not self._frames:
+            if not self.frames:
                 self.thread = threading.get_ident()
                 self._gatherer.check_leftovers()
                 self._begin("forward" if torch.is_grad_enabled() else "evaluate")
@@ -100,27 +98,30 @@ class Passes:
         if host is not None and needs.is_large_block:
             self._close_windows(host, kept_too=False)
         frame = Frame(id(module), needs)
-        self._frames.append(frame)
-        units = [unit for unit in needs.enclosing if not self._in_use(unit)]
-        if needs.own is not None:
-            units.append(needs.own)
-        ends = []
-        if recomputed or (host is None and not needs.around_blocks):
-            ends = [unit for unit in needs.ends if not self._in_use(unit)]
-        elif not needs.around_blocks:
+        self.frames.append(frame)
+        units = needs.own
+        if needs.enclosing:
+            units = (*(unit for unit in needs.enclosing if not self._in_use(unit)), *units)
+        ends: tuple[Unit, ...] = ()
+        if needs.ends and (recomputed or (host is None and not needs.around_blocks)):
+            ends = tuple(unit for unit in needs.ends if not self._in_use(unit))
+        elif needs.ends and not needs.around_blocks:
             self.keep(needs.ends)
         if not (units or ends):
             return
-        parent = next((outer.call for outer in reversed(self._frames) if outer.call), None)
-        frame.call = call = Call(self, units, parent, next(self._clock), inputs)
+        parent = None
+        for outer in reversed(self.frames):
+            if (parent := outer.call) is not None:
+                break
+        start = next(self._clock)
+        frame.call = call = Call(self._weak, units, parent, start, inputs, self._previous)
         if ends and needs.around_blocks:
-            call.windows = (Span(ends, call.start),)
-            call.windows[0].weights_only = True
-        else:
+            call.windows = (Span(ends, start, weights_only=True),)
+        elif ends:
             call.units = units + ends
         for unit in units + ends:
             if not (recomputed and (unit.resident or self._in_use(unit))):
-                self._enter(unit, recompute=recomputed)
+                self._enter(unit, recomputed)
                 frame.entered.append((unit, unit.presence.watch))
                 unit.presence.watch = call.watch
         if needs.may_host and host is None and not (recomputed or needs.is_large_block):
@@ -140,13 +141,13 @@ class Passes:
                     self._open_window(host, unit, kept=True)
 
     def current_call(self, module: nn.Module) -> Call | None:
-        frame = self._frames[-1] if self._frames else None
+        frame = self.frames[-1] if self.frames else None
         return frame.call if frame is not None and frame.module_id == id(module) else None
 
     def note_results(self, call: Call, results: list[torch.Tensor]) -> None:
         for result in results:
             call.watch(result)
-        if len(self._frames) == 1 and self._ending is None:
+        if len(self.frames) == 1 and self._ending is None:
             token = _Token()
             for result in results:
                 if result.grad_fn is not None:
@@ -155,32 +156,37 @@ class Passes:
 
     def end_call(self, module: nn.Module) -> None:
         # The frame is missing if an earlier hook raised. Those above it were interrupted.
-        for depth in reversed(range(len(self._frames))):
-            if self._frames[depth].module_id == id(module):
-                needs = self._frames[depth].needs
-                self._unwind(depth)
-                if needs.is_last_block and (host := self._host()) and host.needs.heads:
-                    self._open_window(host, host.needs.heads)
-                return
+        depth = len(self.frames) - 1
+        while depth >= 0 and self.frames[depth].module_id != id(module):
+            depth -= 1
+        if depth >= 0:
+            needs = self.frames[depth].needs
+            self._unwind(depth)
+            if needs.is_last_block and (host := self._host()) and host.needs.heads:
+                self._open_window(host, host.needs.heads)
 
     def enter_backward(self, call: Call) -> None:
-        self._begin_backward()
+        if self._ending is None or not self._ending():
+            self._begin_backward()
         span = call.window or call
         if span.open:
             self._backend.reading_stream()  # Each node runs on the stream of its forward.
             return
         if call.parent is not None:
-            self.enter_backward(call.parent)
+            if not call.parent.open:
+                self.enter_backward(call.parent)
         elif call.recomputed:
             # Reentrant checkpointing runs a backward of its own, whose inputs are leaves.
             after_this_backward(lambda: self.leave_backward(call.start))
         if span.open:
             return
         self.leave_backward(span.end)
-        waiting = [entered for other, entered in self._open if other is span] if call.window else []
-        if not waiting:
-            self._open.append((span, []))
-        self._enter_span(span, waiting[0] if waiting else self._open[-1][1])
+        entered = None
+        if span is not call:
+            entered = next((units for other, units in self._open if other is span), None)
+        if entered is None:
+            self._open.append((span, entered := []))
+        self._enter_span(span, entered)
         for window in call.windows:
             self._open.append((window, []))
             if window.end >= call.end:
@@ -193,12 +199,14 @@ class Passes:
             # This rank has nothing to do in the window, but another may.
             if not span.open and self._reached_a_block and span.units[0].trained:
                 self._enter_span(span, entered)
+            self._gradients.flush()
             span.open = False
             self._open.pop()
-            _advised(self._gatherer.leave, entered[::-1], span.weights_only)
+            self._gatherer.leave(entered[::-1], span.weights_only)
 
     def add_gradient(self, member: Member, gradient: torch.Tensor) -> None:
-        self._begin_backward()
+        if self._ending is None or not self._ending():
+            self._begin_backward()
         self._gradients.add(member, gradient)
 
     def forget_graphs(self) -> None:
@@ -209,17 +217,16 @@ class Passes:
         self._held_for_graph = {}
 
     def _host(self) -> Frame | None:
-        return next((frame for frame in self._frames if frame.windows is not None), None)
+        return next((frame for frame in self.frames if frame.windows is not None), None)
 
     def _open_window(self, host: Frame, unit: Unit, kept: bool = False) -> None:
         outer = host.call
         assert outer is not None and host.windows is not None
         # The bucket of a unit that stayed open for all of backward would hold up the later ones.
-        window = Span([unit], outer.start if kept else next(self._clock))
-        window.weights_only = kept
+        window = Span([unit], outer.start if kept else next(self._clock), weights_only=kept)
         outer.watch_functions(before=None if kept else window)
         outer.windows = (window, *outer.windows) if kept else (*outer.windows, window)
-        call = Call(self, [unit], outer, window.start, [])
+        call = Call(self._weak, [unit], outer, window.start, [])
         call.window = window
         self._enter(unit, recompute=kept)
         host.windows.append((call, unit.presence.watch))
@@ -232,12 +239,12 @@ class Passes:
                 host.windows.remove((call, watch))
                 call.finish(next(self._clock) if end is None else end)
                 call.units[0].presence.watch = watch
-                _advised(self._gatherer.leave, call.units, call.window.weights_only)
+                self._gatherer.leave(call.units, call.window.weights_only)
 
     def _enter_span(self, span: Span, entered: list[Unit]) -> None:
         span.open = True
         for unit in span.units:
-            self._enter(unit, recompute=span.weights_only)
+            self._enter(unit, span.weights_only)
             entered.append(unit)
             self._reached_a_block |= unit.is_large_block
             if torch.is_grad_enabled():
@@ -253,14 +260,16 @@ class Passes:
     def _end(self) -> None:
         """Ends whatever is left of a pass. It can be run again, and with no pass under way."""
         end = next(self._clock)
-        for frame in self._frames:
+        for frame in self.frames:
             for call in frame.calls():
                 call.finish(end)
         for span, _ in self._open:
             span.open = False
-        self._frames, self._open, self._lingering = [], [], []
+        self.frames, self._open, self._lingering = [], [], []
+        self._previous = None
         if self._library.phase.kind is not None:
             self._gatherer.leave_all()
+            self._gradients.flush()
             _advised(self._library.end_pass, self._backend.stream())
         self._ending = None
 
@@ -268,8 +277,8 @@ class Passes:
         if self._lingering:
             others = [other for other in self._lingering if other is not unit]
             self._lingering = [other for other in self._lingering if other is unit]
-            _advised(self._gatherer.leave, others, True)
-        _advised(self._gatherer.enter, unit, recompute)
+            self._gatherer.leave(others, True)
+        self._gatherer.enter(unit, recompute)
         if self._lingering:
             self._leave_lingering()
         if in_func_transform():
@@ -277,13 +286,13 @@ class Passes:
 
     def _leave_lingering(self) -> None:
         units, self._lingering = self._lingering, []
-        _advised(self._gatherer.leave, units, True)
+        self._gatherer.leave(units, True)
 
     def _unwind(self, depth: int) -> None:
         """Ends the calls from `depth` on, and with the outermost, a forward pass."""
         try:
-            while len(self._frames) > depth:
-                self._end_frame(self._frames.pop())
+            while len(self.frames) > depth:
+                self._end_frame(self.frames.pop())
         finally:
             if depth == 0 and self._ending is None:
                 self._end()
@@ -297,18 +306,19 @@ class Passes:
                 self._close_windows(frame, kept_too=True, end=end)
         finally:
             frame.call.finish(end)
+        self._previous = frame.call
         for unit, watch in reversed(frame.entered):
             unit.presence.watch = watch
             units.append(unit)
         if self._ending is not None:
             self._lingering += units
         else:
-            _advised(self._gatherer.leave, units, False)
+            self._gatherer.leave(units, False)
 
     def _begin_backward(self) -> None:
         if self._ending is not None and self._ending():
             return
-        if self._ending is None and self._frames:
+        if self._ending is None and self.frames:
             self._suspend()
         self._end()
         self._builds_graph, self._reached_a_block, self._result = False, False, None
@@ -334,13 +344,13 @@ class Passes:
         self._resume()
 
     def _suspend(self) -> None:
-        frames, self._frames = self._frames, []
+        frames, self.frames = self.frames, []
         self._suspended = self._library.phase.kind or "forward", frames
         for frame in reversed(frames):
             for call in frame.calls():
                 call.watch_functions()
             for unit, weights_only in reversed(frame.entries()):
-                _advised(self._gatherer.leave, [unit], weights_only)
+                self._gatherer.leave([unit], weights_only)
 
     def _resume(self) -> None:
         if self._suspended is not None:
@@ -349,7 +359,7 @@ class Passes:
             for frame in frames:
                 for unit, weights_only in frame.entries():
                     self._enter(unit, recompute=weights_only)
-            self._frames = frames
+            self.frames = frames
 
     def _hold_for_graph(self, unit: Unit) -> None:
         """torch.func, and backward with create_graph=True, make nodes that no hook gathers for."""
@@ -371,15 +381,7 @@ def _still_run(frames: list[Frame], starting: nn.Module | None) -> bool:
 
 
 def _advised(call: Callable[..., object], *arguments: object, **options: object) -> None:
-    """Gathers run ahead, so any call of a pass may be the one to find that ranks have parted."""
     try:
         call(*arguments, **options)
     except sw.Error as error:
-        ranks_differ = (sw.Status.MISMATCH, sw.Status.PEER, sw.Status.TIMEOUT)
-        if torch.is_grad_enabled() or in_backward() or error.status not in ranks_differ:
-            raise
-        raise sw.Error(
-            f"{error}. At stage 3 all ranks must run the same units as often; if they may not, as"
-            " in generate(), run the model inside `with shardwire.torch.gathered(model):`",
-            error.status,
-        ) from None
+        raise advised(error) from error.__cause__

@@ -30,6 +30,7 @@ unguarded = _C.DisableTorchFunctionSubclass
 # The stock properties, which subclasses hide. Use them under `unguarded`.
 raw_data = _C.TensorBase.data
 raw_grad = _C.TensorBase.grad
+point_at: Callable[[torch.Tensor, torch.Tensor], None] = raw_data.__set__
 # How often a tensor, or an alias other than its .data, was changed in place.
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
@@ -62,11 +63,8 @@ def swap_tensors(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
 # Storages.
 
-CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
-
-
-def swap_memory(storage: Any, other: torch.UntypedStorage) -> None:
-    storage._swap_data_ptr_(other)
+swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+CAN_SWAP_MEMORY = swap_memory is not None
 
 
 def lies_in(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
@@ -141,8 +139,25 @@ outside_func_transforms = _C._DisableFuncTorch
 
 # The compiler.
 
-# Unlike torch.compiler.disable, it puts off importing the compiler until the first call.
-never_compiled = torch._compile._disable_dynamo
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As torch.compiler.disable, which imports the compiler and costs more than most hooks do.
+
+    It holds once self_test() has run.
+    """
+    set_eval_frame = _C._dynamo.eval_frame.set_eval_frame
+
+    def outside_the_compiler(*arguments: Any, **options: Any) -> Any:
+        prior = set_eval_frame(None)
+        if prior is None:
+            return function(*arguments, **options)
+        try:
+            return function(*arguments, **options)
+        finally:
+            set_eval_frame(prior)
+
+    vars(outside_the_compiler)["_torchdynamo_disable"] = True
+    return outside_the_compiler
 
 
 def compiler_is_looking() -> bool:
@@ -412,6 +427,7 @@ def self_test() -> None:
     """Raises unless this PyTorch behaves as the adapter expects. It draws no random numbers."""
     cause = None
     try:
+        importlib.import_module("torch._dynamo.eval_frame").skip_code(never_compiled(id).__code__)
         with torch.device("cpu"), torch.inference_mode(False), torch.enable_grad():
             findings = [*_check_tensors(), *_check_autograd(), *_check_modules()]
         fault = ", ".join(behaviour for behaviour, holds in findings if not holds)

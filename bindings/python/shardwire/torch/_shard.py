@@ -47,7 +47,7 @@ def shard(  # type: ignore[misc]
     units: UnitChoice | Iterable[UnitChoice] | None = None,
     weights: Weights | None = None,
     dtype: torch.dtype | None = None,
-    reduce_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | Literal["auto"] | None = None,
     clip_norm: float | None = None,
     accumulation_steps: int | None = None,
     offload_ratio: float | Literal["auto"] = 0.0,
@@ -77,6 +77,7 @@ def shard(  # type: ignore[misc]
             model is the root unit.
         weights: A safetensors file, model folder or state dict, for a model on the meta device.
         dtype: Converts the model, as Module.to() does. Master weights stay in float32.
+        reduce_dtype: The type of gradients on the wire. None sends them as they arrive.
         clip_norm: Clips the norm of the whole gradient at every step.
         accumulation_steps: The backward passes in a step, so that stage 1 can reduce during the
             last. Every pass counts, however many there are.
@@ -108,7 +109,7 @@ def shard(  # type: ignore[misc]
         bucket_bytes=bucket_bytes,
         prefetch_bytes=prefetch_bytes,
         keep_bytes=keep_bytes,
-        reduce_dtype=reduce_dtype,
+        reduce_dtype="auto" if reduce_dtype is None else reduce_dtype,
         overlap=overlap,
         offload_ratio=offload_ratio,
         offload_params=offload_params,

@@ -133,7 +133,7 @@ class State:
     def keep(self, tensors: Sequence[int]) -> None:
         passes = self.passes
         units = [self.units[self.members[tensor].unit] for tensor in tensors]
-        in_forward = passes.in_forward and passes.thread == threading.get_ident()
+        in_forward = passes.frames and passes.thread == threading.get_ident()
         if in_forward and any(unit.is_end for unit in units) and not in_backward():
             passes.recover()
             passes.keep(units)
@@ -162,7 +162,7 @@ class State:
         if passes.inside_a_unit or any(frame.f_code in _WHOLE_MODEL_CODE for frame in frames()):
             return False
         in_loss = passes.awaits_backward and (torch.is_grad_enabled() or in_custom_forward())
-        return passes.in_forward or in_loss or self.tree.in_own_method()
+        return bool(passes.frames) or in_loss or self.tree.in_own_method()
 
 
 def _as_tensor(values: object, dtype: torch.dtype) -> torch.Tensor:

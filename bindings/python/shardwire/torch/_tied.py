@@ -1,7 +1,8 @@
 """Saves two copies of the largest gradient in a model whose embedding is also its output head.
 
 Autograd would keep the head's gradient through all of backward, to add the embedding's to it. The
-library adds gradients up as well, so it takes the head's at once.
+library adds fp32 gradients up as well, so it takes the head's at once. For a second 16-bit gradient
+it would need the whole unit in fp32, so autograd keeps those, and adds in place.
 """
 
 from __future__ import annotations
@@ -48,8 +49,10 @@ def _divert(
         return None
     parameter = accumulator.variable
     state = parameter._tag.owner()
-    if isinstance(state, State) and state.member(parameter).trained and _is_unseen(accumulator):
+    diverts = gradient.dtype is torch.float32 and _is_unseen(accumulator)
+    if diverts and isinstance(state, State) and state.member(parameter).trained:
         state.passes.add_gradient(state.member(parameter), gradient)
+        state.gradients.flush()
         return (None,)
     # Autograd adds in place only to a tensor that has its storage to itself, which no view has.
     return (gradient.new_empty(0).set_(gradient),)  # type: ignore[call-overload]

@@ -12,7 +12,16 @@ from ._aliases import Exposure, Leftover, Leftovers
 from ._guards import GuardedParameter, Outline, ReleasedParameter, ReleasedView, WeightView
 from ._memory import Part
 from ._parameters import Presence, ShardedParameter, require_like, tie_refusal
-from ._private import outside_func_transforms, owner_count, raw_data, revive, unguarded, version_of
+from ._private import (
+    in_func_transform,
+    outside_func_transforms,
+    owner_count,
+    point_at,
+    raw_data,
+    revive,
+    unguarded,
+    version_of,
+)
 
 
 @dataclass(eq=False)
@@ -39,6 +48,7 @@ class Member:
     def __post_init__(self) -> None:
         # torch.utils.swap_tensors() would put another tensor in its place, but refuses with this.
         self._pin = weakref.ref(self.parameter)
+        self.shape, self.device = self.resting.shape, self.resting.device
 
     def values(self) -> torch.Tensor:
         """The library's memory for it, which must be whole."""
@@ -117,7 +127,7 @@ class Unit:
         self.members: list[Member] = []
         # The members whose memory comes and goes, and that memory.
         self.transient: list[Member] = []
-        self.parts: set[Part] = set()
+        self.parts: list[Part] = []
         # The class of the transient parameters. None while it changes.
         self._shown: type[ShardedParameter] | None = ReleasedParameter
 
@@ -130,31 +140,42 @@ class Unit:
         self.trained |= member.trained
         if member.part is not None:
             self.transient.append(member)
-            self.parts.add(member.part)
+            if member.part not in self.parts:
+                self.parts.append(member.part)
 
     def show(self) -> None:
         """Has the parameters follow `presence`. After Ctrl-C, a second call finishes the first."""
-        whole, held = self.presence.whole, bool(self.presence.holds)
+        held = bool(self.presence.holds)
+        whole = held or self.presence.entries > 0
         # Held weights are plain tensors, and what the caller keeps of them stays valid.
         kind = ShardedParameter if held else GuardedParameter if whole else ReleasedParameter
-        if kind is self._shown:
+        if kind is self._shown or not self.parts:
             return
+        if in_func_transform():  # Asking costs less than stepping outside.
+            with outside_func_transforms():
+                self._show(kind, whole, held)
+        else:
+            self._show(kind, whole, held)
+
+    def _show(self, kind: type[ShardedParameter], whole: bool, held: bool) -> None:
         self._shown = None
         with unguarded():
             for part in self.parts:
-                part.escaped |= held
-                for alias in part.restore_aliases() if whole else part.park_aliases():
-                    alias.__class__ = WeightView if whole else ReleasedView
+                if held:
+                    part.escaped = True
+                if part.involved:
+                    for alias in part.restore_aliases() if whole else part.park_aliases():
+                        alias.__class__ = WeightView if whole else ReleasedView
             for member in self.transient:
                 parameter = member.parameter
                 if held:
                     member.expose()
                 elif member.exposure is None and member.saved is None:
-                    raw_data.__set__(parameter, member.values() if whole else member.resting)
+                    point_at(parameter, member.values() if whole else member.resting)
                 else:
                     self._withdraw(member, whole)
-                # Kept aliases count their edits on the parameter, but those were dealt with.
-                member.version = version_of(parameter)
+                if whole:  # Kept aliases count their edits on it, but those were dealt with.
+                    member.version = version_of(parameter)
                 parameter.__class__ = kind
         self._shown = kind
 
@@ -187,7 +208,7 @@ class Unit:
         """Whether the entered unit has changed since the library last had all its edits."""
         with unguarded():
             counted = [m for m in self.transient if version_of(m.parameter) != m.version]
-        if not (watched := {part for part in self.parts if part.watched}):
+        if not (watched := [part for part in self.parts if part.involved and part.watched]):
             return bool(counted)
         recall(self.transient)
         with outside_func_transforms():
