@@ -60,7 +60,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     parser.add_argument("--json", type=Path, help="append a line to this file after each run")
     parser.add_argument("--seconds", type=int, help="a limit for all runs together")
+    parser.add_argument("--profile", action="store_true", help="show where a further step goes")
     arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("this PyTorch finds no GPU")
     for flag in ("ranks", "threads", "layers", "width", "batch", "steps", "rounds", "seconds"):
         if (count := getattr(arguments, flag)) is not None and count < 1:
             parser.error(f"--{flag} must be at least 1")
@@ -158,6 +161,8 @@ def main() -> None:
     if a.deepspeed and a.device == "cpu":
         # Before the fork, so that its pages are shared as those of the other libraries are.
         importlib.import_module("deepspeed")
+    if any("compiled" in mode for mode in a.modes):
+        importlib.import_module("torch._inductor.compile_fx")  # Or each contender would.
     comparison = Comparison()
     turns = schedule(a)
     deadline = time.monotonic() + (a.seconds or math.inf)

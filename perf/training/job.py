@@ -7,12 +7,13 @@ import gc
 import multiprocessing
 import os
 import re
+import sys
 import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,7 @@ class Work:
     tokens: int
     passes: int
     steps: int
+    profile: bool
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,9 @@ class Result:
     seconds: list[float]
     peak_bytes: int
     losses: list[float]
+    # What PyTorch's own allocator has given out and held at most, on a GPU.
+    peak_allocated_bytes: int = 0
+    peak_reserved_bytes: int = 0
 
 
 class Failure(Exception):
@@ -110,6 +115,18 @@ def build(work: Work, device: torch.device) -> models.Model:
     return model
 
 
+def show_profile(name: str, step: Callable[[], object], device: torch.device) -> None:
+    """Shows the kernels or operations that take most of a step."""
+    on_gpu = device.type == "cuda"
+    kind = torch.profiler.ProfilerActivity.CUDA if on_gpu else torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[kind]) as profile:
+        step()
+    order = "self_device_time_total" if on_gpu else "self_cpu_time_total"
+    table = profile.key_averages().table(sort_by=order, row_limit=30, max_name_column_width=90)
+    if dist.get_rank() == 0:
+        print(f"One step of {name}:\n{table}", file=sys.stderr, flush=True)
+
+
 def measure(name: str, work: Work, device: torch.device) -> Result:
     model = build(work, device)
     weights = sum(len(list(block.parameters())) for block in model.blocks)
@@ -143,13 +160,20 @@ def measure(name: str, work: Work, device: torch.device) -> Result:
 
     timed_step()
     torch.cuda.empty_cache()  # Of what set-up and the compiler's trials used.
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
     # Sampling memory takes time, so it has the second warm-up step to itself.
     peak = peak_during(timed_step, device)
     seconds = [timed_step() for _ in range(work.steps)]
+    own = (0, 0)
     if device.type == "cuda":
         peak = max(peak, bytes_in_use(device))  # PyTorch's cache may have grown since.
+        own = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+    result = Result(seconds, peak, losses.copy(), *own)
+    if work.profile:
+        show_profile(f"{name}, {work.mode}", timed_step, device)
     barrier()
-    return Result(seconds, peak, losses)
+    return result
 
 
 def run_rank(name: str, work: Work, rank: int, folder: str, limit: float, pipe: Connection) -> None:
@@ -215,4 +239,5 @@ def run(name: str, work: Work, limit: float) -> Result:
             for process in ranks:
                 process.join(10)  # Its memory would count against the next contender.
     seconds = [max(step) for step in zip(*(r.seconds for r in results.values()), strict=True)]
-    return Result(seconds, max(r.peak_bytes for r in results.values()), results[0].losses)
+    largest = max(results.values(), key=lambda result: result.peak_bytes)
+    return replace(largest, seconds=seconds, losses=results[0].losses)

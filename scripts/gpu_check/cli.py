@@ -20,7 +20,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from . import bundle, parts
+from . import bundle, parts, training
 from .session import Options, Session
 
 # What each size is on a GPU, and in a rehearsal.
@@ -68,6 +68,9 @@ def parse_options() -> Options:
     for flag, known in (("--parts", list(parts.PARTS)), ("--checks", parts.CHECKS)):
         choice = partial(some_of, known=known)
         add(flag, type=choice, default=known, metavar="LIST", help="some of those below (all)")
+    modes = partial(some_of, known=training.MODES)
+    add("--modes", type=modes, default=training.MODES, metavar="LIST", help="of training (all)")
+    add("--profile", action="store_true", help="log the kernels of each contender's step")
     add("--logs", type=Path, metavar="FOLDER", help="for gpu-check.log (a new temporary one)")
     add("--seconds", type=positive, default=450, help="for each part (450)")
     add("--jobs", type=positive, help="tests that run at once (up to 6)")

@@ -25,6 +25,8 @@ class Options(argparse.Namespace):
     rehearse: bool
     parts: list[str]
     checks: list[str]
+    modes: list[str]
+    profile: bool
     logs: Path | None
     seconds: int
     jobs: int | None

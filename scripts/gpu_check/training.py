@@ -9,7 +9,7 @@ from typing import Any
 from . import machine
 from .session import Outcome, Session
 
-MODES = ("eager", "compiled", "offload", "compiled-offload")
+MODES = ["eager", "compiled", "offload", "compiled-offload"]
 # The first to finish gives the losses that the others must match, so Shardwire follows two peers.
 CONTENDERS = {"ddp": "plain PyTorch", "fsdp2": "FSDP2", "sw3": "Shardwire", "ds3": "DeepSpeed"}
 REAL_SIZE = ["--device", "cuda", "--width", 2048, "--batch", 4, "--work", "2048x1", "--steps", 8]
@@ -19,12 +19,11 @@ Record = dict[str, Any]
 
 
 def training(session: Session) -> None:
-    if machine.skip_without_pytorch(session, "training", "transformers"):
-        return
     names = list(CONTENDERS)
     if machine.absent_modules(session, "deepspeed"):
         session.skip("training with DeepSpeed", "not installed")
         names.remove("ds3")
+    modes = [mode for mode in MODES if mode in session.options.modes]
     ranks = max(session.gpus, 1)
     threads = 1 if session.options.rehearse else max(session.cores // ranks, 1)
     with tempfile.NamedTemporaryFile() as file:
@@ -34,20 +33,26 @@ def training(session: Session) -> None:
                 *command,
                 *(TINY_SIZE if session.options.rehearse else REAL_SIZE),
                 *("--layers", session.options.layers, "--ranks", ranks, "--threads", threads),
-                *("--rounds", 1, "--only", *names, "--modes", *MODES, "--json", file.name),
+                *("--rounds", 1, "--only", *names, "--modes", *modes, "--json", file.name),
                 *("--seconds", max(int(session.seconds_left()) - 15, 1)),
+                *(["--profile"] if session.options.profile else []),
             ]
         )
-        records = [json.loads(line) for line in Path(file.name).read_text().splitlines()]
-    for mode in MODES:
+        lines = Path(file.name).read_text()
+    session.log("the training runs", lines)
+    records = [json.loads(line) for line in lines.splitlines()]
+    # Asking beforehand would cost every run an import of PyTorch.
+    if not records and machine.skip_without_pytorch(session, "training", "transformers"):
+        return
+    for mode in modes:
         runs = {record["name"]: record for record in records if record["mode"] == mode}
         for name in names:
             if name != "ddp" or "offload" not in mode:
                 _report(session, f"{mode}: {CONTENDERS[name]}", runs.get(name), run)
         if all("seconds" in runs.get(name, ()) for name in ("sw3", "fsdp2")):
             ours, theirs = runs["sw3"], runs["fsdp2"]
-            time = statistics.median(ours["seconds"]) / statistics.median(theirs["seconds"])
-            session.figure(f"{mode}: Shardwire / FSDP2, time", time, "<=", 1)
+            speed = statistics.median(theirs["seconds"]) / statistics.median(ours["seconds"])
+            session.figure(f"{mode}: Shardwire / FSDP2, speed", speed, ">=", 1.05)
             memory = ours["peak_bytes"] / theirs["peak_bytes"]
             session.figure(f"{mode}: Shardwire / FSDP2, memory", memory, "<=", 1)
 

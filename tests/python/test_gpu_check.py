@@ -79,8 +79,8 @@ def test_every_row_that_needs_no_gpu_passes_a_rehearsal(bundle):
             figures, _, verdict = rows[f"{mode}: {name}"]
             assert re.fullmatch(r"[\d.]+ ms, [\d.]+ GiB, loss [\d.]+ within [\d.]+", figures)
             assert verdict == "ok"
-        for measure in ("time", "memory"):
-            assert rows[f"{mode}: Shardwire / FSDP2, {measure}"][1:] == ["<= 1", "not judged"]
+        for measure, target in {"speed": ">= 1.05", "memory": "<= 1"}.items():
+            assert rows[f"{mode}: Shardwire / FSDP2, {measure}"][1:] == [target, "not judged"]
     for ranks in ("one rank", "several ranks"):
         assert rows[f"conformance and back-end tests, {ranks}"][0].startswith("2 of 2")
         assert rows[f"PyTorch tests, {ranks}"][0].startswith("2 passed")
@@ -105,6 +105,7 @@ def test_without_a_gpu_it_says_why_and_returns_77(bundle):
     "options",
     [
         "--checks suite,nothing",
+        "--modes eager,lazy",
         "--seconds 0",
         "--jobs",
         "--parts 1 --checks suite",
