@@ -21,7 +21,6 @@ from torch.nn.parallel import DistributedDataParallel
 import shardwire.torch as swt
 
 DECAY, CLIP = 0.01, 1.0
-ALONE = "forward and backward alone"
 
 # Takes a step's batches, and returns the last one's loss.
 Step = Callable[[list[torch.Tensor]], torch.Tensor]
@@ -93,7 +92,10 @@ def step_on_masters(parameters: list[torch.Tensor], setting: Setting) -> Callabl
 
 
 def alone(model: Any, setting: Setting) -> Step:
-    return plain_loop(model.to(setting.dtype), lambda: None)
+    """The floor: forward and backward, with each gradient dropped as soon as it is made."""
+    for parameter in model.to(setting.dtype).parameters():
+        parameter.register_post_accumulate_grad_hook(lambda leaf: setattr(leaf, "grad", None))
+    return plain_loop(model, lambda: None)
 
 
 def ddp(model: Any, setting: Setting) -> Step:
@@ -179,9 +181,15 @@ def shardwire(stage: int, model: Any, setting: Setting) -> Step:
 
 WITHOUT_OFFLOAD = ("alone", "ddp")
 CONTENDERS: dict[str, tuple[str, Callable[[Any, Setting], Step]]] = {
-    "alone": (ALONE, alone),
+    "alone": ("The floor", alone),
     "ddp": ("DDP", ddp),
     "fsdp2": ("FSDP2", fsdp2),
-    **{f"ds{stage}": (f"DeepSpeed {stage}", partial(deepspeed, stage)) for stage in (1, 2, 3)},
-    **{f"sw{stage}": (f"Shardwire {stage}", partial(shardwire, stage)) for stage in (1, 2, 3)},
+    **{
+        f"{prefix}{stage}": (f"{library} {stage}", partial(set_up, stage))
+        for stage in (3, 2, 1)
+        for prefix, library, set_up in [
+            ("ds", "DeepSpeed", deepspeed),
+            ("sw", "Shardwire", shardwire),
+        ]
+    },
 }

@@ -1,14 +1,24 @@
 """The comparison as Markdown and as a plot."""
 
 import re
-import statistics
 from pathlib import Path
 
 from contenders import CONTENDERS
-from job import Result, Work
+from estimate import estimate
+from trainer import Result, Work
 
 GIB = 1 << 30
+# The contenders of one group, whose steps of the same index make a round.
 Results = dict[str, Result]
+Runs = dict[Work, list[Results]]
+
+# Each row's heading, and the two contenders whose times it divides.
+RATIOS = [
+    ("Time of stage 3 over the floor", "sw3", "alone"),
+    ("Speed of stage 3 over DDP's", "ddp", "sw3"),
+    ("Speed of stage 3 over FSDP2's", "fsdp2", "sw3"),
+    *((f"Speed of stage {n} over DeepSpeed's", f"ds{n}", f"sw{n}") for n in (3, 2, 1)),
+]
 
 
 def title(work: Work) -> str:
@@ -16,62 +26,88 @@ def title(work: Work) -> str:
     return f"{work.batch * work.tokens} tokens a rank, G = {work.passes}{mode}"
 
 
-def table(work: Work, results: Results) -> str:
-    medians = {name: statistics.median(result.seconds) for name, result in results.items()}
-    lines = [f"| {title(work)} | step, s | range | over alone | GiB |", "|---|--:|--:|--:|--:|"]
-    for name, result in results.items():
-        over = f"{medians[name] / medians['alone']:.2f}x" if "alone" in medians else ""
+def names(groups: list[Results]) -> list[str]:
+    return [name for name in CONTENDERS if any(name in group for group in groups)]
+
+
+def reference(among: list[str]) -> str:
+    """The contender that is in every group."""
+    return "sw3" if "sw3" in among else min(among, key=list(CONTENDERS).index)
+
+
+def seconds(groups: list[Results], name: str) -> list[float]:
+    return [step for group in groups if name in group for step in group[name].seconds]
+
+
+def gib(groups: list[Results], name: str) -> float:
+    return max(group[name].peak_bytes for group in groups if name in group) / GIB
+
+
+def time_ratios(groups: list[Results], above: str, below: str) -> list[float]:
+    """One for each round in which both took part."""
+    return [
+        ours / theirs
+        for group in groups
+        if above in group and below in group
+        for ours, theirs in zip(group[above].seconds, group[below].seconds, strict=True)
+    ]
+
+
+def _cell(samples: list[float]) -> str:
+    return str(estimate(samples)) if samples else ""
+
+
+def table(work: Work, groups: list[Results]) -> str:
+    base = reference(names(groups))
+    lines = [
+        f"| {title(work)} | rounds | step, s | time over {CONTENDERS[base][0]} | GiB |",
+        "|---|--:|--:|--:|--:|",
+    ]
+    for name in names(groups):
+        steps = seconds(groups, name)
+        over = "1" if name == base else _cell(time_ratios(groups, name, base))
         lines.append(
-            f"| {CONTENDERS[name][0]} | {medians[name]:.2f} | {min(result.seconds):.2f}-"
-            f"{max(result.seconds):.2f} | {over} | {result.peak_bytes / GIB:.2f} |"
+            f"| {CONTENDERS[name][0]} | {len(steps)} | {_cell(steps)} | {over} |"
+            f" {gib(groups, name):.1f} |"
         )
     return "\n".join(lines)
 
 
-def ratios(runs: dict[Work, Results]) -> str:
-    def row(heading: str, above: list[str], below: str, memory: bool = False) -> str:
-        cells = []
-        for results in runs.values():
-            if not {*above, below} <= results.keys():
-                cells.append("")
-                continue
-            value = {
-                name: result.peak_bytes if memory else statistics.median(result.seconds)
-                for name, result in results.items()
-            }
-            ratio = min(value[name] for name in above) / value[below]
-            cells.append(f"{1 / ratio if memory else ratio:.2f}x")
-        return f"| {heading} | {' | '.join(cells)} |\n" if any(cells) else ""
-
-    text = f"| | {' | '.join(map(title, runs))} |\n|---|{'--:|' * len(runs)}\n"
-    for stage in (1, 2, 3):
-        text += row(f"Speed of stage {stage} over DeepSpeed's", [f"ds{stage}"], f"sw{stage}")
-    text += row("Speed of stage 3 over FSDP2's", ["fsdp2"], "sw3")
-    for stage in (1, 2, 3):
-        text += row(f"Speed of stage {stage} over DDP's", ["ddp"], f"sw{stage}")
-    text += row("Time of stage 3 over stage 2's", ["sw3"], "sw2")
-    text += row("Memory of stage 3 over the leaner peer's", ["fsdp2", "ds3"], "sw3", memory=True)
-    return text.rstrip()
+def _memory_ratio(groups: list[Results]) -> str:
+    peers = [gib(groups, name) for name in ("fsdp2", "ds3") if name in names(groups)]
+    return f"{gib(groups, 'sw3') / min(peers):.2f}" if peers and "sw3" in names(groups) else ""
 
 
-def plot(runs: dict[Work, Results], path: Path) -> None:
+def ratios(runs: Runs) -> str:
+    rows = {
+        heading: [_cell(time_ratios(groups, above, below)) for groups in runs.values()]
+        for heading, above, below in RATIOS
+    }
+    rows["Memory of stage 3 over the leaner peer's"] = list(map(_memory_ratio, runs.values()))
+    lines = [f"| | {' | '.join(map(title, runs))} |", f"|---|{'--:|' * len(runs)}"]
+    lines += [f"| {name} | {' | '.join(cells)} |" for name, cells in rows.items() if any(cells)]
+    return "\n".join(lines)
+
+
+def plot(runs: Runs, path: Path) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
     figure, axes = plt.subplots(
-        2, len(runs), figsize=(1.8 + 2.6 * len(runs), 5), sharey=True, squeeze=False
+        2, len(runs), figsize=(1.8 + 2.4 * len(runs), 5), sharey=True, squeeze=False
     )
-    for column, (work, results) in enumerate(runs.items()):
-        names = [CONTENDERS[name][0] for name in results]
-        colours = ["#1f6feb" if name.startswith("sw") else "#9aa4af" for name in results]
-        seconds = [statistics.median(result.seconds) for result in results.values()]
-        memory = [result.peak_bytes / GIB for result in results.values()]
-        for row, (values, unit) in enumerate([(seconds, "seconds a step"), (memory, "GiB a rank")]):
-            panel = axes[row][column]
-            panel.bar_label(panel.barh(names, values, color=colours), fmt="%.2f", padding=2)
-            panel.set(xlabel=unit, xlim=(0, 1.25 * max(values)))
+    for (work, groups), (above, below) in zip(runs.items(), axes.T, strict=True):
+        base = reference(names(groups))
+        for name in names(groups):
+            label, colour = CONTENDERS[name][0], "#1f6feb" if name.startswith("sw") else "#9aa4af"
+            mean, low, high = estimate(time_ratios(groups, name, base))
+            interval = [[mean - low], [high - mean]] if low else None
+            above.barh(label, mean, xerr=interval, color=colour)
+            below.barh(label, gib(groups, name), color=colour)
+        above.set(title=title(work), xlabel=f"time over {CONTENDERS[base][0]}")
+        below.set(xlabel="GiB a rank")
+        for panel in (above, below):
             panel.spines[["top", "right"]].set_visible(False)
-        axes[0][column].set_title(title(work))
     axes[0][0].invert_yaxis()
     figure.tight_layout()
     figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -12,8 +12,8 @@ from .session import Outcome, Session
 MODES = ["eager", "compiled", "offload", "compiled-offload"]
 # The first to finish gives the losses that the others must match, so Shardwire follows two peers.
 CONTENDERS = {"ddp": "plain PyTorch", "fsdp2": "FSDP2", "sw3": "Shardwire", "ds3": "DeepSpeed"}
-REAL_SIZE = ["--device", "cuda", "--width", 2048, "--batch", 4, "--work", "2048x1", "--steps", 8]
-TINY_SIZE = ["--device", "cpu", "--width", 128, "--batch", 2, "--work", "32x1", "--steps", 4]
+REAL_SIZE = ["--device", "cuda", "--width", 2048, "--batch", 4, "--work", "2048x1", "--rounds", 8]
+TINY_SIZE = ["--device", "cpu", "--width", 128, "--batch", 2, "--work", "32x1", "--rounds", 4]
 
 Record = dict[str, Any]
 
@@ -33,7 +33,7 @@ def training(session: Session) -> None:
                 *command,
                 *(TINY_SIZE if session.options.rehearse else REAL_SIZE),
                 *("--layers", session.options.layers, "--ranks", ranks, "--threads", threads),
-                *("--rounds", 1, "--only", *names, "--modes", *modes, "--json", file.name),
+                *("--apart", "--only", *names, "--modes", *modes, "--json", file.name),
                 *("--seconds", max(int(session.seconds_left()) - 15, 1)),
                 *(["--profile"] if session.options.profile else []),
             ]

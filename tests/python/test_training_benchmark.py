@@ -4,10 +4,12 @@ import dataclasses
 import json
 import math
 import os
+import random
 import re
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,10 @@ import compare  # noqa: E402
 import contenders  # noqa: E402
 import graphs  # noqa: E402
 import losses  # noqa: E402
+import report  # noqa: E402
+import rounds  # noqa: E402
+from estimate import estimate  # noqa: E402
+from trainer import Result  # noqa: E402
 
 from ranks import run_ranks  # noqa: E402
 
@@ -33,11 +39,14 @@ def run_program(name, *options):
 
 
 @pytest.mark.large
-def test_the_comparison_trains_each_contender_to_the_same_losses():
-    options = ["--layers", "1", "--work", "4x2", "--steps", "1", "--rounds", "2"]
-    output = run_program("compare.py", "--only", "ddp", "sw3", *options)
+def test_the_comparison_trains_each_contender_to_the_same_losses(tmp_path):
+    file = tmp_path / "runs.json"
+    options = ["--layers", "1", "--work", "4x2", "--steps", "1", "--rounds", "3", "--json", file]
+    output = run_program("compare.py", "--only", "alone", "ddp", "sw3", *options)
+    for record in map(json.loads, file.read_text().splitlines()):
+        assert min(record["page_faults"]) < 3000  # The embedding's gradient alone has 37,000 pages.
     assert float(re.search(r"losses agree within (\S+)\.", output)[1]) < 1e-4
-    assert re.search(r"\| Speed of stage 3 over DDP's \| \d+\.\d\dx \|", output)
+    assert re.search(r"\| Speed of stage 3 over DDP's \| [\d.]+ \([\d.]+-[\d.]+\) \|", output)
 
 
 def test_the_compiled_example_learns_real_text_with_the_eager_losses():
@@ -88,15 +97,91 @@ def test_a_contender_that_fails_is_named_and_the_next_one_runs(compare_with, fau
 
 
 def test_a_contender_that_hangs_is_stopped_and_the_next_one_runs(compare_with, monkeypatch):
-    run = compare.job.run
-    monkeypatch.setattr(
-        compare.job,
-        "run",
-        lambda name, work, limit: run(name, work, 1 if name == "faulty" else limit),
-    )
+    monkeypatch.setattr(rounds.Runner, "time_limit", lambda _, name: 1 if name == "faulty" else 200)
     complaint, record = compare_with(lambda *_: time.sleep(600), "--ranks", "1")
     assert "faulty: no result in 1 s" in complaint
     assert record["timed_out"]
+
+
+def test_a_contender_that_fails_between_rounds_costs_the_others_nothing(compare_with):
+    def tiring(model, setting):
+        steps = [contenders.ddp(model, setting)] * 3
+        return lambda batches: steps.pop()(batches)
+
+    complaint, _ = compare_with(tiring, "--ranks", "1")
+    assert "faulty: IndexError" in complaint
+
+
+def test_contenders_take_turns_and_each_has_its_own_peak(monkeypatch, tmp_path):
+    turns, file, size = tmp_path / "turns", tmp_path / "runs.json", 128 << 20
+
+    def noting(name, _model, _setting):
+        def step(_batches):
+            with turns.open("a") as notes:
+                notes.write(name)
+            torch.ones(size * (name == "b"), dtype=torch.uint8)
+            return torch.zeros(())
+
+        return step
+
+    for name in "abcd":
+        monkeypatch.setitem(contenders.CONTENDERS, name, (name, partial(noting, name)))
+    options = ["--only", *"abcd", "--ranks", "1", "--steps", "1", "--rounds", "3"]
+    monkeypatch.setattr(sys, "argv", ["compare.py", *TINY.split(), *options, "--json", str(file)])
+    compare.main()
+    # Each warms up twice. The reference, a, is in both groups and starts once.
+    assert turns.read_text() == "bbccaa" + "bca" + "cab" + "abc" + "dd" + "da" + "ad" + "da"
+    b, c, a, d, a_again = map(json.loads, file.read_text().splitlines())
+    assert len(a["seconds"]) == len(a_again["seconds"]) == 3
+    assert b["peak_bytes"] - c["peak_bytes"] == pytest.approx(size, rel=0.1)
+    assert d["peak_bytes"] == pytest.approx(c["peak_bytes"], abs=size / 10)
+
+
+def test_the_floor_makes_every_gradient_and_holds_none():
+    def body(_rank):
+        model, held = compare.models.llama(layers=1, width=64).module, []
+        setting = contenders.Setting(torch.device("cpu"), [], 0, 1, 1, torch.float32, False)
+        step = contenders.alone(model, setting)
+        parameters = list(model.parameters())
+        for parameter in parameters:
+            parameter.register_hook(lambda _: held.append([p.grad for p in parameters]))
+        step([torch.ones(1, 4, dtype=torch.long)])
+        assert held == [[None] * len(parameters)] * len(parameters)
+
+    run_ranks(1, body)
+
+
+def test_ratios_are_taken_within_a_round_so_that_drift_cancels():
+    def group(speeds, **costs):
+        return {name: Result(seconds=[cost * s for s in speeds]) for name, cost in costs.items()}
+
+    groups = [group([1, 2, 4], alone=1, sw3=1.25), group([8, 16], ds3=5, sw3=1.25)]
+    assert report.time_ratios(groups, "sw3", "alone") == [1.25] * 3
+    assert report.time_ratios(groups, "ds3", "sw3") == [4] * 2
+    assert report.time_ratios(groups, "ds3", "alone") == []
+
+
+@pytest.mark.parametrize("count", [2, 3, 8, 12, 40])
+def test_the_interval_holds_the_true_ratio_19_times_in_20(count):
+    draw = partial(random.Random(count).lognormvariate, math.log(3), 0.2)
+    estimates = [estimate([draw() for _ in range(count)]) for _ in range(2000)]
+    assert sum(low < 3 < high for _, low, high in estimates) / 2000 == pytest.approx(
+        0.95, abs=0.015
+    )
+
+
+@pytest.mark.parametrize(
+    ("samples", "text"),
+    [
+        ([1.02, 1.03, 1.04], "1.03 (1.00-1.06)"),
+        ([3.3, 3.4, 3.5], "3.4 (3.1-3.7)"),
+        ([2.0, 3.0, 4.0], "3 (1-7)"),
+        ([0.12341, 0.12342], "0.123 (0.123-0.124)"),
+        ([27.3], "about 30"),
+    ],
+)
+def test_an_estimate_shows_only_the_digits_that_hold(samples, text):
+    assert str(estimate(samples)) == text
 
 
 def test_losses_that_are_not_finite_never_agree():
