@@ -93,8 +93,6 @@ def parse_arguments() -> argparse.Namespace:
     arguments.planned = arguments.modes == ["eager"] and not any(map(vars(arguments).get, choices))
     arguments.only = list(dict.fromkeys(arguments.only or CONTENDERS))
     arguments.work = arguments.work or list({shape: None for shape, _, _ in PLAN})
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("this PyTorch finds no GPU")
     for flag in ("ranks", "threads", "layers", "width", "batch", "steps", "rounds", "seconds"):
         if (count := getattr(arguments, flag)) is not None and count < 1:
             parser.error(f"--{flag} must be at least 1")
@@ -221,11 +219,11 @@ def main() -> None:
     a = parse_arguments()
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     os.environ |= {"DS_ACCELERATOR": a.device, "OMP_NUM_THREADS": str(a.threads)}
+    # Before the fork, so that contenders share these imports as they do the others.
     if a.deepspeed and a.device == "cpu":
-        # Before the fork, so that its pages are shared as those of the other libraries are.
         importlib.import_module("deepspeed")
-    if any("compiled" in mode for mode in a.modes):
-        importlib.import_module("torch._inductor.compile_fx")  # Or each contender would.
+    if a.device == "cpu" and any("compiled" in mode for mode in a.modes):
+        importlib.import_module("torch._inductor.compile_fx")  # On a GPU it might start CUDA.
     gc.freeze()  # Or a collection that walks all the imports would land in someone's step.
     comparison = Comparison(a)
     try:

@@ -42,7 +42,8 @@ def training(session: Session) -> None:
     session.log("the training runs", lines)
     records = [json.loads(line) for line in lines.splitlines()]
     # Asking beforehand would cost every run an import of PyTorch.
-    if not records and machine.skip_without_pytorch(session, "training", "transformers"):
+    trained = any("seconds" in record for record in records)
+    if not trained and machine.skip_without_pytorch(session, "training", "transformers"):
         return
     for mode in modes:
         runs = {record["name"]: record for record in records if record["mode"] == mode}
