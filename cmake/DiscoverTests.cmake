@@ -14,6 +14,7 @@ if(whole OR failed)
     string(APPEND filter "-")
   endif()
   add_gtest("${prefix}" "${filter}:Large*:*/Large*" "${labels}")
+  set_tests_properties("${prefix}" PROPERTIES COST 150) # A long test starts early.
   return()
 endif()
 

@@ -13,17 +13,33 @@ function(add_pytest name labels)
     ENVIRONMENT SHARDWIRE_LIBRARY=$<TARGET_FILE:shardwire>)
 endfunction()
 
-file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)
-foreach(file IN LISTS files)
-  add_pytest(${file} python tests/python/${file})
+set(folder ${CMAKE_CURRENT_SOURCE_DIR})
+file(GLOB_RECURSE others CONFIGURE_DEPENDS ${folder}/test_*.py)
+
+# Importing PyTorch takes longer than many files' tests, so files with the same imports run as one.
+set(transformers torch_checkpoint torch_distilgpt2 torch_transformers training_benchmark)
+list(TRANSFORM transformers REPLACE ".+" "${folder}/test_\\0.py")
+list(REMOVE_ITEM others ${transformers})
+set(adapter ${others})
+list(FILTER adapter INCLUDE REGEX "/test_torch_[^/]*$")
+list(REMOVE_ITEM adapter ${folder}/test_torch_compile.py)
+list(REMOVE_ITEM others ${adapter})
+add_pytest(torch python ${adapter})
+add_pytest(transformers python ${transformers})
+foreach(file IN LISTS others)
+  file(RELATIVE_PATH name ${folder} ${file})
+  add_pytest(${name} python ${file})
 endforeach()
 
 # The adapter's main tests again, on the paths that it takes on a GPU.
-foreach(topic IN ITEMS aliases borrowing checkpoint distributed edits graphs habits programs
-                     released shard streams training weights)
-  set(name test_torch_${topic}.py/like-a-gpu)
-  add_pytest(${name} python tests/python/test_torch_${topic}.py)
-  set_property(TEST python/${name} APPEND PROPERTY ENVIRONMENT SHARDWIRE_TEST_DEVICE=like-a-gpu)
-endforeach()
+set(again aliases borrowing distributed edits graphs habits programs released shard streams training
+          weights checkpoint)
+list(TRANSFORM again REPLACE ".+" "${folder}/test_torch_\\0.py")
+add_pytest(torch/like-a-gpu python ${again})
+set_property(TEST python/torch/like-a-gpu APPEND
+             PROPERTY ENVIRONMENT SHARDWIRE_TEST_DEVICE=like-a-gpu)
+
+# The longest start first, so that no core idles at the end.
+set_tests_properties(python/torch python/torch/like-a-gpu PROPERTIES COST 400 TIMEOUT 2400)
 
 add_pytest(large "python;large" -m large)

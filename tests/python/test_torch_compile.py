@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import re
 import sys
 import weakref
@@ -14,7 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import shardwire.torch as swt
-from ranks import run_ranks
+from ranks import DEVICE, run_ranks
 from shardwire.torch._gatherer import Hold
 from unsharded import (
     RELEASING,
@@ -42,6 +43,10 @@ whole_graphs = pytest.mark.skipif(
 def inductor_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # Each rank would import the compiler again. But that may start CUDA, and in 2.4 its workers.
+    if DEVICE == "cpu" and torch.__version__ >= "2.5":
+        for module in ("torch._inductor.compile_fx", "torch._functorch.compilers", "networkx"):
+            importlib.import_module(module)
 
 
 class Recorder:

@@ -39,7 +39,8 @@ sw_run_tests(cuda_sim_test NAME cuda-sim-large FILTER Large* LABELS cuda-sim)
 add_test(NAME cuda-sim/seeds COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/seeds.sh $<TARGET_FILE:cuda_sim_test>)
 add_test(NAME cuda-sim/mutate-waits
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/mutate_waits.py $<TARGET_FILE:cuda_sim_test>)
-set_tests_properties(cuda-sim/seeds cuda-sim/mutate-waits PROPERTIES LABELS cuda-sim TIMEOUT 3600)
+set_tests_properties(cuda-sim/seeds cuda-sim/mutate-waits PROPERTIES LABELS cuda-sim TIMEOUT 3600
+                     COST 150)
 
 # The back end's line coverage. Its counted objects go before the archive's.
 file(GLOB back_end ${PROJECT_SOURCE_DIR}/src/device/cuda/*.cpp ${PROJECT_SOURCE_DIR}/src/comm/transports/nccl/*.cpp)
