@@ -136,6 +136,7 @@ def test_constants_and_statuses_have_the_headers_values():
 
 
 def test_records_have_their_structs_fields():
+    apart = ("size", "memory", "gradient_memory")
     for record, struct in (
         (sw.OptimizerConfig, _abi.sw_optimizer_config),
         (sw.GroupSettings, _abi.sw_group_settings),
@@ -143,7 +144,7 @@ def test_records_have_their_structs_fields():
         (sw.StepResult, _abi.sw_step_result),
         (sw.TensorInfo, _abi.sw_tensor_info),
     ):
-        expected = [name for name, _ in struct._fields_ if name not in ("size", "memory")]
+        expected = [name for name, _ in struct._fields_ if name not in apart]
         assert [field.name for field in dataclasses.fields(record)] == expected
 
 

@@ -138,6 +138,7 @@ class sw_optimizer_config(Structure):
         ("consecutive_hysteresis", c_int32),
         ("min_loss_scale", c_double),
         ("follow_edits", c_int64),
+        ("gradient_memory", sw_gather_memory),
     )
 
 

@@ -129,11 +129,14 @@ class Optimizer(Sharded):
         config: OptimizerConfig | None = None,
         *,
         memory: GatherMemory | None = None,
+        gradient_memory: GatherMemory | None = None,
     ) -> None:
-        """Collective."""
+        """Collective. `gradient_memory` lends to gradient shards, until they are cleared."""
         self.config = config or OptimizerConfig()
         struct = self.config._struct()
         struct.memory, callbacks = gather_callbacks(memory)
+        struct.gradient_memory, more = gather_callbacks(gradient_memory)
+        callbacks += more
         arguments = (comm._pointer, model._pointer, struct)
         resource = create("optimizer", lib.sw_optimizer_create, *arguments, needs=[callbacks, comm])
         self._open(resource, comm, TensorSpecs(model._tensors))

@@ -27,6 +27,8 @@ class Backend:
     waiting_bytes = 1 << 18
     # Whether gathers should reuse memory. Faulting fresh pages in costs more than the gather.
     recycles = CAN_SWAP_MEMORY
+    # Whether PyTorch's allocator keeps what is freed, so that taking it again costs nothing.
+    caches = False
 
     def __init__(self, comm: sw.Communicator) -> None:
         self.comm = comm
@@ -63,7 +65,8 @@ class CudaBackend(Backend):
     """
 
     waiting_bytes = 1 << 25  # Here it is launches that cost.
-    recycles = False  # PyTorch's allocator caches by itself.
+    recycles = False
+    caches = True
 
     def __init__(self, comm: sw.Communicator) -> None:
         super().__init__(comm)

@@ -14,6 +14,7 @@ import shardwire as sw
 
 from ._backend import backend_for
 from ._gatherer import Gatherer
+from ._gradient_memory import GradientMemory
 from ._gradients import Gradients
 from ._guards import ReleasedParameter
 from ._layout import Layout, Placement
@@ -57,7 +58,10 @@ class State:
         self.comm = comm
         self.backend = backend = backend_for(comm)
         self.memory = GatherMemory(backend)
-        self.library = library = sw.Optimizer(comm, description, config, memory=self.memory)
+        shards = GradientMemory(backend) if backend.caches else None
+        self.library = library = sw.Optimizer(
+            comm, description, config, memory=self.memory, gradient_memory=shards
+        )
         self.tree = Tree(model, layout)
         self.members: list[Member] = []
         self.gatherer = Gatherer(library, backend, self.memory, layout.unit_names)
