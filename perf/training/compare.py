@@ -130,7 +130,7 @@ def schedule(a: argparse.Namespace) -> list[rounds.Group]:
             groups.append(rounds.Group(work(*shape, "eager"), [*names, "sw3"], PLANNED_ROUNDS, end))
         return groups
     count = (a.rounds or (1 if a.steps else ROUNDS)) * (a.steps or 1)
-    for shape, mode in itertools.product(a.work, a.modes):
+    for (tokens, passes), mode in itertools.product(a.work, a.modes):
         names = [name for name in a.only if "offload" not in mode or name not in WITHOUT_OFFLOAD]
         parts = [names] if names else []
         if len(names) > 1 and not a.apart:
@@ -138,7 +138,7 @@ def schedule(a: argparse.Namespace) -> list[rounds.Group]:
             small = [name for name in names if name not in (base, *LARGEST)]
             parts = [[*small[index : index + 2], base] for index in range(0, len(small), 2)]
             parts += [[name, base] for name in names if name in LARGEST and name != base]
-        groups += [rounds.Group(work(*shape, mode), part, count) for part in parts]
+        groups += [rounds.Group(work(tokens, passes, mode), part, count) for part in parts]
     return groups
 
 

@@ -78,7 +78,8 @@ class Job:
             for pipe in self._pipes:
                 pipe.send((method, limit))
             while pending := [pipe for pipe in self._pipes if pipe not in answers]:
-                if not (ready := wait(pending, deadline - time.monotonic())):
+                ready: list[Any] = wait(pending, deadline - time.monotonic())
+                if not ready:
                     raise TimeoutError(f"no result in {limit:.0f} s")
                 pipe = ready[0]
                 answers[pipe] = answer = pipe.recv()
