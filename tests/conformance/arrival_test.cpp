@@ -12,7 +12,7 @@ namespace {
 
 using Halves = std::vector<std::uint16_t>;
 
-// Normal numbers of both signs over a few binades, so that their sums round.
+// Normal numbers of both signs over many binades, so that their sums round.
 Halves arriving(int rank, int pass, int tensor, const TensorDef& def) {
   Halves bits(def.count);
   const int base = def.dtype == SW_BFLOAT16 ? 0x3800 : 0x2000;
@@ -77,9 +77,11 @@ class Feeder : public Trainer {
         sw_shard shard{};
         ok(sw_reducer_shard(reducer(), tensor, tier, &shard, nullptr));
         const Floats found = read_floats(rank_.comm, shard.data, shard.count);
+        const float largest = net_.at(tensor).dtype == SW_BFLOAT16 ? 512 : 0.0625F;
         int wrong = 0;
         for (int64_t i = 0; i < shard.count; ++i) {
-          wrong += std::abs(found[i] - sums_[tensor][shard.begin + i]) <= tolerance ? 0 : 1;
+          wrong +=
+              std::abs(found[i] - sums_[tensor][shard.begin + i]) <= tolerance * largest ? 0 : 1;
         }
         EXPECT_EQ(wrong, 0) << "tensor " << tensor << " after pass " << pass_;
       }
@@ -94,7 +96,7 @@ class Feeder : public Trainer {
   }
 
   bool in_buffers = false;  // Writes gradients into the library's buffers.
-  float tolerance = 0;
+  float tolerance = 0;      // As a share of the largest gradient.
 
  private:
   void sweep(bool gives) {
@@ -170,7 +172,7 @@ Net mixed_net() {
 }
 
 // NCCL sums fp32 in an order of its own.
-float wide_tolerance() { return test_device() == SW_DEVICE_CUDA ? 1e-5F : 0; }
+float wide_tolerance() { return test_device() == SW_DEVICE_CUDA ? 1e-6F : 0; }
 
 class Arrival : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(Ranks, Arrival, testing::Values(1, 2, 3, 4),

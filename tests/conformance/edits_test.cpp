@@ -17,11 +17,10 @@ struct Placement {
 };
 
 // Master weights beside their weights and apart from them, in each tier, and in their stead.
-constexpr std::array kPlacements{
-    Placement{SW_BFLOAT16, 3},
-    Placement{SW_BFLOAT16, 2},         Placement{SW_FLOAT16, 1, 0.7},
-    Placement{SW_FLOAT32, 2, 0.7},     Placement{SW_BFLOAT16, 3, 0.7},
-    Placement{SW_BFLOAT16, 3, 0.7, 1}, Placement{SW_FLOAT32, 3, 0.7, 1}};
+constexpr std::array kPlacements{Placement{SW_BFLOAT16, 3},       Placement{SW_BFLOAT16, 2},
+                                 Placement{SW_FLOAT16, 1, 0.7},   Placement{SW_FLOAT32, 2, 0.7},
+                                 Placement{SW_BFLOAT16, 3, 0.7},  Placement{SW_BFLOAT16, 3, 0.7, 1},
+                                 Placement{SW_FLOAT32, 3, 0.7, 1}};
 
 class Editor : public Trainer {
  public:
