@@ -101,6 +101,8 @@ def _guard(
         prepare_to_read(weights)
         if edited := _may_edit(name, getattr(func, "__module__", None)):
             _prepare_to_edit(read[edited], escapes=name in _ESCAPES)
+        if name == "__dlpack__":  # It keeps the very tensor, which a release would point elsewhere.
+            args = (args[0].detach().requires_grad_(args[0].requires_grad), *args[1:])
         # The first run of a compiled graph refuses any subclass that is not a parameter.
         views: list[Any] = [weight for weight in weights if isinstance(weight, WeightView)]
         try:
