@@ -98,6 +98,16 @@ SW_API sw_status sw_partition_gather(sw_partition* partition, const int32_t* uni
 /** The address of a whole tensor. An error unless its unit is resident, gathered or entered. */
 SW_API sw_status sw_partition_data(sw_partition* partition, int32_t tensor, void** data);
 
+/** Registered memory for an acquire callback to hand out: as much as the memory plan counts for
+ *  gathered units, aligned to 256 bytes, and the partition's own. Every rank must place a buffer at
+ *  the same offset in it, or none may. It is empty without callbacks, or unless
+ *  SHARDWIRE_NCCL_REGISTER asks for registration. Collective; blocks. */
+SW_API sw_status sw_partition_gather_pool(sw_partition* partition, void** data, int64_t* bytes);
+
+/** Says that the caller has copied a gathered or entered buffer from its acquire callback's memory
+ *  to `data`. The library uses that from now on, and gives it to the release callback. Local. */
+SW_API sw_status sw_partition_move_gathered(sw_partition* partition, int32_t buffer, void* data);
+
 /** Makes rank `root`'s whole copy of gathered units the value on every rank, after the caller has
  *  edited it. Master weights follow wherever the value changed. Collective; blocks. */
 SW_API sw_status sw_partition_commit(sw_partition* partition, const int32_t* units, int32_t count,

@@ -54,6 +54,7 @@ sw_status sw_partition_create(sw_comm* comm, const sw_model* model,
     ranks->agree(label, [&] {
       handle->owned = std::make_unique<sw_partition::Owned>(ranks, copy, options);
     });
+    handle->owned->partition.make_windows(label);
     handle->attach(handle->owned->pass, handle->owned->partition, handle->owned->prefetcher);
     *partition = handle.release();
   });
@@ -124,6 +125,19 @@ sw_status sw_partition_gather(sw_partition* partition, const int32_t* units, int
 sw_status sw_partition_data(sw_partition* partition, int32_t tensor, void** data) {
   return guard(
       [&] { output(data, "data") = partition_of(partition).data(to_id(tensor, "tensor")); });
+}
+
+sw_status sw_partition_gather_pool(sw_partition* partition, void** data, int64_t* bytes) {
+  return call(partition, Refusal::numbered, nullptr, [&](Stream&) {
+    require(data != nullptr && bytes != nullptr, "data or bytes is null");
+    const Buffer& pool = partition->partition->callers_pool();
+    *data = pool.data();
+    *bytes = static_cast<int64_t>(pool.size());
+  });
+}
+
+sw_status sw_partition_move_gathered(sw_partition* partition, int32_t buffer, void* data) {
+  return guard([&] { partition_of(partition).move_gathered(to_id(buffer, "buffer"), data); });
 }
 
 sw_status sw_partition_commit(sw_partition* partition, const int32_t* units, int32_t count,

@@ -9,6 +9,7 @@ namespace {
 
 constexpr std::array kTransports{"auto", "shm", "ucx", "nccl"};
 constexpr std::array kLogLevels{"off", "warn", "info", "debug"};
+constexpr std::array kRegistrations{"0", "1", "window", "copy-engine"};
 constexpr double kMaxTimeout = 1e9;
 
 // `names` are in the order of the enum's values, of which the first is the default.
@@ -56,13 +57,17 @@ Settings Settings::from_environment() {
   settings.single_copy = read_choice<int>("SHARDWIRE_SINGLE_COPY", std::array{"on", "off"}) == 0;
   settings.log = read_choice<LogLevel>("SHARDWIRE_LOG", kLogLevels);
   settings.trace = environment("SHARDWIRE_TRACE");
-  settings.nccl_register = read_choice<bool>("SHARDWIRE_NCCL_REGISTER", std::array{"0", "1"});
+  settings.nccl_register = read_choice<Registration>("SHARDWIRE_NCCL_REGISTER", kRegistrations);
   set_log_level(settings.log);
   return settings;
 }
 
 const char* name_of(TransportChoice transport) {
   return kTransports.at(static_cast<std::size_t>(transport));
+}
+
+const char* name_of(Registration registration) {
+  return kRegistrations.at(static_cast<std::size_t>(registration));
 }
 
 }  // namespace sw

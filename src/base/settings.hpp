@@ -8,6 +8,8 @@
 namespace sw {
 
 enum class TransportChoice { automatic, shm, ucx, nccl };
+// Each includes those before it.
+enum class Registration { off, buffers, window, copy_engine };
 
 struct Settings {
   // SHARDWIRE_TRANSPORT: auto, shm, ucx or nccl.
@@ -27,8 +29,8 @@ struct Settings {
   LogLevel log = LogLevel::off;
   // SHARDWIRE_TRACE: where to write a timeline.
   std::string trace;
-  // SHARDWIRE_NCCL_REGISTER: 0 or 1. Whether the library's GPU buffers are registered with NCCL.
-  bool nccl_register = false;
+  // SHARDWIRE_NCCL_REGISTER: 0, 1, window or copy-engine. How NCCL gets at the library's buffers.
+  Registration nccl_register = Registration::off;
 
   // Reads the environment as it is now, and sets the process's log level. A bad value is an
   // SW_ERROR_ARGUMENT that names the variable.
@@ -36,6 +38,7 @@ struct Settings {
 };
 
 const char* name_of(TransportChoice transport);
+const char* name_of(Registration registration);
 
 // The variable's value, or nothing.
 std::string environment(const char* name);

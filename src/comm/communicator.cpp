@@ -78,6 +78,29 @@ Buffer Communicator::allocate(std::size_t bytes) {
   return counted;
 }
 
+bool Communicator::registers() const {
+  return state_->membership.settings.nccl_register != Registration::off;
+}
+
+void Communicator::make_window(const Buffer& memory, const Label& label) {
+  State& state = *state_;
+  const bool asked = state.membership.settings.nccl_register >= Registration::window;
+  if (device().kind() != DeviceKind::cuda || !asked || memory.size() == 0) return;
+  std::unique_lock lock(state.submit_mutex);
+  state.check();
+  const std::array<std::uint64_t, 2> mine{state.device_transport->open_windows(), memory.size()};
+  lock.unlock();
+  auto all = std::vector(static_cast<std::size_t>(size()), mine);
+  host_all_gather(&mine, all.data(), sizeof mine, label);
+  if (std::ranges::count(all, mine) != size()) {
+    return log_warn(label.subject,
+                    " goes without a window: only some ranks have freed an earlier one");
+  }
+  lock.lock();
+  state.check();
+  state.device_transport->make_window(memory, mine[0]);
+}
+
 void Communicator::warm_up(Workload workload, const Label& label) {
   State& state = *state_;
   if (device().kind() != DeviceKind::cuda || size() == 1 || workload.most == 0) return;

@@ -32,6 +32,11 @@ class Communicator {
   // Device-tier memory that the transport uses with no extra copy, counted in the device's ledger.
   // Its content is undefined. Zero bytes give an empty buffer.
   Buffer allocate(std::size_t bytes);
+  // Whether the settings ask for gathers to land in such memory.
+  [[nodiscard]] bool registers() const;
+  // Where the settings ask for it, zeroes new memory from allocate() and lets peers' GPUs reach
+  // into it. Ranks must then use it at the same offsets in each call, which is checked. Collective.
+  void make_window(const Buffer& memory, const Label& label);
 
   // Runs checked collectives as one call, in stream order. When it has ended on `stream`, no peer
   // touches this rank's buffers any more.

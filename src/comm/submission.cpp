@@ -35,6 +35,16 @@ std::string describe_all(std::span<const SignedMessage> messages) {
              messages.size() > 1 ? cat(" and ", messages.size() - 1, " more") : "");
 }
 
+// A rank writes into a peer's window at its own offset, so the offsets belong to the signature.
+std::optional<Label> with_places(const Label& label, std::span<const Collective> group,
+                                 DeviceTransport* transport) {
+  const std::string places = transport != nullptr ? transport->places_in_windows(group) : "";
+  if (places.empty()) return std::nullopt;
+  return Label{label.subject + places,
+               "with windows, ranks must both gather and release the same units in the same order; "
+               "SHARDWIRE_NCCL_REGISTER=1 uses none"};
+}
+
 }  // namespace
 
 std::uint64_t Communicator::State::admit(Signature& signature, std::span<const Collective> group,
@@ -65,19 +75,21 @@ void Communicator::submit(std::span<const Collective> group, Stream& stream, con
     state.run_now(group, label, false);
     return;
   }
-  Signature signature = sign(group, label);
   const std::lock_guard lock(state.submit_mutex);
+  const std::optional<Label> placed = with_places(label, group, state.device_transport.get());
+  const Label& full = placed ? *placed : label;
+  Signature signature = sign(group, full);
   const std::uint64_t ticket = state.admit(signature, group, false);
   try {
     std::optional<StreamRange> range;
     if (state.membership.device.timeline || state.device_transport) {
       range.emplace(stream, "collective", describe(signature));
     }
-    const Call call{signature, group, label.advice};
+    const Call call{signature, group, full.advice};
     if (state.device_transport) {
       // The signatures' check is queued first, because a mismatch may make enqueue() block.
       const auto compared = has_counts_by_pair(group) ? group : std::span<const Collective>();
-      enqueue_call(*state.checker, state.channel, ticket, {signature, compared, label.advice},
+      enqueue_call(*state.checker, state.channel, ticket, {signature, compared, full.advice},
                    false);
       state.device_transport->enqueue(call, stream);
     } else {

@@ -58,6 +58,7 @@ std::unique_ptr<Optimizer> Optimizer::create(const std::shared_ptr<Communicator>
   comm->agree(label, [&] { plan.require_fits(both_tiers); });
   std::unique_ptr<Optimizer> optimizer;
   comm->agree(label, [&] { optimizer = std::make_unique<Optimizer>(comm, model, options, plan); });
+  optimizer->partition_.make_windows(label);
   return optimizer;
 }
 

@@ -269,7 +269,8 @@ std::size_t Partition::all_gather(std::span<const Id> parts, const Label& label,
     if (store_.derived(part)) {
       source = own_stretch(part);
       store_.derive(part, source, gathers);
-    } else if (plan_.weights.tier_of(part) == Tier::host) {
+    } else if (!plan_.weights.parts[part].device.offset) {
+      // It is on the host, or only this rank may store it. In a window, ranks must send alike.
       const StreamRange range(copies, "copy", label.subject);
       device.copy(source, own_stretch(part), count * size_of(type), copies);
       source = own_stretch(part);

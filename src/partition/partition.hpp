@@ -64,10 +64,17 @@ class Partition {
   [[nodiscard]] bool resident(Id unit) const { return plan_.units[unit].resident; }
   [[nodiscard]] bool arrived(Id unit) const;
 
+  // registered.cpp has these three. The first two are collective, and the first ends creation.
+  void make_windows(const Label& label);
+  const Buffer& callers_pool();
+  void move_gathered(Id part, void* data);
+
   [[nodiscard]] Footprint footprint() const;
   [[nodiscard]] Counters counters() const;
 
  private:
+  static constexpr std::size_t kCallerAlignment = 16;
+
   struct Unit {
     std::size_t fetches = 0;
     std::size_t holds = 0;  // The fetches that are the caller's gathers.
@@ -94,6 +101,7 @@ class Partition {
   PartitionPlan plan_;
   const Slot& weights_;
   Pool pool_;
+  Buffer callers_pool_;
   std::vector<std::byte*> wholes_;  // For each part; null while its unit is not present.
   std::vector<Buffer> acquired_;    // Those that the caller supplies.
   std::vector<Unit> units_;

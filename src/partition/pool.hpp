@@ -47,6 +47,7 @@ class Pool {
   // Frees the spill that nothing has taken since the last trim.
   void trim();
 
+  [[nodiscard]] const Buffer& memory() const { return memory_; }
   [[nodiscard]] std::size_t planned_bytes() const { return memory_.size(); }
   [[nodiscard]] std::size_t spill_bytes() const { return spill_bytes_; }
 

@@ -70,6 +70,7 @@ class Slot {
   [[nodiscard]] const SlotPlan& plan() const { return plan_; }
   [[nodiscard]] SlotKind kind() const { return plan_.kind; }
   [[nodiscard]] const std::string& name() const { return plan_.name; }
+  [[nodiscard]] const Buffer& storage(Tier tier) const { return storage_[tier]; }
   [[nodiscard]] DType type(Id part) const;
   [[nodiscard]] bool covers(Id tensor) const;
 

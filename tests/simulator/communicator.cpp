@@ -26,9 +26,9 @@ void run_proxy(const std::shared_ptr<Communicator>& comm) {
 // `advance` takes the work as far as the other ranks allow, and returns whether it has ended.
 void put_on_stream(Machine& machine, const std::shared_ptr<Communicator>& comm,
                    const std::shared_ptr<Stream>& stream, const char* what, Accesses accesses,
-                   std::function<bool(Wire&)> advance) {
-  auto run = [&machine, comm, advance = std::move(advance)](Accesses&) {
-    if (comm->stopped) return true;
+                   std::function<bool(Wire&)> advance, bool deaf = false) {
+  auto run = [&machine, comm, deaf, advance = std::move(advance)](Accesses&) {
+    if (comm->stopped && !deaf) return true;
     const std::uint32_t seen = comm->wire->futex();
     const bool runs = !machine.faults.nccl_stalled && !machine.faults.nccl_broken;
     if (runs && advance(*comm->wire)) return true;
@@ -48,8 +48,13 @@ void put_on_streams(Machine& machine, const std::shared_ptr<Communicator>& comm)
   while (!comm->queued.empty() && comm->queued.front().reached()) comm->queued.pop_front();
   for (auto& [what, transfer, accesses, stream] : comm->collectives) {
     transfer.shape.group_size = comm->collectives.size();
-    put_on_stream(machine, comm, stream, what, accesses,
-                  [state = transfer](Wire& wire) mutable { return wire.advance(state); });
+    const bool deaf = ignores_abort(machine, transfer.shape.algorithm);
+    put_on_stream(
+        machine, comm, stream, what, accesses,
+        [state = transfer](Wire& wire) mutable { return wire.advance(state); }, deaf);
+    if (deaf && transfer.shape.algorithm == Algorithm::symmetric) {
+      comm->deaf_kernel = comm->queued.back();
+    }
   }
   if (!comm->messages.empty()) {
     std::vector<Message> messages;
@@ -248,6 +253,7 @@ ncclResult_t launch_group(Machine::Lock& machine, const std::shared_ptr<Communic
     return refuse(ncclInvalidUsage, "a send to self has no matching receive");
   }
   choose_algorithms(*comm);
+  for (Launch<Transfer>& launch : comm->collectives) use_windows(machine, *comm, launch);
   return begin(machine, comm, State::launching);
 }
 
@@ -269,6 +275,10 @@ ncclResult_t progress(Machine::Lock& machine, const std::shared_ptr<Communicator
   if (comm->state == State::starting) {
     if (!wire.all_reached(Wire::joined)) return ncclInProgress;
     if (wire.twin() >= 0) return comm->error = refuse(ncclInvalidUsage, "Duplicate GPU detected");
+  } else if (const std::optional<Window>& offer = comm->offer) {
+    const std::size_t bytes = offer->memory.end - offer->memory.begin;
+    if (!wire.offer_window(comm->windows_offered, offer->place, bytes)) return ncclInProgress;
+    comm->offer.reset();
   } else {
     if (const ncclResult_t result = connect(machine, *comm); result != ncclSuccess) return result;
     put_on_streams(*machine.operator->(), comm);
@@ -300,8 +310,9 @@ ncclResult_t free_handle(Machine::Lock& machine, ncclComm_t handle) {
     violation("a communicator is freed during another call");
   }
   registry().handles.erase(handle);
-  machine->held.registrations -= comm->registrations.size();
+  machine->held.registrations -= comm->registrations.size() + comm->windows.size();
   stop(machine, *comm);
+  machine.finish(std::exchange(comm->deaf_kernel, {}));  // NCCL waits for its kernels.
   machine->nccl_bytes -= (comm->algorithms.size() + comm->channels.size()) * kConnectionBytes;
   --machine->held.communicators;
   return ncclSuccess;

@@ -19,6 +19,11 @@ struct Launch {
   std::shared_ptr<Stream> stream{};
 };
 
+struct Window {
+  Access memory;
+  std::size_t place;  // In the address space that all ranks' windows share.
+};
+
 // It outlives its handle for as long as its work is queued.
 struct Communicator {
   enum class State { starting, ready, launching };
@@ -42,11 +47,17 @@ struct Communicator {
   std::vector<Launch<Message>> messages;
   std::deque<Mark> queued;
   std::map<void*, Access> registrations;
+  std::map<void*, Window> windows;
+  std::size_t windows_offered = 0;
+  std::optional<Window> offer;  // The window that waits for the other ranks.
+  bool copy_engines = false;
+  Mark deaf_kernel;  // The last that doesn't look for an abort.
   std::thread proxy;
 };
 
 struct Registry {
   std::map<ncclComm_t, std::shared_ptr<Communicator>> handles;
+  std::set<void*> allocations;  // Those of ncclMemAlloc.
   std::string last_error;
 };
 Registry& registry();
@@ -69,5 +80,13 @@ ncclResult_t progress(Machine::Lock& machine, const std::shared_ptr<Communicator
 // The work ends at once, but NCCL's proxy thread only when the other ranks have hung up on it.
 void stop(Machine::Lock& machine, Communicator& comm);
 ncclResult_t free_handle(Machine::Lock& machine, ncclComm_t handle);
+
+// In windows.cpp.
+ncclResult_t register_window(Machine::Lock& machine, const std::shared_ptr<Communicator>& comm,
+                             void* data, std::size_t bytes);
+// Gives a collective an algorithm for windows, if both of its buffers lie in one.
+void use_windows(Machine::Lock& machine, const Communicator& comm, Launch<Transfer>& launch);
+// Whether such work goes on waiting for its peers after an abort.
+bool ignores_abort(const Machine& machine, Algorithm algorithm);
 
 }  // namespace sw::sim

@@ -93,6 +93,7 @@ class Halving {
     }
   }
 
+  [[nodiscard]] sw_partition* partition() const { return partition_; }
   void destroy_optimizer() { ok(sw_optimizer_destroy(std::exchange(optimizer_, nullptr))); }
 
   void expect_halved() const {

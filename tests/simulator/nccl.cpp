@@ -89,6 +89,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
     comm->device = current_device();
     const char* forced = std::getenv("NCCL_COMM_BLOCKING");
     comm->blocking = forced != nullptr ? *forced == '1' : config->blocking != 0;
+#ifdef NCCL_CTA_POLICY_ZERO
+    comm->copy_engines = config->CTAPolicy == NCCL_CTA_POLICY_ZERO;
+#endif
     comm->wire = Wire::join(id, rank, size, comm->device);
     if (!comm->wire) return refuse(ncclRemoteError, "connection refused");
     *handle = reinterpret_cast<ncclComm_t>(comm.get());
@@ -145,15 +148,20 @@ extern "C" ncclResult_t ncclCommRevoke(ncclComm_t handle, int /*flags*/) {
 }
 
 ncclResult_t ncclMemAlloc(void** data, size_t bytes) {
-  return cudaMalloc(data, bytes) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+  if (cudaMalloc(data, bytes) != cudaSuccess) return ncclUnhandledCudaError;
+  const Machine::Lock machine;
+  registry().allocations.insert(*data);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclMemFree(void* data) {
   {
     const Machine::Lock machine;
     for (const auto& [handle, comm] : registry().handles) {
-      if (comm->registrations.contains(data) && !comm->stopped) violation("freed while registered");
+      const bool registered = comm->registrations.contains(data) || comm->windows.contains(data);
+      if (registered && !comm->stopped) violation("freed while registered");
     }
+    registry().allocations.erase(data);
   }
   return cudaFree(data) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
 }
@@ -170,6 +178,24 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void* data, size_t bytes, void** 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void* registration) {
   return call(__func__, [&](Machine::Lock& machine) {
     if (checked(comm)->registrations.erase(registration) == 0) violation("no such registration");
+    --machine->held.registrations;
+    return ncclSuccess;
+  });
+}
+
+extern "C" ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* data, size_t bytes,
+                                               ncclWindow_vidmem** window, int flags) {
+  return call(__func__, [&](Machine::Lock& machine) {
+    if (flags != 1) violation("only NCCL_WIN_COLL_SYMMETRIC is modelled");
+    *window = static_cast<ncclWindow_vidmem*>(data);
+    return register_window(machine, checked(comm), data, bytes);
+  });
+}
+
+extern "C" ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_vidmem* window) {
+  return call(__func__, [&](Machine::Lock& machine) {
+    if (window == nullptr) return ncclSuccess;
+    if (checked(comm)->windows.erase(window) == 0) violation("no such window");
     --machine->held.registrations;
     return ncclSuccess;
   });

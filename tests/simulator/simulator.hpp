@@ -53,7 +53,8 @@ struct Holdings {
 };
 Holdings holdings();
 
-// How often a function has been called. NCCL's own work counts as "launch thread" and "connect".
+// How often a function has been called. NCCL's own work counts as "launch thread" and "connect",
+// and collectives in windows as "symmetric kernel" or "copy engine".
 std::size_t calls_of(const std::string& function);
 // How often this thread has blocked on work that had not ended.
 std::size_t host_waits();

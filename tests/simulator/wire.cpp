@@ -95,6 +95,8 @@ struct Wire::RankStatus {
   std::atomic<std::uint32_t> stage;
   std::atomic<std::uint32_t> algorithms;  // A bit for each that it has offered to connect.
   std::atomic<std::uint64_t> posted;
+  std::atomic<std::size_t> windows;
+  std::array<std::pair<std::size_t, std::size_t>, 2> offers;  // Of the last two windows.
   pid_t process;
   std::size_t place;
   std::array<Slot, 2> slots;
@@ -179,6 +181,22 @@ bool Wire::connect(const Message& message) {
   const std::uint32_t bit = message.sends ? 1U : 2U;
   const std::uint32_t before = pipe(message.ends(rank_)).offers.fetch_or(bit);
   return (before | bit) == 3U;
+}
+
+bool Wire::offer_window(std::size_t number, std::size_t place, std::size_t bytes) {
+  const std::pair offer(place, bytes);
+  if (status(rank_).windows < number) {
+    status(rank_).offers.at(number % 2) = offer;
+    status(rank_).windows = number;
+    wake_all();
+  }
+  for (int rank = 0; rank < size_; ++rank) {
+    if (status(rank).windows < number) return false;
+    if (status(rank).offers.at(number % 2) != offer) {
+      violation("ranks differ in a window's size, or in the windows that are open beside it");
+    }
+  }
+  return true;
 }
 
 bool Wire::others_remain() const {

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -16,7 +17,7 @@ namespace sw::sim {
 enum class Kind { all_gather, reduce_scatter, all_reduce, broadcast, reduce };
 
 // Each has connections of its own, and its own order of additions.
-enum class Algorithm { tree, ring, nvls };
+enum class Algorithm { tree, ring, nvls, symmetric, copy_engine };
 
 // Ranks whose shapes differ wait for ever, which is the kindest thing that real NCCL does.
 struct Shape {
@@ -28,6 +29,8 @@ struct Shape {
   std::size_t group_size = 0;
   bool registered = false;
   Algorithm algorithm{};
+  // Where `send` and `recv` lie, if both are in windows.
+  std::optional<std::pair<std::size_t, std::size_t>> places{};
   bool operator==(const Shape&) const = default;
 };
 
@@ -76,6 +79,8 @@ class Wire {
   bool connect(Algorithm algorithm);
   // Offers this rank's end of the message's pipe, and returns whether the peer has offered its own.
   bool connect(const Message& message);
+  // Offers this rank's window of that number, and returns whether every rank has done so.
+  bool offer_window(std::size_t number, std::size_t place, std::size_t bytes);
   // Whether another rank has joined, and has neither left nor exited.
   [[nodiscard]] bool others_remain() const;
   // Another rank with this one's GPU and NCCL_HOSTID, or -1.

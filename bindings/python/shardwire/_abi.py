@@ -289,6 +289,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_partition_publish": (ptr, ptr),
     "sw_partition_gather": (ptr, p_i32, i32, ptr),
     "sw_partition_data": (ptr, i32, out),
+    "sw_partition_gather_pool": (ptr, out, p_i64),
+    "sw_partition_move_gathered": (ptr, i32, ptr),
     "sw_partition_commit": (ptr, p_i32, i32, i32, ptr),
     "sw_partition_write_back": (ptr, p_i32, i32, ptr),
     "sw_partition_release": (ptr, p_i32, i32, ptr),

@@ -162,6 +162,16 @@ class Partition(Sharded):
         device = self.comm.device
         return export(Array(data.value or 0, spec.shape, spec.dtype, device, owner=self._resource))
 
+    def gather_pool(self) -> tuple[int, int]:
+        """The address and size of registered memory for acquire() to hand out. Collective."""
+        data, nbytes = ctypes.c_void_p(), ctypes.c_int64()
+        check(lib.sw_partition_gather_pool(self._pointer, data, nbytes))
+        return data.value or 0, nbytes.value
+
+    def move_gathered(self, buffer: int, address: int) -> None:
+        """Says that a gathered buffer was copied from acquire()'s memory to `address`."""
+        check(lib.sw_partition_move_gathered(self._pointer, integer(buffer, "buffer"), address))
+
     def commit(self, units: Iterable[int], root: int = 0, stream: Stream | None = None) -> None:
         """Makes rank `root`'s edited copy of gathered units the value everywhere. Collective."""
         arguments = (*_units(units), integer(root, "root"), pointer_of(stream))

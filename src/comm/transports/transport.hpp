@@ -87,6 +87,13 @@ class DeviceTransport {
 
   // Device-tier memory that is counted in the ledger, and may outlive the transport.
   virtual Buffer allocate(std::size_t bytes) = 0;
+  // A hash of the windows that this rank has open.
+  virtual std::uint64_t open_windows() = 0;
+  // Zeroes memory from allocate(), and makes it a window. Every rank must call it, with the same
+  // size and the same open_windows().
+  virtual void make_window(const Buffer& memory, std::uint64_t open) = 0;
+  // Where the buffers lie in windows, in words that must be the same on all ranks, or nothing.
+  virtual std::string places_in_windows(std::span<const Collective> group) = 0;
   // Memory for warm_up(), which is not counted.
   virtual Buffer allocate_scratch(std::size_t bytes) = 0;
   [[nodiscard]] virtual Counters counters() const { return {}; }

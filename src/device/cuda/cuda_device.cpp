@@ -1,5 +1,7 @@
 #include "device/cuda/cuda_device.hpp"
 
+#include <limits>
+
 #include "device/cuda/cuda_stream.hpp"
 #include "device/cuda/memory_pool.hpp"
 #include "device/cuda/reclaimer.hpp"
@@ -92,6 +94,7 @@ class CudaDevice final : public Device {
 
   void copy(const void* source, void* destination, std::size_t bytes, Stream& stream) override {
     if (bytes == 0) return;
+    if (gpu_->has_unstoppable_work()) await_if_pageable(source, destination, stream);
     const Gpu::Scope scope(*gpu_);
     gpu_->check(
         cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, CudaStream::native(stream)),
@@ -190,6 +193,17 @@ class CudaDevice final : public Device {
       // A copy, because no kernel can write `result` where pinning was denied.
       copy(workspace->partial_sums, result, sizeof *result, stream);
     });
+  }
+
+  // Such a copy would wait for the stream inside the driver, where no failure can reach it.
+  void await_if_pageable(const void* source, const void* destination, Stream& stream) {
+    const auto pageable = [&](const void* data) {
+      return attributes_of(data).type == cudaMemoryTypeUnregistered;
+    };
+    if (!pageable(source) && !pageable(destination)) return;
+    CudaEvent end(gpu_);
+    stream.record(end);
+    end.wait_for(std::numeric_limits<double>::infinity());
   }
 
   std::shared_ptr<Gpu> gpu_;

@@ -31,10 +31,7 @@ bool CudaEvent::done() {
     gpu_->check(status, "queued work");
     return true;
   }
-  if (gpu_->abandoned()) {
-    fail(SW_ERROR_DEVICE, "a collective on GPU ", gpu_->index(),
-         " can't be stopped; if the ncclComm_t is borrowed, its owner must abort it");
-  }
+  gpu_->check_abandoned();
   return false;
 }
 

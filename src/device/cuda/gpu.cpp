@@ -96,6 +96,20 @@ std::optional<Error> Gpu::failure() const {
   return failure_;
 }
 
+void Gpu::abandon(const Error& cause) {
+  const std::lock_guard lock(mutex_);
+  abandoned_for_ = cause;
+  abandoned_ = true;
+}
+
+void Gpu::check_abandoned() const {
+  const std::lock_guard lock(mutex_);
+  if (!abandoned_for_) return;
+  fail(abandoned_for_->status(), "a collective on GPU ", index_,
+       " can't be stopped; end the process, or abort the ncclComm_t if it is borrowed. The cause: ",
+       abandoned_for_->what());
+}
+
 void Gpu::raise(cudaError_t status, const char* what) {
   const std::string message = cat(what, " failed on GPU ", index_, ": ", describe(status));
   switch (status) {

@@ -48,9 +48,14 @@ class Gpu {
   }
   [[nodiscard]] std::optional<Error> failure() const;
 
+  // It may get work that waits for other ranks, and that no abort can stop.
+  void expect_unstoppable_work() { unstoppable_ = true; }
+  [[nodiscard]] bool has_unstoppable_work() const { return unstoppable_; }
   // Some of its work will never end and can't be stopped, so nobody may wait for it any more.
-  void abandon() { abandoned_ = true; }
+  void abandon(const Error& cause);
   [[nodiscard]] bool abandoned() const { return abandoned_; }
+  // Throws the cause, if it has been abandoned.
+  void check_abandoned() const;
 
  private:
   [[noreturn]] void raise(cudaError_t status, const char* what);
@@ -62,9 +67,11 @@ class Gpu {
   int (*get_context_)(CUctx_st**) = nullptr;
   int (*set_context_)(CUctx_st*) = nullptr;
 
+  std::atomic<bool> unstoppable_{false};
   std::atomic<bool> abandoned_{false};
   mutable std::mutex mutex_;
   std::optional<Error> failure_;
+  std::optional<Error> abandoned_for_;
 };
 
 // Paces a polling loop. CUDA's and NCCL's own waits have no deadline, so nothing here uses them.

@@ -43,9 +43,8 @@ void await_traffic() {
   if (s.process != getpid()) return;  // A forked child can't use CUDA.
   const std::lock_guard lock(s.mutex);
   const Backoff backoff;
-  while (!std::ranges::all_of(s.sources, &Traffic::idle) && backoff.elapsed() < kExitSeconds) {
-    backoff.pause();
-  }
+  const auto over = [](const auto& source) { return source->abandoned() || source->idle(); };
+  while (!std::ranges::all_of(s.sources, over) && backoff.elapsed() < kExitSeconds) backoff.pause();
 }
 
 }  // namespace

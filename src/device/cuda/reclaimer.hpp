@@ -12,6 +12,8 @@ class Traffic {
   virtual ~Traffic() = default;
   // Whether all of it has ended. Does not block.
   virtual bool idle() noexcept = 0;
+  // Whether waiting for it has been given up.
+  [[nodiscard]] virtual bool abandoned() const = 0;
 };
 
 // Freeing device or pinned memory waits for the whole GPU. With a collective in flight that means

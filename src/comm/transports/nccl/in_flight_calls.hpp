@@ -28,6 +28,7 @@ class InFlightCalls final : public cuda::Traffic {
 
   // Asks CUDA which calls have ended.
   bool idle() noexcept override;
+  [[nodiscard]] bool abandoned() const override { return gpu_->abandoned(); }
 
   // Asks too, and counts the members of the groups of messages that remain.
   std::uint64_t messages();

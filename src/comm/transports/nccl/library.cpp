@@ -12,6 +12,8 @@ namespace {
 
 constexpr const char* kFile = "libnccl.so.2";
 constexpr int kOldestVersion = NCCL_VERSION(2, 18, 0);
+constexpr int kFirstWithWindows = NCCL_VERSION(2, 27, 3);
+constexpr int kFirstWithCopyEngines = NCCL_VERSION(2, 28, 3);
 
 template <class Function>
 bool find(void* handle, const char* name, Function*& function) {
@@ -63,6 +65,10 @@ Library load(void* handle) {
     need(handle, "ncclCommRegister", nccl.register_buffer);
     need(handle, "ncclCommDeregister", nccl.deregister_buffer);
   }
+  if (nccl.version >= kFirstWithWindows) {
+    find(handle, "ncclCommWindowRegister", nccl.register_window);
+    find(handle, "ncclCommWindowDeregister", nccl.deregister_window);
+  }
   if (nccl.version >= NCCL_VERSION(2, 28, 7)) find(handle, "ncclCommRevoke", nccl.revoke);
   return nccl;
 }
@@ -83,6 +89,22 @@ std::string unavailable_reason() {
   } catch (const Error& error) {
     return error.what();
   }
+}
+
+Registration Library::resolve(Registration asked) const {
+  const auto require_release = [&](bool met, const char* release, const std::string& instead) {
+    if (met) return;
+    fail(SW_ERROR_UNAVAILABLE, "SHARDWIRE_NCCL_REGISTER=", name_of(asked), " needs NCCL ", release,
+         " or later, but ", instead);
+  };
+  const std::string loaded = cat("this process has ", version_text());
+  if (asked == Registration::copy_engine) {
+    require_release(version >= kFirstWithCopyEngines, "2.28.3", loaded);
+    require_release(NCCL_VERSION_CODE >= kFirstWithCopyEngines, "2.28.3",
+                    "Shardwire was built with an older nccl.h");
+  }
+  if (asked >= Registration::window) require_release(register_window != nullptr, "2.27.3", loaded);
+  return mem_alloc != nullptr ? asked : Registration::off;
 }
 
 std::string Library::version_text() const {

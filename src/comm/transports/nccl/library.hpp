@@ -7,6 +7,9 @@
 #include <string>
 
 #include "base/dtype.hpp"
+#include "base/settings.hpp"
+
+struct ncclWindow_vidmem;
 
 namespace sw::nccl {
 
@@ -30,6 +33,8 @@ struct Library {
 
   // "2.28.9"
   [[nodiscard]] std::string version_text() const;
+  // Refuses what this NCCL can't do, except that before 2.19 buffers just go unregistered.
+  [[nodiscard]] Registration resolve(Registration asked) const;
 
   int version = 0;
 
@@ -58,6 +63,9 @@ struct Library {
   ncclResult_t (*mem_free)(void*) = nullptr;
   ncclResult_t (*register_buffer)(ncclComm_t, void*, size_t, void**) = nullptr;
   ncclResult_t (*deregister_buffer)(ncclComm_t, void*) = nullptr;
+  // Null before 2.27.3.
+  ncclResult_t (*register_window)(ncclComm_t, void*, size_t, ncclWindow_vidmem**, int) = nullptr;
+  ncclResult_t (*deregister_window)(ncclComm_t, ncclWindow_vidmem*) = nullptr;
   // Null before 2.28.7.
   ncclResult_t (*revoke)(ncclComm_t, int) = nullptr;
 };

@@ -30,12 +30,12 @@ class NcclTransport final : public DeviceTransport {
     // No rank may enter NCCL's start unless all will: it would wait there for the timeout.
     agree_on(bootstrap, size_, [&] {
       nccl_ = &Library::open();
-      session_ = std::make_shared<Session>(*nccl_, gpu_, health_.limits().timeout);
+      registration_ = nccl_->resolve(context.settings.nccl_register);
+      session_ = std::make_shared<Session>(*nccl_, gpu_, health_.limits().timeout, registration_);
       if (borrowed != nullptr) session_->borrow(static_cast<ncclComm_t>(borrowed), rank_, size_);
-      registers_ = context.settings.nccl_register && nccl_->mem_alloc != nullptr;
       tokens_ = cuda::pool_of(device_).allocate(static_cast<std::size_t>(size_));
     });
-    require_same_registration(gather_values(bootstrap, size_, registers_ ? 1 : 0));
+    require_same_registration(gather_values(bootstrap, size_, registration_));
     ncclUniqueId id{};
     if (borrowed == nullptr) {
       agree_on(bootstrap, size_, [&] { id = make_id(); });
@@ -62,7 +62,7 @@ class NcclTransport final : public DeviceTransport {
       health_.check();
     }
     log_info("NCCL ", nccl_->version_text(), " on GPU ", gpu_->index(), " (", gpu_->pci_bus_id(),
-             "), buffer registration ", registers_ ? "on" : "off");
+             "), SHARDWIRE_NCCL_REGISTER=", name_of(registration_));
   }
 
   NcclTransport(const NcclTransport&) = delete;
@@ -121,24 +121,47 @@ class NcclTransport final : public DeviceTransport {
   }
 
   Buffer allocate(std::size_t bytes) override {
-    if (!registers_ || bytes == 0) return device_.allocate(bytes, Tier::device);
+    if (registration_ == Registration::off || bytes == 0)
+      return device_.allocate(bytes, Tier::device);
     Buffer memory = session_->allocate_registered(bytes);
     if (memory.data() == nullptr) cuda::pool_of(device_).fail_to_allocate(bytes);
     ++registered_buffers_;
     return cuda::counted(std::move(memory), device_.ledger());
   }
 
+  std::uint64_t open_windows() override { return session_->open_windows(); }
+
+  void make_window(const Buffer& memory, std::uint64_t open) override {
+    try {
+      track(Signature{}, nullptr, [&] { session_->make_window(memory, open, check_); });
+    } catch (...) {
+      host_.probe();
+      health_.poison(current_error());  // Peers wait for this rank inside NCCL.
+    }
+    health_.check();
+    ++windows_;
+    // At their first use, copy engines wait for every rank and open a window of NCCL's own.
+    const std::size_t count = std::min<std::size_t>(memory.size() / size_, 1);
+    run_trial_calls({in_place(CollectiveKind::all_gather, DType::uint8, count, memory)}, memory);
+  }
+
+  std::string places_in_windows(std::span<const Collective> group) override {
+    return session_->places_in_windows(group, rank_);
+  }
+
   [[nodiscard]] Counters counters() const override {
     return {counter("nccl_version", nccl_->version),
-            counter("registered_buffers", registered_buffers_.load())};
+            counter("registered_buffers", registered_buffers_.load()),
+            counter("windows", windows_)};
   }
 
  private:
-  static void require_same_registration(const std::vector<int>& registers) {
-    const auto other = std::ranges::find(registers, 1 - registers.front());
-    if (other == registers.end()) return;
-    fail(SW_ERROR_MISMATCH, "only one of ranks 0 and ", other - registers.begin(),
-         " registers buffers; set SHARDWIRE_NCCL_REGISTER alike on all");
+  static void require_same_registration(const std::vector<Registration>& all) {
+    const auto other = std::ranges::find_if(all, [&](auto one) { return one != all.front(); });
+    if (other == all.end()) return;
+    fail(SW_ERROR_MISMATCH, "ranks register buffers differently: rank 0 has ", name_of(all.front()),
+         ", rank ", other - all.begin(), " has ", name_of(*other),
+         "; set SHARDWIRE_NCCL_REGISTER alike on all");
   }
 
   [[nodiscard]] ncclUniqueId make_id() const {
@@ -260,7 +283,8 @@ class NcclTransport final : public DeviceTransport {
   } collect_at_end_;
 
   const Library* nccl_ = nullptr;
-  bool registers_ = false;
+  Registration registration_ = Registration::off;
+  std::size_t windows_ = 0;
   std::atomic<std::size_t> registered_buffers_{0};
   Buffer tokens_;  // A byte for each rank, for calls that move no data.
   std::shared_ptr<Session> session_;

@@ -68,6 +68,9 @@ ncclResult_t Session::start(const ncclUniqueId& id, int rank, int size) {
   const cuda::Gpu::Scope scope(*gpu_);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 1;
+#ifdef NCCL_CTA_POLICY_ZERO
+  if (registration_ == Registration::copy_engine) config.CTAPolicy = NCCL_CTA_POLICY_ZERO;
+#endif
   ncclComm_t comm = nullptr;
   const ncclResult_t result = nccl_.init_rank_config(&comm, size, id, rank, &config);
   comm_ = comm;
@@ -87,6 +90,9 @@ void Session::join(const ncclUniqueId& id, int rank, int size, const Check& chec
 }
 
 void Session::borrow(ncclComm_t comm, int rank, int size) {
+  require(registration_ != Registration::copy_engine,
+          "SHARDWIRE_NCCL_REGISTER=copy-engine can't set the CTA policy of a borrowed nccl_comm; "
+          "make that with NCCL_CTA_POLICY_ZERO, and use SHARDWIRE_NCCL_REGISTER=window");
   int its_rank = -1;
   int its_size = -1;
   int its_gpu = -1;
@@ -146,8 +152,11 @@ void Session::free_registered(void* data, void* registration) noexcept {
   {
     const std::lock_guard lock(mutex_);
     // Registrations go with an aborted communicator.
-    if (ncclComm_t comm = comm_; registrations_.erase(registration) != 0 && comm != nullptr) {
-      nccl_.deregister_buffer(comm, registration);
+    if (ncclComm_t comm = comm_; comm != nullptr) {
+      if (auto window = windows_.extract(data)) {
+        nccl_.deregister_window(comm, window.mapped().handle);
+      }
+      if (registrations_.erase(registration) != 0) nccl_.deregister_buffer(comm, registration);
     }
   }
   nccl_.mem_free(data);
@@ -203,6 +212,7 @@ void Session::close() noexcept {
   ncclComm_t comm = comm_.exchange(nullptr);
   if (comm == nullptr) return;
   const cuda::Gpu::Scope scope(*gpu_);
+  for (const auto& [data, window] : windows_) nccl_.deregister_window(comm, window.handle);
   for (void* registration : registrations_) nccl_.deregister_buffer(comm, registration);
   if (!borrowed_) end_on_thread([this, comm] { return nccl_.destroy(comm); });
 }

@@ -2,10 +2,13 @@
 
 #include <atomic>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <set>
+#include <span>
 
+#include "comm/calls/collective.hpp"
 #include "comm/transports/nccl/library.hpp"
 #include "device/cuda/gpu.hpp"
 #include "device/memory.hpp"
@@ -20,8 +23,9 @@ class Session : public std::enable_shared_from_this<Session> {
   using Check = std::function<void()>;
 
   // `timeout` is how long peers wait for this rank.
-  Session(const Library& nccl, std::shared_ptr<cuda::Gpu> gpu, double timeout)
-      : nccl_(nccl), gpu_(std::move(gpu)), timeout_(timeout) {}
+  Session(const Library& nccl, std::shared_ptr<cuda::Gpu> gpu, double timeout,
+          Registration registration)
+      : nccl_(nccl), gpu_(std::move(gpu)), timeout_(timeout), registration_(registration) {}
 
   void join(const ncclUniqueId& id, int rank, int size, const Check& check);
   // Refuses a handle that is not this rank's. A borrowed handle is never aborted or destroyed.
@@ -36,6 +40,14 @@ class Session : public std::enable_shared_from_this<Session> {
   // Memory that NCCL moves with no copy through buffers of its own. Empty if there is no room.
   Buffer allocate_registered(std::size_t bytes);
 
+  // windows.cpp has these three. The first gives a hash of which windows are open.
+  std::uint64_t open_windows();
+  // Makes registered memory a window until it is freed. Every rank must call it, with the same
+  // size and the same open_windows().
+  void make_window(const Buffer& memory, std::uint64_t open, const Check& check);
+  // Where the buffers lie in windows, in words that must be the same on all ranks, or nothing.
+  std::string places_in_windows(std::span<const Collective> group, int rank);
+
   // Ends the work in flight, and returns false if it may go on. Later calls throw. Always returns.
   bool abort() noexcept;
   // Gives up the handle once all work has ended. Always returns.
@@ -44,6 +56,13 @@ class Session : public std::enable_shared_from_this<Session> {
   [[nodiscard]] bool revoking() const { return revoking_; }
 
  private:
+  struct Window {
+    std::size_t bytes = 0;
+    std::size_t number = 0;
+    ncclWindow_vidmem* handle = nullptr;
+  };
+
+  [[nodiscard]] std::uint64_t hash_windows() const;
   ncclResult_t start(const ncclUniqueId& id, int rank, int size);
   // Waits while `result` is ncclInProgress. A borrowed communicator may be nonblocking, and so is
   // ours under NCCL_COMM_BLOCKING=0.
@@ -59,12 +78,15 @@ class Session : public std::enable_shared_from_this<Session> {
   const Library& nccl_;
   std::shared_ptr<cuda::Gpu> gpu_;
   double timeout_;
+  Registration registration_;
   std::timed_mutex mutex_;  // Held during each call on the handle.
   std::atomic<ncclComm_t> comm_{nullptr};
   std::atomic<bool> aborted_{false};
   std::atomic<bool> revoking_{false};
   bool borrowed_ = false;
   std::set<void*> registrations_;
+  std::map<const void*, Window> windows_;
+  std::atomic<std::size_t> windows_made_{0};
 };
 
 }  // namespace sw::nccl

@@ -11,6 +11,8 @@ constexpr double kOverdueSeconds = 0.5;
 // The host channel has the same timeout. It gets this many seconds to fail first, because it can
 // name the ranks that are absent.
 constexpr double kHostChannelLead = 1;
+// How long aborted work gets to end, where NCCL can't be trusted to end it.
+constexpr double kAbortedSeconds = 2;
 
 // CUDA would otherwise end a graph capture on any other thread when this one makes a call.
 void leave_captures_alone() {
@@ -70,7 +72,21 @@ void Watchdog::decide() {
       health_.poison(current_error());
     }
   }
-  if (health_.poisoned() && !session_.abort() && !in_flight_.idle()) gpu_.abandon();
+  if (health_.poisoned()) end_work();
+}
+
+void Watchdog::end_work() {
+  if (session_.abort()) {
+    if (!gpu_.has_unstoppable_work()) return;
+    for (const cuda::Backoff backoff; !in_flight_.idle() && backoff.elapsed() < kAbortedSeconds;) {
+      backoff.pause();
+    }
+  }
+  try {
+    if (!in_flight_.idle()) health_.check();
+  } catch (const Error& poison) {
+    gpu_.abandon(poison);
+  }
 }
 
 void Watchdog::inspect() {

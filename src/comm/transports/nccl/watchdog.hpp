@@ -28,6 +28,7 @@ class Watchdog {
   bool sleep_unless_stopping();
   void observe();
   void decide();
+  void end_work();
   void inspect();
   void stop();
 
