@@ -33,6 +33,7 @@ def _wrapped_stream(comm):
 class StreamBackend(_backend.Backend):
     recycles = False
     caches = True
+    registers = True
 
     def __init__(self, comm):
         super().__init__(comm)

@@ -29,6 +29,8 @@ class Backend:
     recycles = CAN_SWAP_MEMORY
     # Whether PyTorch's allocator keeps what is freed, so that taking it again costs nothing.
     caches = False
+    # Whether SHARDWIRE_NCCL_REGISTER applies.
+    registers = False
 
     def __init__(self, comm: sw.Communicator) -> None:
         self.comm = comm
@@ -67,6 +69,7 @@ class CudaBackend(Backend):
     waiting_bytes = 1 << 25  # Here it is launches that cost.
     recycles = False
     caches = True
+    registers = True
 
     def __init__(self, comm: sw.Communicator) -> None:
         super().__init__(comm)

@@ -11,8 +11,11 @@ from __future__ import annotations
 
 import torch
 
+import shardwire as sw
+
 from ._aliases import Leftover, on_storage
 from ._backend import Backend
+from ._pool import GatherPool
 from ._private import forbid_reading, lies_in, raw_data, revive, swap_memory
 from ._weak import WeakList
 
@@ -128,6 +131,24 @@ class Part:
         return torch.empty(0, dtype=dtype, device=self.storage.device).set_(self.storage)
 
 
+class PooledPart(Part):
+    """One that leaves the pool before it escapes: an escaped alias may be a bare address."""
+
+    def __init__(self, device: torch.device, pool: GatherPool, index: int) -> None:
+        self._pool, self._index = pool, index
+        super().__init__(device)
+
+    @property
+    def escaped(self) -> bool:
+        return self._escaped
+
+    @escaped.setter
+    def escaped(self, escaped: bool) -> None:
+        if escaped:
+            self._pool.move_out(self._index, self.storage)
+        self._escaped = escaped
+
+
 class GatherMemory:
     """The library's acquire and release callbacks."""
 
@@ -141,15 +162,23 @@ class GatherMemory:
         self._emptied: list[torch.UntypedStorage] = []  # A new one costs more than a small gather.
         self._bytes_in_use = 0
         self._bytes_peak = 0
+        self.pool: GatherPool | None = None
+
+    def open_pool(self, partition: sw.Partition) -> None:
+        """Has gathers land in the library's registered memory, if it has any. Collective."""
+        address, size = partition.gather_pool() if self._backend.registers else (0, 0)
+        if size:
+            self.pool = GatherPool(partition, self._backend, address, size)
 
     def part(self, index: int) -> Part:
         if index not in self._parts:
-            self._parts[index] = Part(self._device)
+            device, pool = self._device, self.pool
+            self._parts[index] = PooledPart(device, pool, index) if pool else Part(device)
         return self._parts[index]
 
     def acquire(self, index: int, size: int) -> int:
         storage = self.part(index).storage
-        if storage.nbytes() == 0:
+        if storage.nbytes() == 0 and not (self.pool and self.pool.place(index, storage, size)):
             for spare in self._spares:
                 if spare.nbytes() == size:
                     self._spares.remove(spare)
@@ -164,6 +193,8 @@ class GatherMemory:
 
     def release(self, index: int, _address: int) -> None:
         part = self._parts[index]
+        if self.pool:
+            self.pool.remove(index, part.storage)
         self._bytes_peak = max(self._bytes_peak, self._bytes_in_use)
         self._bytes_in_use -= part.storage.nbytes()
         self._backend.retire(part.storage)

@@ -5,6 +5,7 @@ PyTorch promises nothing about them, and a change could give wrong weights inste
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 import itertools
@@ -65,6 +66,36 @@ def swap_tensors(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
 swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 CAN_SWAP_MEMORY = swap_memory is not None
+
+
+def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """A storage that doesn't own its memory."""
+    storage: torch.UntypedStorage = _C._construct_storage_from_data_pointer(address, device, size)
+    return storage
+
+
+def _memory_fields(storage: torch.UntypedStorage) -> Any:
+    """A c10::StorageImpl's address, its deleter and that one's argument, its device and size."""
+    return (ctypes.c_uint64 * 5).from_address(storage._cdata + 16)
+
+
+def _swap_memory_fields(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+    ours, theirs = _memory_fields(storage), _memory_fields(other)
+    ours[:], theirs[:] = theirs[:], ours[:]  # It calls nothing, so Ctrl-C can't part the two.
+
+
+def memory_swapper() -> Callable[[torch.UntypedStorage, torch.UntypedStorage], None]:
+    """swap_memory, or the same for the releases that lack it, once their layout is confirmed."""
+    if CAN_SWAP_MEMORY:
+        return swap_memory
+    sample = torch.UntypedStorage(1234, device="cpu")  # type: ignore[no-untyped-call]
+    address, *owner, _, size = _memory_fields(sample)
+    if (address, size) != (sample.data_ptr(), 1234) or address not in owner:
+        raise RuntimeError(
+            "SHARDWIRE_NCCL_REGISTER needs UntypedStorage._swap_data_ptr_ at stage 3, which"
+            f" PyTorch {torch.__version__} lacks. Use a newer PyTorch, or unset the variable"
+        )
+    return _swap_memory_fields
 
 
 def lies_in(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:

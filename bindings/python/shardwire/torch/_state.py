@@ -62,6 +62,7 @@ class State:
         self.library = library = sw.Optimizer(
             comm, description, config, memory=self.memory, gradient_memory=shards
         )
+        self.memory.open_pool(library.partition)
         self.tree = Tree(model, layout)
         self.members: list[Member] = []
         self.gatherer = Gatherer(library, backend, self.memory, layout.unit_names)
