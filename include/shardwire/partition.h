@@ -105,7 +105,7 @@ SW_API sw_status sw_partition_data(sw_partition* partition, int32_t tensor, void
 SW_API sw_status sw_partition_gather_pool(sw_partition* partition, void** data, int64_t* bytes);
 
 /** Says that the caller has copied a gathered or entered buffer from its acquire callback's memory
- *  to `data`. The library uses that from now on, and gives it to the release callback. Local. */
+ *  to `data`. The library uses that until the release, which still names the first. Local. */
 SW_API sw_status sw_partition_move_gathered(sw_partition* partition, int32_t buffer, void* data);
 
 /** Makes rank `root`'s whole copy of gathered units the value on every rank, after the caller has

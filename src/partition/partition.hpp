@@ -73,8 +73,6 @@ class Partition {
   [[nodiscard]] Counters counters() const;
 
  private:
-  static constexpr std::size_t kCallerAlignment = 16;
-
   struct Unit {
     std::size_t fetches = 0;
     std::size_t holds = 0;  // The fetches that are the caller's gathers.

@@ -21,6 +21,7 @@ const Buffer& Partition::callers_pool() {
 }
 
 void Partition::move_gathered(Id part, void* data) {
+  constexpr std::size_t kCallerAlignment = 16;
   require(part < wholes_.size(), "there is no buffer ", part, ": the model has ", wholes_.size());
   const Id unit = model_.parts()[part].unit;
   require_state(memory_.acquire != nullptr && units_[unit].awaited && wholes_[part] != nullptr,

@@ -126,8 +126,9 @@ TEST(CudaWindows, ACallersGathersLandInThePoolAndMayMoveOutOfIt) {
     Floats got(kElements);
     ASSERT_OK(sw_partition_read(units.partition, 1, got.data(), nullptr));
     EXPECT_TRUE(got == Floats(kElements, 7));
+    void* acquired = std::exchange(place, nullptr);
     ASSERT_OK(units.release(1));
-    EXPECT_EQ(place, elsewhere.data());
+    EXPECT_EQ(place, acquired);
   });
 }
 
