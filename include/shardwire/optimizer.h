@@ -210,7 +210,7 @@ enum {
   SW_STATE_MOMENT2 = 2
 };
 
-/** Copies the state of this rank's shard of a trained tensor (see sw_partition_shard) to host
+/** Copies the state of this rank's shard of a trained tensor (see sw_tensor_info) to host
  *  memory, and tells how many updates the tensor has had. Either output may be NULL. Blocks. */
 SW_API sw_status sw_optimizer_read_state(sw_optimizer* optimizer, int32_t tensor, sw_state state,
                                          float* values, int64_t* steps, sw_stream* stream);

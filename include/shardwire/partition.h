@@ -81,7 +81,7 @@ SW_API sw_status sw_partition_read(sw_partition* partition, int32_t tensor, void
 
 /** This rank's part of a tensor, for a caller that applies its own update and then publishes. An
  *  optimizer at stage 3 may keep only master weights for a 16-bit tensor. This call then blocks,
- * and has the shard of the tensor's buffer stored from now on, as spill. */
+ *  and has the shard of the tensor's buffer stored from now on, as spill. */
 SW_API sw_status sw_partition_shard(sw_partition* partition, int32_t tensor, sw_shard* shard);
 
 /** Brings every whole copy up to date with the ranks' shards. Collective. An optimizer's master

@@ -73,7 +73,7 @@ SW_API sw_status sw_reducer_add_gradients(sw_reducer* reducer, const int32_t* te
 /** Lends device memory for the next gradient of a tensor whose unit is entered in a backward pass.
  *  Overwrite all of it, after the work on `stream`, and give it to sw_reducer_add_gradient before
  *  leaving the unit. The memory is the tensor's place in its bucket, so that nothing is copied,
- *  unless the gradient has to be converted or added to an earlier one. */
+ *  unless the gradient has to be converted or added to an earlier one. Then it is spill. */
 SW_API sw_status sw_reducer_gradient_buffer(sw_reducer* reducer, int32_t tensor, sw_dtype dtype,
                                             void** data, sw_stream* stream);
 
@@ -87,7 +87,7 @@ SW_API sw_status sw_reducer_finish(sw_reducer* reducer, sw_stream* stream);
 /** After finishing: this rank's fp32 gradient of a tensor, as far as it lies in `tier` (only an
  *  optimizer that offloads has any on the host; synchronize before reading it). The caller may edit
  *  it. With an optimizer's `gradient_memory`, it lasts only until the gradients are cleared.
- *  `used`, which may be NULL, tells whether any rank gave a gradient. */
+ *  `used` tells whether any rank gave a gradient. One of the two outputs may be NULL. */
 SW_API sw_status sw_reducer_shard(sw_reducer* reducer, int32_t tensor, sw_tier tier,
                                   sw_shard* shard, int32_t* used);
 

@@ -118,7 +118,10 @@ sw_status sw_reducer_shard(sw_reducer* reducer, int32_t tensor, sw_tier tier, sw
   return guard([&] {
     Reducer& source = reducer_of(reducer);
     const Id id = to_id(tensor, "tensor");
-    output(shard, "shard") = to_shard(source.shard(id, to_tier(tier)));
+    source.require_readable(id);
+    if (used == nullptr || shard != nullptr) {
+      output(shard, "shard") = to_shard(source.shard(id, to_tier(tier)));
+    }
     if (used != nullptr) *used = source.used(id) ? 1 : 0;
   });
 }

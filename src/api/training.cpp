@@ -45,7 +45,10 @@ ReducerOptions to_options(const sw_reducer_config& config) {
   const ReducerOptions options{
       to_setting(config.bucket_bytes, "bucket_bytes"),
       config.reduce_dtype == SW_AUTO ? std::nullopt : std::optional(to_dtype(config.reduce_dtype)),
-      to_op(config.op), config.defer != 0, config.overlap != 0};
+      config.reduce_dtype == SW_AUTO,
+      to_op(config.op),
+      config.defer != 0,
+      config.overlap != 0};
   const DType wire = options.wire.value_or(DType::float32);
   require(is_trainable(wire), "reduce_dtype is ", name_of(wire),
           ", but must be float32, float16 or bfloat16, or automatic");

@@ -54,7 +54,8 @@ void Reducer::left(Id unit, Company company, Stream& stream) {
 // A caller whose gradients travel as they arrive gives one for a tensor, so it holds that back
 // until the last forward pass that backward goes through.
 void Reducer::settle_doubt(Id unit, Company company) {
-  if (options_.wire || company == Company::unknown || plan_.unit_bytes[unit] == 0) return;
+  if (!options_.as_they_arrive || company == Company::unknown || plan_.unit_bytes[unit] == 0)
+    return;
   const bool given = std::ranges::any_of(model_.units()[unit].parts,
                                          [&](Id part) { return intake_.open().holds(part); });
   schedule_.assume_one_forward(
@@ -268,11 +269,14 @@ void Reducer::launch(const Bucket& bucket, WholeGradients& gradients, Stream& st
   side_.track_use(stream);
 }
 
-Window Reducer::shard(Id tensor, Tier tier) {
+void Reducer::require_readable(Id tensor) const {
   const TensorSpec& spec = model_.tensor(tensor);
   require(spec.trained(), "tensor \"", spec.name, "\" is frozen and has no gradient");
   require_finished("reading a gradient shard");
-  landing_.expose(spec.part);
+}
+
+Window Reducer::shard(Id tensor, Tier tier) {
+  landing_.expose(model_.tensor(tensor).part);
   return shards_.window(tensor, tier);
 }
 

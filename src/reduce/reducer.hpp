@@ -45,6 +45,7 @@ class Reducer {
 
   // Once the gradients are finished: whether any rank gave one for the tensor, and its shard.
   [[nodiscard]] bool used(Id tensor) const { return used_[tensor] != 0; }
+  void require_readable(Id tensor) const;
   [[nodiscard]] Window shard(Id tensor, Tier tier);
   // Of this rank's shards. The device writes to `pinned`. It blocks until the work on `stream` has
   // ended. The bits don't depend on the split between tiers, where the device is the host.

@@ -28,7 +28,10 @@ struct BucketSizes {
     if (inner.empty()) return;
     std::ranges::sort(inner);
     largest_inner = std::max(limit, inner.back());
-    typical = std::max(limit, inner[inner.size() / 2]);
+    // Half of the bytes are in units no larger than this one.
+    auto middle = inner.begin();
+    for (std::size_t sum = *middle; 2 * sum < total - outer;) sum += *++middle;
+    typical = std::max(limit, *middle);
   }
 
   std::size_t total = 0;
@@ -91,10 +94,10 @@ ReducerPlan::ReducerPlan(const ShardMap& map, const ReducerOptions& options)
   const std::size_t total = std::reduce(unit_bytes.begin(), unit_bytes.end());
   bucket_bytes = std::min(total, options.bucket_bytes.value_or(default_budget(total)));
   const BucketSizes sizes(model, unit_bytes, bucket_bytes);
+  const std::size_t second = options.as_they_arrive ? sizes.typical : sizes.largest_inner;
   // An outer unit may get a gradient at the start of a pass, and is reduced at its end.
-  pool = options.defer
-             ? PoolPlan(homes, 0)
-             : PoolPlan(std::min(total, sizes.outer + sizes.largest_inner + sizes.typical));
+  pool = options.defer ? PoolPlan(homes, 0)
+                       : PoolPlan(std::min(total, sizes.outer + sizes.largest_inner + second));
   if (kept_wide && (wire ? *wire != DType::float32 : narrow))
     wire_bytes = ceil_div(sizes.largest, 2);
   if (narrow) {

@@ -12,6 +12,8 @@ namespace sw {
 struct ReducerOptions {
   std::optional<std::size_t> bucket_bytes;
   std::optional<DType> wire = DType::float32;  // Absent: gradients travel as they arrive.
+  // The caller asked for that, and so gives a tensor one gradient in a pass, whatever the wire.
+  bool as_they_arrive = false;
   ReduceOp op = ReduceOp::avg;
   bool defer = false;
   bool overlap = true;

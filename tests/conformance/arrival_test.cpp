@@ -276,6 +276,9 @@ TEST_P(Arrival, GradientShardsHoldTheCallersMemoryOnlyUntilTheyAreCleared) {
                          : sw_optimizer_step(each->get(), nullptr, 0, each->stream()));
             EXPECT_TRUE(lender.lent.empty());
             lender.spoil();
+            ok(sw_barrier(rank.comm, each->stream()));  // It follows every reduction.
+            ok(sw_stream_synchronize(each->stream()));
+            EXPECT_TRUE(each == &plain || std::isnan(lender.memory.at(0).read().front()));
           }
         }
         EXPECT_EQ(feeder.bits(), plain.bits());
@@ -374,6 +377,24 @@ TEST(Arrivals, PipelinesAndJoinedLossesSpillNoGradientAndSendEachOnce) {
         ok(sw_reducer_counter(feeder->reducer(), "spill_bytes", &spill));
         EXPECT_EQ(spill, 0);
       }
+    }
+  });
+}
+
+TEST(Arrivals, LargeUnitsThatBackwardTakesInAnotherOrderDoNotSpill) {
+  run_ranks(1, [](const Rank& rank) {
+    const DeviceArray<float> ones(rank.comm, Floats(9000, 1));
+    for (const sw_dtype wire : {sw_dtype{SW_AUTO}, sw_dtype{SW_FLOAT32}}) {
+      Trainer trainer(rank, chain({64, 64, 64, 9000, 9000}), with_wire(config_for(2), wire));
+      trainer.evaluate({0, 1, 2, 3, 4}, SW_PASS_FORWARD);
+      ok(sw_optimizer_begin_pass(trainer.get(), SW_PASS_BACKWARD, SW_SYNC_NOW, nullptr));
+      for (const int32_t unit : {4, 3}) ok(sw_optimizer_enter(trainer.get(), unit, nullptr));
+      for (const int32_t unit : {3, 4}) {
+        ok(sw_optimizer_add_gradient(trainer.get(), unit, ones.data(), SW_FLOAT32, nullptr));
+        ok(sw_optimizer_leave(trainer.get(), unit, nullptr));
+      }
+      ok(sw_optimizer_end_pass(trainer.get(), nullptr));
+      EXPECT_EQ(trainer.counter("spill_bytes"), 0);
     }
   });
 }

@@ -55,12 +55,13 @@ std::string stack() {
 }  // namespace
 
 bool wait_is_dropped() {
-  static const std::string path = variable("SHARDWIRE_SIM_SITES");
-  static const std::string dropped = " " + variable("SHARDWIRE_SIM_DROP") + " ";
+  // These are never destroyed, because a process still waits for its GPU as it exits.
+  static const auto& path = *new std::string(variable("SHARDWIRE_SIM_SITES"));
+  static const auto& dropped = *new std::string(" " + variable("SHARDWIRE_SIM_DROP") + " ");
   if (path.empty() && dropped.size() == 2) return false;
 
   const std::string frames = stack();
-  static std::set<std::string> written;
+  static auto& written = *new std::set<std::string>;
   if (!path.empty() && written.insert(frames).second) {
     if (std::FILE* file = std::fopen(path.c_str(), "ae")) {
       std::fprintf(file, "%s\n", frames.c_str());

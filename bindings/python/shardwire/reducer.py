@@ -115,18 +115,18 @@ class Reducer(Sharded):
 
     def shard(self, tensor: int, tier: str = "device") -> Shard:
         """After finishing: this rank's fp32 gradient of a tensor, as far as it lies in `tier`."""
-        return self._read(tensor, tier)[0]
+        shard = _abi.sw_shard()
+        number = integer(tensor, "tensor")
+        check(lib.sw_reducer_shard(self._pointer, number, TIER[tier], shard, None))
+        return self._shard(shard, "float32")
 
     def used(self, tensor: int) -> bool:
         """After finishing: whether any rank gave the tensor a gradient."""
-        return self._read(tensor, "device")[1]
+        used = ctypes.c_int32()
+        number = integer(tensor, "tensor")
+        check(lib.sw_reducer_shard(self._pointer, number, TIER["device"], None, used))
+        return bool(used.value)
 
     def clear(self, stream: Stream | None = None) -> None:
         """Discards all gradients. Every rank must do so at the same point."""
         check(lib.sw_reducer_clear(self._pointer, pointer_of(stream)))
-
-    def _read(self, tensor: int, tier: str) -> tuple[Shard, bool]:
-        shard, used = _abi.sw_shard(), ctypes.c_int32()
-        number = integer(tensor, "tensor")
-        check(lib.sw_reducer_shard(self._pointer, number, TIER[tier], shard, used))
-        return self._shard(shard, "float32"), bool(used.value)
