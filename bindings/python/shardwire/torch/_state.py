@@ -35,11 +35,12 @@ from ._private import (
 from ._tree import Tree
 from ._unit import Member, Unit
 
-# These read every weight, and programs call them on one rank alone.
+# These read every weight, and programs call them on one rank alone. They go by identity, since
+# code that torch.compile has made may have no hash.
 _WHOLE_MODEL_CODE = {
-    nn.Module.state_dict.__code__,
-    nn.Module.load_state_dict.__code__,
-    CONVERT_CODE,
+    id(nn.Module.state_dict.__code__),
+    id(nn.Module.load_state_dict.__code__),
+    id(CONVERT_CODE),
 }
 
 
@@ -164,7 +165,7 @@ class State:
         if passes.thread != threading.get_ident():
             return False
         passes.recover()
-        if passes.inside_a_unit or any(frame.f_code in _WHOLE_MODEL_CODE for frame in frames()):
+        if passes.inside_a_unit or any(id(f.f_code) in _WHOLE_MODEL_CODE for f in frames()):
             return False
         in_loss = passes.awaits_backward and (torch.is_grad_enabled() or in_custom_forward())
         return bool(passes.frames) or in_loss or self.tree.in_own_method()
