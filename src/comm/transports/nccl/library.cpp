@@ -94,8 +94,9 @@ std::string unavailable_reason() {
 Registration Library::resolve(Registration asked) const {
   const auto require_release = [&](bool met, const char* release, const std::string& instead) {
     if (met) return;
-    fail(SW_ERROR_UNAVAILABLE, "SHARDWIRE_NCCL_REGISTER=", name_of(asked), " needs NCCL ", release,
-         " or later, but ", instead);
+    fail(SW_ERROR_UNAVAILABLE,
+         "SHARDWIRE_NCCL_REGISTER=", asked == Registration::window ? "window" : "copy-engine",
+         " needs NCCL ", release, " or later, but ", instead);
   };
   const std::string loaded = cat("this process has ", version_text());
   if (asked == Registration::copy_engine) {
