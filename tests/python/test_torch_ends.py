@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import shardwire as sw
 import shardwire.torch as swt
 from ranks import run_ranks
 from shardwire.cli import main
@@ -158,6 +159,55 @@ def test_ranks_may_call_the_ends_as_often_as_each_likes():
     run_ranks(3, body)
 
 
+def test_ranks_may_differ_in_a_projector_a_frozen_embedding_and_with_blocks_outside_the_graph():
+    def projecting(net, x, rank):
+        hidden = net.trunk.embed(x)
+        if rank:
+            hidden = hidden + net.project(batch(rank, shape=(6, VOCABULARY)))
+        return net.head(net.trunk(hidden))
+
+    def with_projector():
+        net = Language(projecting)
+        net.project = nn.Linear(VOCABULARY, WIDTH)
+        return net
+
+    def soft(net, x, rank):
+        hidden = net.trunk.embed(x)
+        if rank:
+            hidden = (
+                hidden
+                + net.trunk.norm.weight[:1].expand(6, VOCABULARY) @ net.trunk.embed.weight / 99
+            )
+        return net.head(net.trunk(hidden))
+
+    def frozen():
+        net = Language(soft)
+        net.trunk.embed.requires_grad_(False)
+        return net
+
+    def around_the_blocks(net, x, rank):
+        hidden = net.trunk.embed(x) if rank else batch(rank, shape=(6, WIDTH))
+        with torch.no_grad():
+            taught = net.trunk(hidden)
+        return net.head(taught + hidden)
+
+    def by_rank(model, rank, step):
+        return model(words(rank, step), rank).square().mean()
+
+    def embedding_again(net, x, rank):
+        hidden = net.trunk(x)
+        return net.head(hidden + net.trunk.embed(x) if rank else hidden)
+
+    def body(_rank):
+        for make in (with_projector, frozen, partial(Language, around_the_blocks)):
+            compare(make, by_rank, stages=[3])
+        model, optimizer = shard(partial(Language, embedding_again), adamw)
+        with pytest.raises(sw.Error, match="class of the blocks as units="):
+            sharded_step(model, optimizer, by_rank, 0)
+
+    run_ranks(2, body)
+
+
 class Peeking(Block):
     def forward(self, x, net):
         return super().forward(x) * net.head.weight[:6] + net.trunk.embed(words(0))
@@ -229,6 +279,7 @@ def test_tied_ends_and_given_units_stay_in_the_root_and_checkpoints_fit_either_l
 @pytest.mark.parametrize("make", [Language, tied])
 def test_the_plan_command_lays_a_model_out_as_shard_does(tmp_path, capsys, make):
     zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
+    zero["offload_optimizer"] = {"device": "cpu", "ratio": 0.3}
     config = tmp_path / "ds.json"
     config.write_text(json.dumps({"bf16": {"enabled": True}, "zero_optimization": zero}))
 
@@ -236,10 +287,14 @@ def test_the_plan_command_lays_a_model_out_as_shard_does(tmp_path, capsys, make)
         if rank == 0:
             weights = {name: p.detach().cpu() for name, p in build(make).named_parameters()}
             save_file(weights, tmp_path / "model.safetensors")
-        _, optimizer = shard(make, adamw, dtype=torch.bfloat16, bucket_bytes=None)
-        return optimizer._state.library.plan.device_bytes, ranks()[1]
+        _, optimizer = shard(
+            make, adamw, dtype=torch.bfloat16, bucket_bytes=None, offload_ratio=0.3
+        )
+        return optimizer._state.library.plan, ranks()[1]
 
     planned, world_size = run_ranks(2, body)[0]
     arguments = ["--model", str(tmp_path), "--ranks", str(world_size), "--json"]
     assert main(["plan", str(config), *arguments]) == 0
-    assert json.loads(capsys.readouterr().out)["device_bytes"] == pytest.approx(planned, rel=0.02)
+    report = json.loads(capsys.readouterr().out)
+    assert report["device_bytes"] == pytest.approx(planned.device_bytes, rel=0.02)
+    assert report["host_bytes"] == pytest.approx(planned.host_bytes, rel=0.05)

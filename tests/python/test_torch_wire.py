@@ -15,6 +15,7 @@ from unsharded import (
     Net,
     adamw,
     assert_same_weights,
+    batch,
     build,
     ranks,
     sgd,
@@ -137,5 +138,41 @@ def test_a_units_gradients_go_in_one_call_unless_they_are_large():
     def counted(calls, add, tensors, *rest):
         calls.append(len(tensors))
         add(tensors, *rest)
+
+    run_ranks(1, body)
+
+
+class Doubling(torch.autograd.Function):
+    """Its backward reuses the memory of the gradient that it is given, as fused kernels do."""
+
+    @staticmethod
+    def forward(_context, x):
+        return x * 2
+
+    @staticmethod
+    def backward(_context, gradient):
+        return gradient.mul_(2)
+
+
+class Positioned(Block):
+    double = staticmethod(lambda x: x * 2)
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.positions = nn.Parameter(torch.zeros(batch(0).numel()))
+
+    def forward(self, x):
+        return super().forward(self.double(x) + self.positions.view(x.shape))
+
+
+def test_a_gradient_that_is_a_view_of_an_activations_is_taken_before_backward_overwrites_it():
+    def body(_rank):
+        reference = build(partial(Net, Positioned))
+        squares(reference, 0, 0).backward()
+        Positioned.double = staticmethod(Doubling.apply)
+        model, optimizer = shard(partial(Net, Positioned))
+        sharded_step(model, optimizer, squares, 0)
+        norm = nn.utils.clip_grad_norm_(reference.parameters(), 1e9)
+        assert optimizer.grad_norm == pytest.approx(float(norm), rel=1e-5)
 
     run_ranks(1, body)

@@ -95,7 +95,7 @@ def make_report(
     dtype = config.dtype or dtype or model.dtype or ("bfloat16" if left_open else "float32")
     steps = _accumulation_steps(config, ranks)
     sharding = config.sharding(dtype, max(model.blocks, default=0))
-    settings = OptimizerConfig(algorithm=_algorithm(config), **sharding)
+    settings = OptimizerConfig(algorithm=_algorithm(config), follow_edits=True, **sharding)
     description = model.model(dtype, settings.keep_bytes)
     report = {
         "parameters": model.parameters,

@@ -56,8 +56,10 @@ class Shapes:
             for size in sizes:
                 stays = name in (EMBEDDINGS, HEADS) and not is_large_end(size, largest)
                 units.setdefault(ROOT if stays else name, []).append(size)
+        # Offload takes the last units, so their order is that of a model's modules.
+        place = {EMBEDDINGS: 0, ROOT: 3 if EMBEDDINGS in units else 1, HEADS: 4}
         model = Model()
-        for name, sizes in units.items():
+        for name, sizes in sorted(units.items(), key=lambda unit: place.get(unit[0], 2)):
             unit = model.add_unit("unit", outer=name == ROOT)
             for index, size in enumerate(sizes):
                 model.add_tensor(unit, f"{unit}.{index}", size, dtype)

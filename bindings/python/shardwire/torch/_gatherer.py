@@ -23,6 +23,15 @@ from ._memory import GatherMemory
 from ._private import in_backward, outside_func_transforms, unguarded
 from ._unit import Member, Unit, recall
 
+_SAME_UNITS = (
+    "At stage 3 all ranks must run the same units as often; if they may not, as in generate(), run"
+    " the model inside `with shardwire.torch.gathered(model):`"
+)
+_ENDS = (
+    "If ranks differ in where they use an embedding or a head, keep those whole for all of a pass"
+    " by giving shard() the class of the blocks as units="
+)
+
 
 @dataclass(eq=False)
 class Hold:
@@ -61,7 +70,7 @@ class Gatherer:
         try:
             enter(unit.index, self._backend.stream())
         except sw.Error as error:
-            raise advised(error) from error.__cause__
+            raise self.advised(error) from error.__cause__
         self._entered.add(unit)
         self._count((unit,), 1)
 
@@ -76,7 +85,7 @@ class Gatherer:
             for unit in units:
                 leave(unit.index, self._backend.stream())
         except sw.Error as error:
-            raise advised(error) from error.__cause__
+            raise self.advised(error) from error.__cause__
 
     def leave_all(self) -> None:
         """For a pass that is about to end, which leaves the units in the library."""
@@ -198,6 +207,16 @@ class Gatherer:
             for member in members:
                 torch.autograd.graph.increment_version(member.parameter)
 
+    def advised(self, error: sw.Error) -> sw.Error:
+        """Gathers run ahead, so any call of a pass may be the one to find that ranks differ."""
+        advice = ""
+        if not (torch.is_grad_enabled() or in_backward()):
+            if error.status in (sw.Status.MISMATCH, sw.Status.PEER, sw.Status.TIMEOUT):
+                advice = _SAME_UNITS
+        elif error.status == sw.Status.MISMATCH and any(unit.is_end for unit in self.units):
+            advice = _ENDS
+        return sw.Error(f"{error}. {advice}", error.status) if advice else error
+
     def finish_change(self) -> None:
         for unit in self._changing:
             unit.show()
@@ -258,18 +277,6 @@ class Gatherer:
             recall(m for u in units for m in u.transient if u.presence.whole or m.exposure)
             self._partition.write_back(_indices(units), self._backend.stream())
             _accept(units)
-
-
-def advised(error: sw.Error) -> sw.Error:
-    """Gathers run ahead, so any call of a pass may be the one to find that ranks have parted."""
-    ranks_differ = (sw.Status.MISMATCH, sw.Status.PEER, sw.Status.TIMEOUT)
-    if torch.is_grad_enabled() or in_backward() or error.status not in ranks_differ:
-        return error
-    return sw.Error(
-        f"{error}. At stage 3 all ranks must run the same units as often; if they may not, as"
-        " in generate(), run the model inside `with shardwire.torch.gathered(model):`",
-        error.status,
-    )
 
 
 def _indices(units: list[Unit]) -> list[int]:

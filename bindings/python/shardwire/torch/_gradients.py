@@ -20,9 +20,11 @@ class Gradients:
         self._backend = backend
         self._members = members
         # The gradients that wait for the rest of their unit, by tensor, and the stream of all.
-        self.waiting: dict[int, torch.Tensor] = {}
+        self._waiting: dict[int, torch.Tensor] = {}
         self._waiting_bytes = 0
         self._stream: sw.Stream | None = None
+        # The tensors whose gradients may wait.
+        self.layer_weights: set[int] = set()
         self.defers = False
         self.accumulation_steps: int | None = None
         # Tensors that were frozen at shard(), although the optimizer had them.
@@ -57,19 +59,22 @@ class Gradients:
         stream = self._backend.reading_stream()
         if gradient.shape != member.shape or gradient.device != member.device:
             raise RuntimeError(f"{member.names[0]!r} is sharded, so its shape and device are fixed")
-        if stream is not self._stream or member.tensor in self.waiting:
+        if stream is not self._stream or member.tensor in self._waiting:
             self.flush()
             self._stream = stream
         if gradient.is_neg() or not gradient.is_contiguous():
             gradient = gradient.resolve_neg().contiguous()
-        self.waiting[member.tensor] = gradient
+        self._waiting[member.tensor] = gradient
         self._waiting_bytes += gradient.nbytes
-        if self._waiting_bytes > self._backend.waiting_bytes:
+        # Any other parameter, such as a table of positions, may get a view of an activation's
+        # gradient, which a fused backward goes on to overwrite.
+        may_wait = member.tensor in self.layer_weights
+        if not may_wait or self._waiting_bytes > self._backend.waiting_bytes:
             self.flush()
 
     def flush(self) -> None:
         # They are taken first, so that Ctrl-C can't have any added twice.
-        waiting, self.waiting, self._waiting_bytes = self.waiting, {}, 0
+        waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0
         if waiting:
             addresses = [gradient.data_ptr() for gradient in waiting.values()]
             dtypes = [DTYPE[gradient.dtype] for gradient in waiting.values()]

@@ -141,6 +141,10 @@ def _split_off_ends(
     modules = (site.module for site in layout.sites)
     vocabularies = {m.num_embeddings for m in modules if isinstance(m, nn.Embedding)}
 
+    linears = (site.module for site in layout.sites if isinstance(site.module, nn.Linear))
+    # Beside a head for the vocabulary, another late layer is likelier to project inputs.
+    has_vocabulary_head = any(linear.out_features in vocabularies for linear in linears)
+
     embeddings, heads, latest = [], [], None
     for site in layout.sites:  # In the order of the modules.
         module, weight = site.module, parameter_table(site.module).get("weight")
@@ -151,7 +155,7 @@ def _split_off_ends(
         if isinstance(module, nn.Embedding):
             embeddings += own
         elif isinstance(module, nn.Linear) and (
-            latest == max(blocks) or module.out_features in vocabularies
+            module.out_features in vocabularies if has_vocabulary_head else latest == max(blocks)
         ):
             heads += own
             layout.last_block = latest or max(blocks)

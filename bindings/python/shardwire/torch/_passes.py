@@ -15,7 +15,7 @@ import shardwire as sw
 from ._backend import Backend
 from ._calls import BackwardListener, Call, Span
 from ._frames import Frame, Needs
-from ._gatherer import Gatherer, Hold, advised
+from ._gatherer import Gatherer, Hold
 from ._gradients import Gradients
 from ._layout import ROOT
 from ._private import after_this_backward, in_backward, in_func_transform, running_calls
@@ -49,7 +49,6 @@ class Passes:
         # The spans that backward is inside, each with the units that it has entered for them.
         # The windows that are still to come lie between them.
         self._open: list[tuple[Span, list[Unit]]] = []
-        self._reached_a_block = False
         # Recomputed units stay entered until another is, since their backward usually comes next.
         self._lingering: list[Unit] = []
         # The callback that is to end the backward pass. Autograd drops it when backward fails.
@@ -197,7 +196,7 @@ class Passes:
         while self._open and self._open[-1][0].start >= since:
             span, entered = self._open[-1]
             # This rank has nothing to do in the window, but another may.
-            if not span.open and self._reached_a_block and span.units[0].trained:
+            if not span.open:
                 self._enter_span(span, entered)
             self._gradients.flush()
             span.open = False
@@ -246,7 +245,6 @@ class Passes:
         for unit in span.units:
             self._enter(unit, span.weights_only)
             entered.append(unit)
-            self._reached_a_block |= unit.is_large_block
             if torch.is_grad_enabled():
                 self._builds_graph = True
                 self._hold_for_graph(unit)
@@ -254,8 +252,14 @@ class Passes:
     def _in_use(self, unit: Unit) -> bool:
         return unit.presence.entries > self._lingering.count(unit)
 
+    def _advised(self, call: Callable[..., object], *arguments: object, **options: object) -> None:
+        try:
+            call(*arguments, **options)
+        except sw.Error as error:
+            raise self._gatherer.advised(error) from error.__cause__
+
     def _begin(self, kind: str, sync: str = "default") -> None:
-        _advised(self._library.begin_pass, kind, self._backend.stream(), sync=sync)
+        self._advised(self._library.begin_pass, kind, self._backend.stream(), sync=sync)
 
     def _end(self) -> None:
         """Ends whatever is left of a pass. It can be run again, and with no pass under way."""
@@ -270,7 +274,7 @@ class Passes:
         if self._library.phase.kind is not None:
             self._gatherer.leave_all()
             self._gradients.flush()
-            _advised(self._library.end_pass, self._backend.stream())
+            self._advised(self._library.end_pass, self._backend.stream())
         self._ending = None
 
     def _enter(self, unit: Unit, recompute: bool) -> None:
@@ -321,7 +325,7 @@ class Passes:
         if self._ending is None and self.frames:
             self._suspend()
         self._end()
-        self._builds_graph, self._reached_a_block, self._result = False, False, None
+        self._builds_graph, self._result = False, None
         sync = self._gradients.before_backward()
 
         # A recomputation gets here before its own nested backward, so this is the outermost one.
@@ -378,10 +382,3 @@ def _still_run(frames: list[Frame], starting: nn.Module | None) -> bool:
     if not frames:
         return False
     return running_calls(frames[0].module_id) > (frames[0].module_id == id(starting))
-
-
-def _advised(call: Callable[..., object], *arguments: object, **options: object) -> None:
-    try:
-        call(*arguments, **options)
-    except sw.Error as error:
-        raise advised(error) from error.__cause__

@@ -146,6 +146,8 @@ def shard(  # type: ignore[misc]
         loader = Loader(broadcaster, model, weights, required=lambda target: target.tensor.is_meta)
         loader.warn_of_lacking()
 
+    layer_weights = _layer_weights(model)
+
     # Nothing above has changed the model, and nothing below refuses it.
     with torch.inference_mode(False), torch.no_grad():
         for tensor, placement in enumerate(layout.placements):
@@ -155,6 +157,8 @@ def shard(  # type: ignore[misc]
             write_tensor(state, broadcaster, tensor, like, source)
             member = state.adopt(placement, like, trained=parameter in trained)
             hook_gradient(member.parameter)
+            if parameter in layer_weights:
+                state.gradients.layer_weights.add(tensor)
             if parameter in groups and not member.trained:
                 state.gradients.stateless.add(tensor)
         place_buffers(model, broadcaster, loader, state.backend.device, dtype)
@@ -168,6 +172,17 @@ def shard(  # type: ignore[misc]
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = partial(no_sync, state)
     return model, None if optimizer is None else take_over(optimizer, state)
+
+
+def _layer_weights(model: nn.Module) -> set[nn.Parameter]:
+    """Those of linear, convolution and norm layers, whose backward computes a new gradient."""
+    return {
+        parameter
+        for module in model.modules()
+        if next(module.children(), None) is None and not isinstance(module, nn.Embedding)
+        for name, parameter in module.named_parameters()
+        if name in ("weight", "bias")
+    }
 
 
 def _groups(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[nn.Parameter, int]:

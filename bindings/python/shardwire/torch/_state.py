@@ -70,7 +70,6 @@ class State:
         self.units = self.gatherer.units
         for unit in self.units:
             unit.is_end = unit.index in (layout.embeddings, layout.heads)
-            unit.is_large_block = unit.index in layout.large_blocks
         self.gradients = Gradients(library, backend, self.members)
         self.passes = Passes(library, backend, self.gatherer, self.gradients)
         weakref.finalize(self, _let_go, self.units).atexit = False

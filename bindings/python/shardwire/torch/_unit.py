@@ -122,8 +122,7 @@ class Unit:
         self.index = index
         self._leftovers = leftovers
         self.presence = Presence(name)
-        self.is_end = self.is_large_block = False
-        self.trained = False
+        self.is_end = False
         self.members: list[Member] = []
         # The members whose memory comes and goes, and that memory.
         self.transient: list[Member] = []
@@ -137,7 +136,6 @@ class Unit:
 
     def add(self, member: Member) -> None:
         self.members.append(member)
-        self.trained |= member.trained
         if member.part is not None:
             self.transient.append(member)
             if member.part not in self.parts:
