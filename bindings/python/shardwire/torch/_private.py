@@ -87,7 +87,8 @@ def _swap_memory_fields(storage: torch.UntypedStorage, other: torch.UntypedStora
 def memory_swapper() -> Callable[[torch.UntypedStorage, torch.UntypedStorage], None]:
     """swap_memory, or the same for the releases that lack it, once their layout is confirmed."""
     if CAN_SWAP_MEMORY:
-        return swap_memory
+        swap: Callable[[torch.UntypedStorage, torch.UntypedStorage], None] = swap_memory
+        return swap
     sample = torch.UntypedStorage(1234, device="cpu")  # type: ignore[no-untyped-call]
     address, *owner, _, size = _memory_fields(sample)
     if (address, size) != (sample.data_ptr(), 1234) or address not in owner:
