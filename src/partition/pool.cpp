@@ -1,7 +1,5 @@
 #include "partition/pool.hpp"
 
-#include <ranges>
-
 #include "shard/footprint.hpp"
 
 namespace sw {
@@ -117,8 +115,9 @@ std::optional<std::size_t> Pool::find_room(std::size_t bytes, std::size_t from) 
 
 std::optional<std::size_t> Pool::find_last_room(std::size_t bytes) const {
   std::size_t end = plan_.ring.end;
-  for (const auto& [start, block] : std::views::reverse(blocks_)) {
-    if (start < plan_.ring.begin) break;
+  const auto last = std::make_reverse_iterator(blocks_.lower_bound(plan_.ring.begin));
+  for (auto entry = blocks_.rbegin(); entry != last; ++entry) {
+    const auto& [start, block] = *entry;
     if (block.held) {
       end = start;
     } else if (end - start >= bytes) {

@@ -160,7 +160,7 @@ class Feeder : public Trainer {
 };
 
 // An outer unit, a large one at each end, and blocks with both 16-bit types.
-Net mixed_net() {
+Net uneven_net() {
   Net net{{{0, 77, SW_BFLOAT16}, {1, 9001, SW_BFLOAT16}}, true};
   for (int unit = 2; unit < 8; ++unit) {
     net.tensors.insert(
@@ -181,7 +181,7 @@ INSTANTIATE_TEST_SUITE_P(Ranks, Arrival, testing::Values(1, 2, 3, 4),
 TEST_P(Arrival, HalfTheBytesGiveTheBitsOfSumsInFloat32) {
   run_ranks(GetParam(), [](const Rank& rank) {
     for (const auto& [stage, ratio] : {std::pair{2, 0.0}, {3, 0.0}, {3, 0.6}}) {
-      Feeder feeder(rank, mixed_net(), config_for(stage, ratio));
+      Feeder feeder(rank, uneven_net(), config_for(stage, ratio));
       for (const int passes : {1, 3}) {
         for (int pass = 0; pass < passes; ++pass) {
           feeder.in_buffers = pass == 1;
@@ -195,7 +195,7 @@ TEST_P(Arrival, HalfTheBytesGiveTheBitsOfSumsInFloat32) {
 
       sw_optimizer_config wide = config_for(stage, ratio);
       sw_memory_plan plan{};
-      ok(sw_plan_memory(describe(mixed_net()).get(), &wide, rank.size, &plan, sizeof plan));
+      ok(sw_plan_memory(describe(uneven_net()).get(), &wide, rank.size, &plan, sizeof plan));
       EXPECT_EQ(feeder.counter("gradient_bytes_sent"), 4 * plan.gradient_bytes_sent / 2);
     }
   });
@@ -204,7 +204,7 @@ TEST_P(Arrival, HalfTheBytesGiveTheBitsOfSumsInFloat32) {
 TEST_P(Arrival, SumsOverDeferredPassesTravelAsFloat32) {
   run_ranks(GetParam(), [](const Rank& rank) {
     for (const int stage : {1, 2}) {
-      Feeder feeder(rank, mixed_net(), config_for(stage));
+      Feeder feeder(rank, uneven_net(), config_for(stage));
       feeder.tolerance = wide_tolerance();
       const auto expect_sent = [&](double times) {
         const double sent = feeder.expect_sums();
@@ -260,11 +260,11 @@ TEST_P(Arrival, GradientShardsHoldTheCallersMemoryOnlyUntilTheyAreCleared) {
   run_ranks(GetParam(), [](const Rank& rank) {
     for (const double ratio : {0.0, 0.5}) {
       Lender lender{rank.comm};
-      Feeder plain(rank, mixed_net(), config_for(3, ratio));
+      Feeder plain(rank, uneven_net(), config_for(3, ratio));
       sw_optimizer_config config = config_for(3, ratio);
       config.gradient_memory = lender.callbacks();
       {
-        Feeder feeder(rank, mixed_net(), config);
+        Feeder feeder(rank, uneven_net(), config);
         lender.stream = feeder.stream();
         EXPECT_EQ(feeder.counter("state_bytes"), plain.counter("state_bytes"));
         EXPECT_LT(feeder.counter("device_bytes"), plain.counter("device_bytes"));
@@ -359,13 +359,13 @@ TEST(Arrivals, AGradientBufferLastsUntilItIsAddedOrItsUnitIsLeft) {
 TEST(Arrivals, PipelinesAndJoinedLossesSpillNoGradientAndSendEachOnce) {
   run_ranks(2, [](const Rank& rank) {
     for (const int stage : {2, 3}) {
-      Feeder pipeline(rank, mixed_net(), config_for(stage));
+      Feeder pipeline(rank, uneven_net(), config_for(stage));
       for (const char pass : std::string_view("FFFBFBFBBB")) {
         pass == 'F' ? pipeline.forward() : pipeline.backward();
       }
       EXPECT_EQ(pipeline.expect_sums(), 5);
 
-      Feeder joined(rank, mixed_net(), config_for(stage));
+      Feeder joined(rank, uneven_net(), config_for(stage));
       for (int step = 0; step < 2; ++step) {
         joined.forward();
         joined.forward();
@@ -387,6 +387,7 @@ TEST(Arrivals, LargeUnitsThatBackwardTakesInAnotherOrderDoNotSpill) {
     for (const sw_dtype wire : {sw_dtype{SW_AUTO}, sw_dtype{SW_FLOAT32}}) {
       Trainer trainer(rank, chain({64, 64, 64, 9000, 9000}), with_wire(config_for(2), wire));
       trainer.evaluate({0, 1, 2, 3, 4}, SW_PASS_FORWARD);
+      ok(sw_stream_synchronize(trainer.stream()));
       ok(sw_optimizer_begin_pass(trainer.get(), SW_PASS_BACKWARD, SW_SYNC_NOW, nullptr));
       for (const int32_t unit : {4, 3}) ok(sw_optimizer_enter(trainer.get(), unit, nullptr));
       for (const int32_t unit : {3, 4}) {
@@ -401,7 +402,7 @@ TEST(Arrivals, LargeUnitsThatBackwardTakesInAnotherOrderDoNotSpill) {
 
 TEST(Arrivals, AChangeOfHabitCostsOnePassAndNoGradient) {
   run_ranks(2, [](const Rank& rank) {
-    Feeder feeder(rank, mixed_net(), config_for(3), SW_FLOAT32);
+    Feeder feeder(rank, uneven_net(), config_for(3), SW_FLOAT32);
     feeder.tolerance = wide_tolerance();
     const auto pipeline = [&] {
       for (const char pass : std::string_view("FFBB")) {

@@ -61,7 +61,7 @@ class Units {
   sw_partition* partition = nullptr;
 };
 
-void short_timeout(sw_comm_config& config) { config.timeout = 2; }
+void brief_timeout(sw_comm_config& config) { config.timeout = 2; }
 
 TEST(CudaWindows, EveryGatherOfTrainingRunsInAWindow) {
   for (const bool copies : {false, true}) {
@@ -214,7 +214,7 @@ TEST(CudaWindows, CallsAndDestroyingReturnThoughADeadPeerHangsTheStream) {
     };
     const auto run = [&](int rank) {
       sim::set_nccl_version(22809);
-      job.run(rank, body, short_timeout);
+      job.run(rank, body, brief_timeout);
       EXPECT_GT(sim::holdings().allocations, 0);
     };
     const Process dying([&] { run(1); });
