@@ -22,8 +22,13 @@ FOLDERS = ["api", "checkpoint", "optimizer", "partition", "reduce", "staging"]
 FOLDERS += ["comm/transports/nccl", "device/cuda"]
 WAIT = re.compile(r"(\.|->)(wait|follow)\((?!lock\b)")
 # These go first, because they are quick and need most of the waits.
-FIRST = ("CudaOrdering.", "CudaKernels.Norms", "CudaBackend.CallsOn", "Training.Clipping")
-FIRST += ("Ranks/Arrival.GradientShardsHold",)
+FIRST = (
+    "CudaOrdering.",
+    "CudaKernels.Norms",
+    "CudaBackend.CallsOn",
+    "Training.Clipping",
+    "Ranks/Arrival.GradientShardsHold",
+)
 NEVER = "Large*:Simulator.*:CudaFaults.*:Peer.*"
 
 
