@@ -20,6 +20,10 @@ def return_freed_memory(device: torch.device) -> None:
         trim(0)
 
 
+def empty_storage(device: torch.device) -> torch.UntypedStorage:
+    return torch.UntypedStorage(0, device=device)  # type: ignore[no-untyped-call]
+
+
 class Backend:
     """The CPU. It has no streams, so the library's calls block."""
 

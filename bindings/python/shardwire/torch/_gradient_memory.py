@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ._backend import Backend
+from ._backend import Backend, empty_storage
 
 
 class GradientMemory:
@@ -18,7 +18,7 @@ class GradientMemory:
 
     def acquire(self, index: int, size: int) -> int:
         if index not in self._storages:
-            self._storages[index] = torch.UntypedStorage(0, device=self._backend.device)  # type: ignore[no-untyped-call]
+            self._storages[index] = empty_storage(self._backend.device)
         storage = self._storages[index]
         if storage.nbytes() == 0:
             self._backend.allocate(storage, size)

@@ -14,16 +14,12 @@ import torch
 import shardwire as sw
 
 from ._aliases import Leftover, on_storage
-from ._backend import Backend
+from ._backend import Backend, empty_storage
 from ._pool import GatherPool
 from ._private import forbid_reading, lies_in, raw_data, revive, swap_memory
 from ._weak import WeakList
 
 _RELEASED = "this weight is released; use it inside `with shardwire.torch.gathered(model):`"
-
-
-def _new_storage(device: torch.device) -> torch.UntypedStorage:
-    return torch.UntypedStorage(0, device=device)  # type: ignore[no-untyped-call]
 
 
 def placeholder(like: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -43,7 +39,7 @@ class Part:
     """A unit's tensors of one type, end to end, as PyTorch sees them when they are gathered."""
 
     def __init__(self, device: torch.device) -> None:
-        self.storage = _new_storage(device)
+        self.storage = empty_storage(device)
         # Set when an alias that no guard watches may outlive the gather.
         self.escaped = False
         # The bytes as they were before something that may edit them, to tell whether it did.
@@ -124,7 +120,7 @@ class Part:
         for leftover in self.leftovers:
             leftover.present = False
         self.leftovers.clear()
-        self.storage = _new_storage(self.storage.device)
+        self.storage = empty_storage(self.storage.device)
         self.escaped = False
 
     def _as(self, dtype: torch.dtype) -> torch.Tensor:
@@ -201,7 +197,7 @@ class GatherMemory:
         if part.escaped or not part.storage.resizable():
             part.abandon()
         elif self._backend.recycles:
-            spare = self._emptied.pop() if self._emptied else _new_storage(self._device)
+            spare = self._emptied.pop() if self._emptied else empty_storage(self._device)
             swap_memory(part.storage, spare)
             self._spares.append(spare)
         else:

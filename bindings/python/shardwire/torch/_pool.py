@@ -13,7 +13,7 @@ import torch
 
 import shardwire as sw
 
-from ._backend import Backend
+from ._backend import Backend, empty_storage
 from ._private import memory_swapper, outside_func_transforms, storage_at
 
 _ALIGNMENT = 256
@@ -63,7 +63,7 @@ class GatherPool:
         if storage.data_ptr() not in self.addresses:
             return
         self._backend.stream()
-        copy = torch.UntypedStorage(0, device=storage.device)  # type: ignore[no-untyped-call]
+        copy = empty_storage(storage.device)
         self._backend.allocate(copy, storage.nbytes())
         with outside_func_transforms():
             copy.copy_(storage)
