@@ -16,6 +16,7 @@ static const char HELP[] =
     "  --accumulate G    backward passes in each step (default 1)\n"
     "  --steps N         steps to run; with --resume, N more (default 200)\n"
     "  --offload RATIO   the share of optimizer state in host memory, 0 to 1 (default 0)\n"
+    "  --lion            train with Lion, a rule of the program's own, instead of AdamW\n"
     "  --save DIR        write a checkpoint at the end\n"
     "  --resume DIR      start from a checkpoint, saved with any ranks, stage and ratio\n"
     "  --json            print only one JSON object on standard output\n";
@@ -54,17 +55,13 @@ static const char* parse_path(const char* flag) {
 }
 
 options parse_options(int argc, char** argv) {
-  static const struct option flags[] = {{"text", required_argument, NULL, 't'},
-                                        {"ranks", required_argument, NULL, 'w'},
-                                        {"stage", required_argument, NULL, 's'},
-                                        {"accumulate", required_argument, NULL, 'g'},
-                                        {"steps", required_argument, NULL, 'n'},
-                                        {"offload", required_argument, NULL, 'o'},
-                                        {"save", required_argument, NULL, 'c'},
-                                        {"resume", required_argument, NULL, 'r'},
-                                        {"json", no_argument, NULL, 'j'},
-                                        {"help", no_argument, NULL, 'h'},
-                                        {NULL, 0, NULL, 0}};
+  static const struct option flags[] = {
+      {"text", required_argument, NULL, 't'},  {"ranks", required_argument, NULL, 'w'},
+      {"stage", required_argument, NULL, 's'}, {"accumulate", required_argument, NULL, 'g'},
+      {"steps", required_argument, NULL, 'n'}, {"offload", required_argument, NULL, 'o'},
+      {"save", required_argument, NULL, 'c'},  {"resume", required_argument, NULL, 'r'},
+      {"lion", no_argument, NULL, 'l'},        {"json", no_argument, NULL, 'j'},
+      {"help", no_argument, NULL, 'h'},        {NULL, 0, NULL, 0}};
   options o = {.ranks = default_ranks(2), .stage = 3, .accumulate = 1, .steps = 200};
   for (int flag = 0; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
     if (flag == 'w' && under_launcher()) refuse("--ranks: the launcher has started the ranks");
@@ -76,6 +73,7 @@ options parse_options(int argc, char** argv) {
     if (flag == 'o') o.offload = parse_ratio("--offload");
     if (flag == 'c') o.save = parse_path("--save");
     if (flag == 'r') o.resume = parse_path("--resume");
+    if (flag == 'l') o.lion = 1;
     if (flag == 'j') o.json = 1;
     if (flag == '?') refuse("the command line is not understood"); /* getopt has said why. */
     if (flag == 'h') exit(fputs(HELP, stdout) < 0);

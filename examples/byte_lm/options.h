@@ -10,6 +10,7 @@ typedef struct options {
   int accumulate;
   int steps;
   double offload;
+  int lion;
   int json;
 } options;
 

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "lion.h"
+
 /* No call here takes a stream: this model computes on the calling thread, so it wants each call's
  * result on return. Shardwire still gathers and reduces on its own threads meanwhile. */
 #define NOW NULL
@@ -14,8 +16,9 @@ static int64_t elements_of(int layer, int index) {
 }
 
 /* A unit is what is gathered together at stage 3. Here each layer is one. */
-static sw_status describe_model(trainer* t) {
+static sw_status describe_model(trainer* t, const options* settings) {
   TRY(sw_model_create(SW_AUTO, &t->model));
+  if (settings->lion) TRY(lion_add(t->model, &t->lion));
   for (int layer = 0; layer < LAYERS; ++layer) {
     char name[64];
     int32_t unit = 0;
@@ -61,7 +64,7 @@ sw_status trainer_save(trainer* t, const char* folder) {
 sw_status trainer_start(trainer* t, const sw_comm_config* config, const options* settings) {
   TRY(sw_comm_create(config, &t->comm));
   TRY(sw_comm_get_info(t->comm, &t->job, sizeof t->job));
-  TRY(describe_model(t));
+  TRY(describe_model(t, settings));
 
   sw_optimizer_config sharding;
   TRY(sw_optimizer_config_init(&sharding, sizeof sharding));
@@ -120,12 +123,13 @@ static sw_status backward(trainer* t, sw_sync sync) {
   return sw_optimizer_end_pass(t->optimizer, NOW);
 }
 
-/* Warms up over ten steps, and decays after a hundred. */
+/* Warms up over ten steps, and decays after a hundred. Lion moves every weight by the full rate, so
+ * it gets a lower one. */
 static sw_status set_learning_rate(trainer* t) {
   const double step = (double)t->steps_done + 1;
   sw_group_settings group;
   TRY(sw_group_settings_init(&group, sizeof group));
-  group.lr = 1e-3 * fmin(fmin(step / 10, 1), sqrt(100 / step));
+  group.lr = (t->lion ? 2e-4 : 1e-3) * fmin(fmin(step / 10, 1), sqrt(100 / step));
   group.weight_decay = 0.01;
   return sw_optimizer_set_group(t->optimizer, 0, &group);
 }
@@ -141,7 +145,7 @@ sw_status trainer_step(trainer* t, const text* source, int passes, double* loss)
     TRY(backward(t, pass == passes - 1 ? SW_SYNC_NOW : SW_SYNC_DEFAULT));
   }
   TRY(set_learning_rate(t));
-  TRY(sw_optimizer_step(t->optimizer, NULL, 0, NOW));
+  TRY(t->lion ? lion_step(t->optimizer, t->lion) : sw_optimizer_step(t->optimizer, NULL, 0, NOW));
   ++t->steps_done;
   return sw_all_reduce(loss, loss, 1, SW_FLOAT64, SW_AVG, t->comm, NOW);
 }

@@ -24,6 +24,7 @@ typedef struct trainer {
   sw_partition* partition;
   sw_reducer* reducer;
   sw_extras* extras;
+  int32_t lion; /* The rule's number, or 0 for AdamW. */
   int32_t tensors[LAYERS][LAYER_TENSORS];
   int64_t parameters;
   int64_t steps_done;

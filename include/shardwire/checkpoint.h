@@ -31,9 +31,24 @@ SW_API sw_status sw_extras_set_data(sw_extras* extras, const void* data, int64_t
 /** The caller's data, as last set or loaded. `extras` owns it, until it changes or is destroyed. */
 SW_API sw_status sw_extras_get_data(sw_extras* extras, const void** data, int64_t* bytes);
 
+/** Replaces a trained tensor's data with a copy of `bytes` bytes of host memory; 0 bytes are none.
+ *  It is the part of the tensor's optimizer state that is not one value for each element, such as
+ *  a rule's scalars or Adafactor's factors, and it follows that state to any world size.
+ *
+ *  A save stores the data of the first rank that holds some of the state: the tensor's owner under
+ *  SW_RULE_WHOLE, and otherwise the rank with its first element. A load gives it to every rank that
+ *  now holds some of the state, and none to the others. A save fails if only other ranks have data,
+ *  and so does a load of such a state with no extras. */
+SW_API sw_status sw_extras_set_tensor_data(sw_extras* extras, int32_t tensor, const void* data,
+                                           int64_t bytes);
+
+/** A tensor's data, as last set or loaded. `extras` owns it, until it changes or is destroyed. */
+SW_API sw_status sw_extras_get_tensor_data(sw_extras* extras, int32_t tensor, const void** data,
+                                           int64_t* bytes);
+
 enum {
-  /** Save or load no moments, step counts, group settings or loss scale. A save also leaves out
-   *  master weights; a load brings them up to date. Implied by SW_NO_UPDATE. */
+  /** Save or load no rule's state, tensor data, step counts, group settings or loss scale. A save
+   *  also leaves out master weights; a load brings them up to date. Implied by SW_NO_UPDATE. */
   SW_CHECKPOINT_WEIGHTS_ONLY = 1,
   /** A save leaves out frozen tensors. A load passes over the tensors and buffers that only the
    *  model or only the checkpoint has. */
@@ -51,7 +66,8 @@ SW_API sw_status sw_checkpoint_save(sw_optimizer* optimizer, const char* path, i
 
 /** Restores the optimizer's state, and fills the buffers and the data of `extras`, which may be
  *  NULL. Tensors are matched by name, and converted between floating-point types of 16 bits or
- *  more. Unless only weights are loaded, gradients that no step has applied yet are dropped.
+ *  more. Unless only weights are loaded, a tensor's rule must have the saved name, and states of
+ *  the saved names and types; and gradients that no step has applied yet are dropped.
  *  Collective, between passes; waits for `stream`, and blocks.
  *
  *  Every rank first verifies all that it will read. So a checkpoint that is absent, damaged or made

@@ -3,7 +3,7 @@
  *  Stage 1 shards optimizer state, stage 2 also gradients, and stage 3 also parameters. 16-bit
  *  parameters get fp32 master weights. A master weight counts for as long as it rounds to its
  *  parameter, so an edit that is undone before the next step loses no precision. The updates follow
- *  PyTorch's formulas. */
+ *  PyTorch's formulas; rule.h has those of the caller's own. */
 #ifndef SHARDWIRE_OPTIMIZER_H
 #define SHARDWIRE_OPTIMIZER_H
 
@@ -74,13 +74,13 @@ typedef struct sw_optimizer_config {
 
 SW_API sw_status sw_optimizer_config_init(sw_optimizer_config* config, size_t size);
 
-/** What one rank holds and sends. It leaves out NCCL, UCX, the CUDA context and what irregular
- *  passes spill. */
+/** What one rank holds and sends; with whole tensors, the fullest one. It leaves out NCCL, UCX, the
+ *  CUDA context and what irregular passes spill. */
 typedef struct sw_memory_plan {
   size_t size;
   int64_t device_bytes;
   int64_t host_bytes;
-  /** Of both: parameters, gradients, master weights and moments. The rest is buffers. */
+  /** Of both: parameters, gradients, master weights and the rules' state. The rest is buffers. */
   int64_t state_bytes;
   double offload_ratio;        /**< As given, or as chosen. */
   int32_t fits;                /**< Whether both tiers are within the config's limits. */
@@ -133,7 +133,8 @@ SW_API sw_status sw_optimizer_get_group(sw_optimizer* optimizer, int32_t group,
 
 /** A pass, told to the prefetcher and the reducer at once; see both for the rules. At stages 1
  *  and 2 every unit is resident. At stage 1, give the last pass of a step SW_SYNC_NOW to overlap
- *  its reduction with backward. Every pass since the last step counts. */
+ *  its reduction with backward. Every pass since the last step counts. Ranks may take different
+ *  paths only if these calls, and not the partition's and the reducer's, begin and end passes. */
 SW_API sw_status sw_optimizer_begin_pass(sw_optimizer* optimizer, sw_pass pass, sw_sync sync,
                                          sw_stream* stream);
 SW_API sw_status sw_optimizer_enter(sw_optimizer* optimizer, int32_t unit, sw_stream* stream);
@@ -144,7 +145,7 @@ SW_API sw_status sw_optimizer_end_pass(sw_optimizer* optimizer, sw_stream* strea
 
 /** Keeps a unit's tensors whole between the two calls, so that activation checkpointing can run its
  *  forward again. Unlike sw_optimizer_enter, it does not count as a use that leads to gradients.
- *  Within a pass; collective, as sw_prefetch_enter is. */
+ *  Within a pass; it may block, as sw_prefetch_enter may. */
 SW_API sw_status sw_optimizer_begin_recompute(sw_optimizer* optimizer, int32_t unit,
                                               sw_stream* stream);
 SW_API sw_status sw_optimizer_end_recompute(sw_optimizer* optimizer, int32_t unit,
@@ -164,7 +165,9 @@ typedef struct sw_phase {
   size_t size;
   sw_pass pass; /**< The one that is under way, or SW_PASS_NONE. */
   sw_gradients gradients;
-  int64_t backward_passes; /**< Those that have begun since the gradients were cleared. */
+  /** Those that this rank has made or taken part in since the gradients were cleared. After
+   *  SW_JOIN_ALL, it is 0 only if it is so on every rank. */
+  int64_t backward_passes;
 } sw_phase;
 
 /** Where this rank is between two steps. The caller has `size` bytes at `phase`. */
@@ -183,12 +186,13 @@ SW_API sw_status sw_optimizer_set_loss_scale(sw_optimizer* optimizer, double sca
 typedef struct sw_step_result {
   size_t size;
   double grad_norm; /**< Over all ranks, before clipping. */
-  int32_t skipped;  /**< Nonzero: a gradient was not finite, and no rank changed any state. */
+  int32_t skipped;  /**< Nonzero: a gradient was not finite, and this call changed no state. */
 } sw_step_result;
 
 /** Finishes the gradients, clips them, updates the tensors that any rank used, and clears the
- *  gradients. Collective, between passes; blocks until the norm is known. Work put on `stream`
- *  afterwards sees the new weights. `result` has `size` bytes, or is NULL. */
+ *  gradients. It leaves the tensors of a caller's rule to that rule. Collective, between passes;
+ *  blocks until the norm is known. Work put on `stream` afterwards sees the new weights. `result`
+ *  has `size` bytes, or is NULL. */
 SW_API sw_status sw_optimizer_step(sw_optimizer* optimizer, sw_step_result* result, size_t size,
                                    sw_stream* stream);
 

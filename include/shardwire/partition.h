@@ -90,8 +90,8 @@ SW_API sw_status sw_partition_publish(sw_partition* partition, sw_stream* stream
 
 /** Starts gathering `count` units in one call. Collective; returns before the data has arrived.
  *  Work put on `stream` afterwards sees whole tensors, which stay valid until the matching release.
- *  Gathers nest. While every unit is held so, passes don't gather, and ranks may run different
- *  ones. */
+ *  Gathers nest. While every unit is held so, passes don't gather, and need no other rank
+ *  unless they reduce. */
 SW_API sw_status sw_partition_gather(sw_partition* partition, const int32_t* units, int32_t count,
                                      sw_stream* stream);
 
@@ -139,17 +139,35 @@ enum {
   SW_PASS_EVALUATE = 2 /**< A forward pass with no backward pass. */
 };
 
-/** The prefetcher records the order of uses in one pass, and gathers ahead in the next. These four
- *  calls are collective: ranks enter the same units in the same order, or all get an error. Passes
- *  don't nest. The counters "prefetch_hits", "prefetch_misses" and "prefetch_waits" follow it. */
+/** The prefetcher records the order of uses in one pass, and gathers ahead in the next. Passes
+ *  don't nest. The counters "prefetch_hits", "prefetch_misses" and "prefetch_waits" follow it.
+ *
+ *  Ranks may skip units, repeat them or enter them in another order, and may make different numbers
+ *  of passes. A gather needs every rank, so in these four calls a rank takes part in what others
+ *  need, and may block until each has made such a call or a join. */
 SW_API sw_status sw_prefetch_begin_pass(sw_partition* partition, sw_pass pass, sw_stream* stream);
 
 /** Work put on `stream` afterwards sees the unit whole, until it is left. Entries nest. */
 SW_API sw_status sw_prefetch_enter(sw_partition* partition, int32_t unit, sw_stream* stream);
 SW_API sw_status sw_prefetch_leave(sw_partition* partition, int32_t unit, sw_stream* stream);
 
-/** Also leaves every unit that is still entered. */
+/** Also leaves every unit that is still entered. Blocks until no rank needs more of the pass. */
 SW_API sw_status sw_prefetch_end_pass(sw_partition* partition, sw_stream* stream);
+
+/** When a join ends. */
+typedef int32_t sw_join;
+enum {
+  SW_JOIN_ALL = 0, /**< When every rank has made such a join. Collective. */
+  /** When no rank wants a forward or an evaluation pass: each is in a join, a step or the start of
+   * a backward pass. It does nothing while every unit is resident or held. */
+  SW_JOIN_FORWARD = 1
+};
+
+/** Takes part in the passes that other ranks still make. Call it before ranks whose paths or passes
+ *  may have differed meet in another collective call. Finishing gradients, a step, a save and a
+ *  load need none. An optimizer's partition also takes part in reductions, with no gradients of its
+ *  own. Inside a pass, either kind ends when no rank needs more of that pass for now. Blocks. */
+SW_API sw_status sw_prefetch_join(sw_partition* partition, sw_join until, sw_stream* stream);
 
 SW_END_DECLS
 

@@ -13,7 +13,7 @@ SW_BEGIN_DECLS
 
 typedef struct sw_reducer sw_reducer;
 
-/** When a backward pass's gradients are reduced. Ranks must agree. */
+/** When a backward pass's gradients are reduced. Ranks may differ. */
 typedef int32_t sw_sync;
 enum {
   SW_SYNC_DEFAULT = 0, /**< Deferred at stage 1, or with `defer`; otherwise now. */
@@ -50,8 +50,9 @@ SW_API sw_status sw_reducer_create(sw_comm* comm, const sw_model* model,
 /** Waits for the reducer's work and frees it. */
 SW_API sw_status sw_reducer_destroy(sw_reducer* reducer);
 
-/** Passes don't nest. `sync` matters in a backward pass only. A backward pass that reduces is
- *  collective as a whole; every other pass is local. */
+/** Passes don't nest. `sync` matters in a backward pass only. One that reduces needs every rank.
+ *  A rank that is finishing its gradients or joining takes part with no new ones. Every other pass
+ *  is local. */
 SW_API sw_status sw_reducer_begin_pass(sw_reducer* reducer, sw_pass pass, sw_sync sync,
                                        sw_stream* stream);
 SW_API sw_status sw_reducer_enter(sw_reducer* reducer, int32_t unit);
@@ -80,8 +81,8 @@ SW_API sw_status sw_reducer_gradient_buffer(sw_reducer* reducer, int32_t tensor,
 /** In a pass that reduces: launches what is left, and blocks until every rank has ended it. */
 SW_API sw_status sw_reducer_end_pass(sw_reducer* reducer, sw_stream* stream);
 
-/** Reduces what was deferred. Collective, between passes; blocks until every rank has called it.
- *  Work put on `stream` afterwards sees the finished shards. */
+/** Reduces what was deferred. Collective, between passes; takes part in other ranks' passes until
+ *  all have called it. Work put on `stream` afterwards sees the finished shards. */
 SW_API sw_status sw_reducer_finish(sw_reducer* reducer, sw_stream* stream);
 
 /** After finishing: this rank's fp32 gradient of a tensor, as far as it lies in `tier` (only an
@@ -90,6 +91,11 @@ SW_API sw_status sw_reducer_finish(sw_reducer* reducer, sw_stream* stream);
  *  `used` tells whether any rank gave a gradient. One of the two outputs may be NULL. */
 SW_API sw_status sw_reducer_shard(sw_reducer* reducer, int32_t tensor, sw_tier tier,
                                   sw_shard* shard, int32_t* used);
+
+/** After finishing: the norm of each tensor's gradient over all ranks, with any loss scale still in
+ *  it. `norms` is host memory for a value for each tensor. It is 0 for a tensor with no gradient,
+ *  and not finite if an element isn't. Collective; blocks. */
+SW_API sw_status sw_reducer_norms(sw_reducer* reducer, double* norms, sw_stream* stream);
 
 /** Discards all gradients, between passes. Every rank must do so at the same point, or the next
  *  sw_reducer_finish discards them everywhere and fails with SW_ERROR_MISMATCH. */

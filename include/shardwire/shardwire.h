@@ -10,6 +10,7 @@
 #include <shardwire/optimizer.h>
 #include <shardwire/partition.h>
 #include <shardwire/reducer.h>
+#include <shardwire/rule.h>
 #include <shardwire/staging.h>
 #include <shardwire/types.h>
 

@@ -72,6 +72,8 @@ constexpr std::size_t first_size(const sw_memory_plan*) { return 72; }
 constexpr std::size_t first_size(const sw_group_settings*) { return 72; }
 constexpr std::size_t first_size(const sw_step_result*) { return 24; }
 constexpr std::size_t first_size(const sw_phase*) { return 24; }
+constexpr std::size_t first_size(const sw_update_config*) { return 32; }
+constexpr std::size_t first_size(const sw_piece*) { return 72; }
 
 void check_struct_size(std::size_t size, std::size_t least, const char* name);
 // The init function zeroes the fields that this library lacks. Setting one must not go unnoticed.

@@ -26,6 +26,17 @@ std::string to_path(const char* path, const char* name) {
   return path;
 }
 
+std::string to_bytes(const void* data, int64_t bytes) {
+  const std::size_t size = to_size(bytes, "bytes");
+  require(data != nullptr || size == 0, "data is null");
+  return size == 0 ? std::string() : std::string(static_cast<const char*>(data), size);
+}
+
+void give_bytes(std::string_view source, const void** data, int64_t* bytes) {
+  output(data, "data") = source.data();
+  output(bytes, "bytes") = static_cast<int64_t>(source.size());
+}
+
 ArrayType to_array_type(const char* type, const int64_t* shape, int32_t dimensions) {
   require(type != nullptr, "type is null");
   const std::optional<ElementType> element = element_type(type);
@@ -65,6 +76,7 @@ Request to_request(Optimizer& optimizer, const char* path, int32_t flags, sw_ext
                    sw_stream* stream, const char* call) {
   Communicator& comm = optimizer.comm();
   const Label label{call};
+  together(comm, Refusal::numbered, stream, [&](Stream& on) { comm.join(label, on); });
   Request request;
   comm.agree(label, [&] {
     request.folder = to_path(path, "path");
@@ -114,17 +126,31 @@ sw_status sw_extras_add_buffer(sw_extras* extras, const char* name, const char* 
 sw_status sw_extras_set_data(sw_extras* extras, const void* data, int64_t bytes) {
   return guard([&] {
     std::string& target = checked(extras, "extras").extras.data;
-    const std::size_t size = to_size(bytes, "bytes");
-    require(data != nullptr || size == 0, "data is null");
-    target = std::string_view(static_cast<const char*>(data), size);
+    target = to_bytes(data, bytes);
   });
 }
 
 sw_status sw_extras_get_data(sw_extras* extras, const void** data, int64_t* bytes) {
+  return guard([&] { give_bytes(checked(extras, "extras").extras.data, data, bytes); });
+}
+
+sw_status sw_extras_set_tensor_data(sw_extras* extras, int32_t tensor, const void* data,
+                                    int64_t bytes) {
   return guard([&] {
-    const std::string& source = checked(extras, "extras").extras.data;
-    output(data, "data") = source.data();
-    output(bytes, "bytes") = static_cast<int64_t>(source.size());
+    auto& all = checked(extras, "extras").extras.tensor_data;
+    const Id id = to_size(tensor, "tensor");
+    std::string copy = to_bytes(data, bytes);
+    all.erase(id);
+    if (!copy.empty()) all.emplace(id, std::move(copy));
+  });
+}
+
+sw_status sw_extras_get_tensor_data(sw_extras* extras, int32_t tensor, const void** data,
+                                    int64_t* bytes) {
+  return guard([&] {
+    const auto& all = checked(extras, "extras").extras.tensor_data;
+    const auto found = all.find(to_size(tensor, "tensor"));
+    give_bytes(found == all.end() ? std::string_view("") : found->second, data, bytes);
   });
 }
 

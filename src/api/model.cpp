@@ -46,4 +46,22 @@ sw_status sw_model_add_alias(sw_model* model, int32_t tensor, const char* name) 
       [&] { checked(model, "model").model.add_alias(to_id(tensor, "tensor"), to_name(name)); });
 }
 
+sw_status sw_model_add_rule(sw_model* model, const char* name, int32_t flags, const int32_t* groups,
+                            int32_t count, int32_t* rule) {
+  return guard([&] {
+    Model& target = checked(model, "model").model;
+    int32_t& id = output(rule, "rule");
+    require(flags == 0 || flags == SW_RULE_WHOLE, flags, " is not a rule's flag");
+    require(groups != nullptr || count == 0, "groups is null");
+    id = static_cast<int32_t>(
+        target.add_rule(to_name(name), flags == SW_RULE_WHOLE, {groups, to_size(count, "count")}));
+  });
+}
+
+sw_status sw_model_add_state(sw_model* model, int32_t rule, const char* name, sw_dtype dtype) {
+  return guard([&] {
+    checked(model, "model").model.add_state(to_id(rule, "rule"), {to_name(name), to_dtype(dtype)});
+  });
+}
+
 sw_status sw_model_destroy(sw_model* model) { return destroy(model); }

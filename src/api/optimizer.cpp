@@ -5,38 +5,9 @@ using namespace sw::api;
 
 namespace {
 
-Optimizer& optimizer_of(sw_optimizer* handle) { return *checked(handle, "optimizer").optimizer; }
-
-template <class Body>
-sw_status call(sw_optimizer* handle, Refusal refusal, sw_stream* stream, Body body) {
-  return guard([&] { together(optimizer_of(handle).comm(), refusal, stream, body); });
-}
-
-template <class Step>
-sw_status take_step(sw_optimizer* handle, sw_step_result* result, size_t size, sw_stream* stream,
-                    Step step) {
-  return call(handle, Refusal::numbered, stream, [&](Stream& on) {
-    if (result != nullptr) check_struct_size(size, first_size(result), "result");
-    const StepResult taken = step(on);
-    if (result != nullptr) {
-      write_struct(sw_step_result{0, taken.grad_norm, taken.skipped ? 1 : 0}, result, size,
-                   "result");
-    }
-  });
-}
-
 const char* to_slot_name(sw_state state) {
   require(state >= SW_STATE_MASTER && state <= SW_STATE_MOMENT2, state, " is not an sw_state");
   return state == SW_STATE_MASTER ? kMaster : kMoments.at(static_cast<std::size_t>(state - 1));
-}
-
-const Slot& slot_of(Optimizer& optimizer, Id tensor, const char* name) {
-  const TensorSpec& spec = optimizer.model().tensor(tensor);
-  const Slot* slot = optimizer.store().find(name);
-  require(slot != nullptr && slot->covers(tensor), "tensor \"", spec.name,
-          "\" has no such state: it is ",
-          spec.trained() ? cat("trained with ", name_of(optimizer.options().algorithm)) : "frozen");
-  return *slot;
 }
 
 sw_group_settings to_settings(const GroupSettings& g) {
@@ -60,8 +31,8 @@ sw_status sw_optimizer_create(sw_comm* comm, const sw_model* model,
     });
     handle->optimizer = Optimizer::create(ranks, copy, options);
     Optimizer& made = *handle->optimizer;
-    handle->partition.attach(made.pass(), made.partition(), made.prefetcher());
-    handle->reducer.attach(made.pass(), made.reducer());
+    handle->partition.attach(made.pass(), made.partition(), made.prefetcher(), made.driver());
+    handle->reducer.attach(made.reducer(), made.driver());
     *optimizer = handle.release();
   });
 }
@@ -107,19 +78,21 @@ sw_status sw_optimizer_get_group(sw_optimizer* optimizer, int32_t group,
 
 sw_status sw_optimizer_begin_pass(sw_optimizer* optimizer, sw_pass pass, sw_sync sync,
                                   sw_stream* stream) {
-  return call(optimizer, Refusal::local, stream, [&](Stream& on) {
-    optimizer->optimizer->driver().begin(to_pass(pass), to_sync(sync), on);
+  return call_optimizer(optimizer, Refusal::local, stream, [&](Stream& on) {
+    optimizer->optimizer->driver().begin(Tracks::both, to_pass(pass), to_sync(sync), on);
   });
 }
 
 sw_status sw_optimizer_enter(sw_optimizer* optimizer, int32_t unit, sw_stream* stream) {
-  return call(optimizer, Refusal::local, stream,
-              [&](Stream& on) { optimizer->optimizer->driver().enter(to_id(unit, "unit"), on); });
+  return call_optimizer(optimizer, Refusal::local, stream, [&](Stream& on) {
+    optimizer->optimizer->driver().enter(Tracks::both, to_id(unit, "unit"), on);
+  });
 }
 
 sw_status sw_optimizer_leave(sw_optimizer* optimizer, int32_t unit, sw_stream* stream) {
-  return call(optimizer, Refusal::local, stream,
-              [&](Stream& on) { optimizer->optimizer->driver().leave(to_id(unit, "unit"), on); });
+  return call_optimizer(optimizer, Refusal::local, stream, [&](Stream& on) {
+    optimizer->optimizer->driver().leave(Tracks::both, to_id(unit, "unit"), on);
+  });
 }
 
 sw_status sw_optimizer_add_gradient(sw_optimizer* optimizer, int32_t tensor, const void* gradient,
@@ -131,18 +104,20 @@ sw_status sw_optimizer_add_gradient(sw_optimizer* optimizer, int32_t tensor, con
 }
 
 sw_status sw_optimizer_end_pass(sw_optimizer* optimizer, sw_stream* stream) {
-  return call(optimizer, Refusal::local, stream,
-              [&](Stream& on) { optimizer->optimizer->driver().end(on); });
+  return call_optimizer(optimizer, Refusal::local, stream,
+                        [&](Stream& on) { optimizer->optimizer->driver().end(Tracks::both, on); });
 }
 
 sw_status sw_optimizer_begin_recompute(sw_optimizer* optimizer, int32_t unit, sw_stream* stream) {
-  return call(optimizer, Refusal::local, stream,
-              [&](Stream& on) { optimizer->partition.driver->enter(to_id(unit, "unit"), on); });
+  return call_optimizer(optimizer, Refusal::local, stream, [&](Stream& on) {
+    optimizer->optimizer->driver().enter(Tracks::weights, to_id(unit, "unit"), on);
+  });
 }
 
 sw_status sw_optimizer_end_recompute(sw_optimizer* optimizer, int32_t unit, sw_stream* stream) {
-  return call(optimizer, Refusal::local, stream,
-              [&](Stream& on) { optimizer->partition.driver->leave(to_id(unit, "unit"), on); });
+  return call_optimizer(optimizer, Refusal::local, stream, [&](Stream& on) {
+    optimizer->optimizer->driver().leave(Tracks::weights, to_id(unit, "unit"), on);
+  });
 }
 
 sw_status sw_optimizer_get_phase(sw_optimizer* optimizer, sw_phase* phase, size_t size) {
@@ -156,7 +131,9 @@ sw_status sw_optimizer_get_phase(sw_optimizer* optimizer, sw_phase* phase, size_
 }
 
 sw_status sw_optimizer_compare_weights(sw_optimizer* optimizer, sw_stream* stream) {
-  return call(optimizer, Refusal::numbered, stream, [&](Stream& on) {
+  return call_optimizer(optimizer, Refusal::numbered, stream, [&](Stream& on) {
+    optimizer->optimizer->pass().require_no_update("comparing the weights");
+    optimizer->optimizer->comm().join({"comparing the weights"}, on);
     optimizer->optimizer->require_same_weights("they no longer have one model", on);
   });
 }
@@ -177,7 +154,7 @@ sw_status sw_optimizer_step(sw_optimizer* optimizer, sw_step_result* result, siz
 
 sw_status sw_optimizer_local_norm(sw_optimizer* optimizer, double* sum_of_squares,
                                   sw_stream* stream) {
-  return call(optimizer, Refusal::local, stream, [&](Stream& on) {
+  return call_optimizer(optimizer, Refusal::local, stream, [&](Stream& on) {
     double& sum = output(sum_of_squares, "sum_of_squares");
     sum = optimizer->optimizer->local_norm(on);
   });
@@ -191,22 +168,26 @@ sw_status sw_optimizer_apply(sw_optimizer* optimizer, double scale, sw_step_resu
 
 sw_status sw_optimizer_read_state(sw_optimizer* optimizer, int32_t tensor, sw_state state,
                                   float* values, int64_t* steps, sw_stream* stream) {
-  return call(optimizer, Refusal::local, stream, [&](Stream& on) {
+  return call_optimizer(optimizer, Refusal::local, stream, [&](Stream& on) {
     Optimizer& source = *optimizer->optimizer;
     const Id id = to_id(tensor, "tensor");
     const Range owned = source.store().map().owned(id);
     const char* name = to_slot_name(state);
-    if (values != nullptr) source.store().read(slot_of(source, id, name), id, owned, values, on);
+    if (values != nullptr) {
+      source.pass().require_no_update("reading a tensor's state");
+      source.store().read(source.slot_of(id, name, kBuiltIn), id, owned, values, on);
+    }
     if (steps != nullptr) *steps = source.tensor_steps()[id];
   });
 }
 
 sw_status sw_optimizer_write_state(sw_optimizer* optimizer, int32_t tensor, sw_state state,
                                    const float* values, const int64_t* steps, sw_stream* stream) {
-  return call(optimizer, Refusal::local, stream, [&](Stream& on) {
+  return call_optimizer(optimizer, Refusal::local, stream, [&](Stream& on) {
     Optimizer& target = *optimizer->optimizer;
     const Id id = to_id(tensor, "tensor");
-    const Slot& slot = slot_of(target, id, to_slot_name(state));
+    const Slot& slot = target.slot_of(id, to_slot_name(state), kBuiltIn);
+    if (values != nullptr) target.pass().require_no_update("setting a tensor's state");
     if (steps != nullptr) to_size(*steps, "steps");
     const Range owned = target.store().map().owned(id);
     if (values != nullptr && slot.kind() == SlotKind::master) {

@@ -63,6 +63,9 @@ OptimizerOptions to_options(const sw_optimizer_config* given, const Model& model
   const sw_optimizer_config config = read_struct(given, default_config(), "config");
   require(config.algorithm >= SW_ADAMW && config.algorithm <= SW_NO_UPDATE, config.algorithm,
           " is not an sw_algorithm");
+  require(config.algorithm != SW_NO_UPDATE || model.rules().size() == 1,
+          "a model with a rule needs master weights, which SW_NO_UPDATE lacks; keep the default "
+          "algorithm");
   require(config.clip_norm >= 0, "clip_norm is ", config.clip_norm, ", but must be 0 or more");
   require(
       config.offload_ratio == SW_AUTO || (config.offload_ratio >= 0 && config.offload_ratio <= 1),

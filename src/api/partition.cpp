@@ -11,6 +11,13 @@ constexpr sw_partition_config kDefaults{sizeof(sw_partition_config), SW_AUTO, SW
 
 Partition& partition_of(sw_partition* handle) { return *checked(handle, "partition").partition; }
 
+// During a rule's update, some shards are new and others old, so no call may read or set them.
+Partition& weights_of(sw_partition* handle) {
+  Partition& partition = partition_of(handle);
+  handle->state->require_no_update("reading or setting weights");
+  return partition;
+}
+
 std::vector<Id> to_units(const int32_t* units, int32_t count) {
   require(units != nullptr || count == 0, "units is null");
   std::vector<Id> ids(to_size(count, "count"));
@@ -55,7 +62,8 @@ sw_status sw_partition_create(sw_comm* comm, const sw_model* model,
       handle->owned = std::make_unique<sw_partition::Owned>(ranks, copy, options);
     });
     handle->owned->partition.make_windows(label);
-    handle->attach(handle->owned->pass, handle->owned->partition, handle->owned->prefetcher);
+    handle->attach(handle->owned->pass, handle->owned->partition, handle->owned->prefetcher,
+                   handle->owned->driver);
     *partition = handle.release();
   });
 }
@@ -90,7 +98,7 @@ sw_status sw_partition_write(sw_partition* partition, int32_t tensor, int64_t be
                              const void* values, sw_dtype dtype, sw_stream* stream) {
   return call(partition, Refusal::local, stream, [&](Stream& on) {
     const std::size_t first = to_size(begin, "begin");
-    partition->partition->write(to_id(tensor, "tensor"), {first, first + to_size(count, "count")},
+    weights_of(partition).write(to_id(tensor, "tensor"), {first, first + to_size(count, "count")},
                                 values, to_dtype(dtype), on);
   });
 }
@@ -98,18 +106,18 @@ sw_status sw_partition_write(sw_partition* partition, int32_t tensor, int64_t be
 sw_status sw_partition_read(sw_partition* partition, int32_t tensor, void* values,
                             sw_stream* stream) {
   return call(partition, Refusal::numbered, stream,
-              [&](Stream& on) { partition->partition->read(to_id(tensor, "tensor"), values, on); });
+              [&](Stream& on) { weights_of(partition).read(to_id(tensor, "tensor"), values, on); });
 }
 
 sw_status sw_partition_shard(sw_partition* partition, int32_t tensor, sw_shard* shard) {
   return guard([&] {
-    output(shard, "shard") = to_shard(partition_of(partition).shard(to_id(tensor, "tensor")));
+    output(shard, "shard") = to_shard(weights_of(partition).shard(to_id(tensor, "tensor")));
   });
 }
 
 sw_status sw_partition_publish(sw_partition* partition, sw_stream* stream) {
   return call(partition, Refusal::numbered, stream, [&](Stream& on) {
-    ShardStore& store = partition->partition->store();
+    ShardStore& store = weights_of(partition).store();
     for (Id part = 0; part < store.model().parts().size(); ++part) store.mark_edited(part);
     partition->partition->publish(on);
     if (store.find(kMaster) != nullptr) store.comm().synchronize(on);
@@ -119,7 +127,7 @@ sw_status sw_partition_publish(sw_partition* partition, sw_stream* stream) {
 sw_status sw_partition_gather(sw_partition* partition, const int32_t* units, int32_t count,
                               sw_stream* stream) {
   return call(partition, Refusal::numbered, stream,
-              [&](Stream& on) { partition->partition->gather(to_units(units, count), on); });
+              [&](Stream& on) { weights_of(partition).gather(to_units(units, count), on); });
 }
 
 sw_status sw_partition_data(sw_partition* partition, int32_t tensor, void** data) {
@@ -143,13 +151,13 @@ sw_status sw_partition_move_gathered(sw_partition* partition, int32_t buffer, vo
 sw_status sw_partition_commit(sw_partition* partition, const int32_t* units, int32_t count,
                               int32_t root, sw_stream* stream) {
   return call(partition, Refusal::numbered, stream,
-              [&](Stream& on) { partition->partition->commit(to_units(units, count), root, on); });
+              [&](Stream& on) { weights_of(partition).commit(to_units(units, count), root, on); });
 }
 
 sw_status sw_partition_write_back(sw_partition* partition, const int32_t* units, int32_t count,
                                   sw_stream* stream) {
   return call(partition, Refusal::local, stream,
-              [&](Stream& on) { partition->partition->write_back(to_units(units, count), on); });
+              [&](Stream& on) { weights_of(partition).write_back(to_units(units, count), on); });
 }
 
 sw_status sw_partition_release(sw_partition* partition, const int32_t* units, int32_t count,
@@ -167,20 +175,29 @@ sw_status sw_partition_counter_key(sw_partition* partition, int32_t index, const
 }
 
 sw_status sw_prefetch_begin_pass(sw_partition* partition, sw_pass pass, sw_stream* stream) {
-  return call(partition, Refusal::local, stream,
-              [&](Stream& on) { partition->driver->begin(to_pass(pass), Sync::by_default, on); });
+  return call(partition, Refusal::local, stream, [&](Stream& on) {
+    partition->driver->begin(Tracks::weights, to_pass(pass), Sync::by_default, on);
+  });
 }
 
 sw_status sw_prefetch_enter(sw_partition* partition, int32_t unit, sw_stream* stream) {
-  return call(partition, Refusal::local, stream,
-              [&](Stream& on) { partition->driver->enter(to_id(unit, "unit"), on); });
+  return call(partition, Refusal::local, stream, [&](Stream& on) {
+    partition->driver->enter(Tracks::weights, to_id(unit, "unit"), on);
+  });
 }
 
 sw_status sw_prefetch_leave(sw_partition* partition, int32_t unit, sw_stream* stream) {
-  return call(partition, Refusal::local, stream,
-              [&](Stream& on) { partition->driver->leave(to_id(unit, "unit"), on); });
+  return call(partition, Refusal::local, stream, [&](Stream& on) {
+    partition->driver->leave(Tracks::weights, to_id(unit, "unit"), on);
+  });
 }
 
 sw_status sw_prefetch_end_pass(sw_partition* partition, sw_stream* stream) {
-  return call(partition, Refusal::local, stream, [&](Stream& on) { partition->driver->end(on); });
+  return call(partition, Refusal::local, stream,
+              [&](Stream& on) { partition->driver->end(Tracks::weights, on); });
+}
+
+sw_status sw_prefetch_join(sw_partition* partition, sw_join until, sw_stream* stream) {
+  return call(partition, Refusal::numbered, stream,
+              [&](Stream& on) { partition->driver->join(to_join(until), on); });
 }

@@ -47,7 +47,7 @@ sw_status sw_reducer_create(sw_comm* comm, const sw_model* model, const sw_reduc
     auto handle = std::make_unique<sw_reducer>();
     ranks->agree(
         label, [&] { handle->owned = std::make_unique<sw_reducer::Owned>(ranks, copy, options); });
-    handle->attach(handle->owned->pass, handle->owned->reducer);
+    handle->attach(handle->owned->reducer, handle->owned->driver);
     *reducer = handle.release();
   });
 }
@@ -61,20 +61,22 @@ sw_status sw_reducer_destroy(sw_reducer* reducer) {
 
 sw_status sw_reducer_begin_pass(sw_reducer* reducer, sw_pass pass, sw_sync sync,
                                 sw_stream* stream) {
-  return call(reducer, Refusal::local, stream,
-              [&](Stream& on) { reducer->driver->begin(to_pass(pass), to_sync(sync), on); });
+  return call(reducer, Refusal::local, stream, [&](Stream& on) {
+    reducer->driver->begin(Tracks::gradients, to_pass(pass), to_sync(sync), on);
+  });
 }
 
 sw_status sw_reducer_enter(sw_reducer* reducer, int32_t unit) {
   return guard([&] {
     Stream& unused = reducer_of(reducer).comm().device().default_stream();
-    reducer->driver->enter(to_id(unit, "unit"), unused);
+    reducer->driver->enter(Tracks::gradients, to_id(unit, "unit"), unused);
   });
 }
 
 sw_status sw_reducer_leave(sw_reducer* reducer, int32_t unit, sw_stream* stream) {
-  return call(reducer, Refusal::local, stream,
-              [&](Stream& on) { reducer->driver->leave(to_id(unit, "unit"), on); });
+  return call(reducer, Refusal::local, stream, [&](Stream& on) {
+    reducer->driver->leave(Tracks::gradients, to_id(unit, "unit"), on);
+  });
 }
 
 sw_status sw_reducer_add_gradient(sw_reducer* reducer, int32_t tensor, const void* gradient,
@@ -105,7 +107,8 @@ sw_status sw_reducer_gradient_buffer(sw_reducer* reducer, int32_t tensor, sw_dty
 }
 
 sw_status sw_reducer_end_pass(sw_reducer* reducer, sw_stream* stream) {
-  return call(reducer, Refusal::local, stream, [&](Stream& on) { reducer->driver->end(on); });
+  return call(reducer, Refusal::local, stream,
+              [&](Stream& on) { reducer->driver->end(Tracks::gradients, on); });
 }
 
 sw_status sw_reducer_finish(sw_reducer* reducer, sw_stream* stream) {
@@ -123,6 +126,13 @@ sw_status sw_reducer_shard(sw_reducer* reducer, int32_t tensor, sw_tier tier, sw
       output(shard, "shard") = to_shard(source.shard(id, to_tier(tier)));
     }
     if (used != nullptr) *used = source.used(id) ? 1 : 0;
+  });
+}
+
+sw_status sw_reducer_norms(sw_reducer* reducer, double* norms, sw_stream* stream) {
+  return call(reducer, Refusal::numbered, stream, [&](Stream& on) {
+    double& first = output(norms, "norms");
+    std::ranges::copy(reducer->reducer->norms(on), &first);
   });
 }
 

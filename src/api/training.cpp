@@ -19,6 +19,11 @@ Sync to_sync(sw_sync value) {
   return static_cast<Sync>(value);
 }
 
+Join to_join(sw_join value) {
+  require(value == SW_JOIN_ALL || value == SW_JOIN_FORWARD, value, " is not an sw_join");
+  return static_cast<Join>(value);
+}
+
 sw_shard to_shard(const Window& window) {
   return {static_cast<std::int64_t>(window.elements.begin),
           static_cast<std::int64_t>(window.elements.size()),

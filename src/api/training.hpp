@@ -18,19 +18,23 @@ struct sw_partition : sw::api::Handle {
     sw::ShardStore store;
     sw::PassState pass{store.model()};
     sw::Partition partition;
-    sw::Prefetcher prefetcher{partition, pass};
+    sw::Prefetcher prefetcher{partition};
+    sw::PassDriver driver{store, pass, &prefetcher, nullptr};
   };
 
-  void attach(sw::PassState& pass, sw::Partition& to, sw::Prefetcher& its_prefetcher) {
+  void attach(sw::PassState& pass, sw::Partition& to, sw::Prefetcher& its_prefetcher,
+              sw::PassDriver& its_driver) {
+    state = &pass;
     partition = &to;
     prefetcher = &its_prefetcher;
-    driver = std::make_unique<sw::PassDriver>(pass, prefetcher, nullptr);
+    driver = &its_driver;
   }
 
   std::unique_ptr<Owned> owned;
+  const sw::PassState* state = nullptr;
   sw::Partition* partition = nullptr;
   sw::Prefetcher* prefetcher = nullptr;
-  std::unique_ptr<sw::PassDriver> driver;
+  sw::PassDriver* driver = nullptr;
 };
 
 struct sw_reducer : sw::api::Handle {
@@ -41,16 +45,17 @@ struct sw_reducer : sw::api::Handle {
     sw::ShardStore store;
     sw::PassState pass{store.model()};
     sw::Reducer reducer;
+    sw::PassDriver driver{store, pass, nullptr, &reducer};
   };
 
-  void attach(sw::PassState& pass, sw::Reducer& to) {
+  void attach(sw::Reducer& to, sw::PassDriver& its_driver) {
     reducer = &to;
-    driver = std::make_unique<sw::PassDriver>(pass, nullptr, reducer);
+    driver = &its_driver;
   }
 
   std::unique_ptr<Owned> owned;
   sw::Reducer* reducer = nullptr;
-  std::unique_ptr<sw::PassDriver> driver;
+  sw::PassDriver* driver = nullptr;
 };
 
 struct sw_optimizer : sw::api::Handle {
@@ -66,6 +71,7 @@ Id to_id(std::int32_t value, const char* name);
 std::optional<std::size_t> to_setting(std::int64_t value, const char* name);
 Pass to_pass(sw_pass value);
 Sync to_sync(sw_sync value);
+Join to_join(sw_join value);
 sw_shard to_shard(const Window& window);
 std::shared_ptr<const Model> copy_model(const sw_model* model);
 sw_gather_memory to_memory(const sw_gather_memory& memory);
@@ -89,6 +95,28 @@ void together(Communicator& comm, Refusal refusal, sw_stream* stream, Body&& bod
     share_failure(comm, refusal);
     throw;
   }
+}
+
+inline Optimizer& optimizer_of(sw_optimizer* handle) {
+  return *checked(handle, "optimizer").optimizer;
+}
+
+template <class Body>
+sw_status call_optimizer(sw_optimizer* handle, Refusal refusal, sw_stream* stream, Body body) {
+  return guard([&] { together(optimizer_of(handle).comm(), refusal, stream, body); });
+}
+
+template <class Step>
+sw_status take_step(sw_optimizer* handle, sw_step_result* result, size_t size, sw_stream* stream,
+                    Step step) {
+  return call_optimizer(handle, Refusal::numbered, stream, [&](Stream& on) {
+    if (result != nullptr) check_struct_size(size, first_size(result), "result");
+    const StepResult taken = step(on);
+    if (result != nullptr) {
+      write_struct(sw_step_result{0, taken.grad_norm, taken.skipped ? 1 : 0}, result, size,
+                   "result");
+    }
+  });
 }
 
 }  // namespace sw::api

@@ -91,11 +91,19 @@ Transaction::~Transaction() {
 void Transaction::check_and_tidy() {
   const std::string& folder = folder_.path();
   const std::string path = join(folder, kManifestName);
+  const auto slice = find_slice_folder(folder);
+  require(!slice, "\"", folder, "\" holds slices of a tensor-parallel model, such as \"",
+          slice.value_or(""), "\"; choose another folder");
   if (kind_of(path) == PathKind::absent) return sync_and_keep_only(folder_, {});
   std::string text;
   try {
     text = read_manifest_text(folder);
-    sync_and_keep_only(folder_, Manifest::decode(text, path).files);
+    const Manifest old = Manifest::decode(text, path);
+    if (old.slice) {
+      fail(SW_ERROR_ARGUMENT, "a save to \"", folder, "\" would replace ", old.slice->describe(),
+           "; choose another folder");
+    }
+    sync_and_keep_only(folder_, old.files);
   } catch (const Error& error) {
     if (error.status() != SW_ERROR_CHECKPOINT) throw;
     // A damaged manifest of ours is replaced, and its files stay until then.

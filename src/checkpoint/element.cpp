@@ -65,17 +65,22 @@ std::string ArrayType::json_members() const {
   return cat(R"("dtype": ")", element.name, R"(", "shape": )", list_of(shape));
 }
 
-ArrayType ArrayType::from_json(const Json& object) {
+ElementType ElementType::from_json(const Json& object) {
   const std::string& name = object["dtype"].text();
   const std::optional<ElementType> element = element_type(name);
   if (!element) object.reject(cat("has the unknown type ", quote(name)));
+  return *element;
+}
+
+ArrayType ArrayType::from_json(const Json& object) {
+  const ElementType element = ElementType::from_json(object);
   Shape shape;
   object["shape"].for_items([&](const Json& extent) {
     if (shape.size() == kMaxDimensions) object.reject("has more than 16 dimensions");
     shape.push_back(extent.count(kMaxElements));
   });
   if (!checked_count(shape)) object.reject("has more than 2^48 elements");
-  return {*element, shape};
+  return {element, shape};
 }
 
 }  // namespace sw::checkpoint

@@ -25,6 +25,8 @@ struct ElementType {
   [[nodiscard]] bool converts_to(const ElementType& other) const {
     return *this == other || (is_float() && other.is_float());
   }
+  // Reads the member "dtype".
+  static ElementType from_json(const Json& object);
   bool operator==(const ElementType&) const = default;
 };
 

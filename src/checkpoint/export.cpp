@@ -37,7 +37,7 @@ Plan plan_export(Reader& reader, std::optional<DType> dtype) {
   };
   for (const TensorRecord& tensor : reader.manifest().tensors) {
     const ArrayType type = exported(tensor.type);
-    const auto excerpts = reader.excerpts(tensor, best_slot(tensor, type.element), 0, type.count());
+    const auto excerpts = reader.excerpts(tensor.best_weights(type.element), {0, type.count()});
     add(tensor.name, type, excerpts);
     // safetensors can't give one run of bytes two names.
     for (const std::string& alias : tensor.aliases) add(alias, type, excerpts);

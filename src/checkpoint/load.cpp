@@ -25,8 +25,19 @@ class Loader {
         request_(request),
         stream_(*request.stream),
         reader_(request.folder) {
-    if (!request.weights_only) check_settings();
-    match_ = match(reader_, optimizer.model(), request);
+    if (!request.weights_only) {
+      rules_ = rule_records(optimizer.model(), optimizer.options().algorithm);
+      check_settings();
+    }
+    match_ = match(reader_, optimizer.model(), rules_, request);
+    for (const TensorRecord* saved : match_.tensors) {
+      if (saved == nullptr || !saved->data_rank || request.weights_only ||
+          request.extras != nullptr)
+        continue;
+      refuse(
+          "the checkpoint \"", request.folder, "\" has data for tensor \"", saved->name,
+          "\", which is part of its optimizer state; give extras to take it, or load weights only");
+    }
   }
 
   [[nodiscard]] const std::string& identity() const { return reader_.identity(); }
@@ -54,7 +65,7 @@ class Loader {
     } catch (const Error& error) {
       fail(error.status(), error.what(), "; the state is now partly loaded");
     }
-    if (request_.extras != nullptr) request_.extras->data = std::move(extra_);
+    if (request_.extras != nullptr) apply_extras(*request_.extras);
     if (!request_.weights_only) apply_settings();
   }
 
@@ -114,22 +125,33 @@ class Loader {
     });
   }
 
+  // Settings mean nothing to another rule. No loaded tensor is in a group whose rule differs.
+  [[nodiscard]] std::vector<std::size_t> groups_to_load() const {
+    const OptimizerRecord& saved = reader_.manifest().optimizer.value();
+    std::vector<std::size_t> groups;
+    for (std::size_t i = 0; i < saved.groups.size(); ++i) {
+      const RuleRecord& live = rules_[optimizer_.model().rule_of(static_cast<int>(i))];
+      if (saved.rule_of(i).matches(live)) groups.push_back(i);
+    }
+    return groups;
+  }
+
   void check_settings() const {
     const std::optional<OptimizerRecord>& saved = reader_.manifest().optimizer;
     const OptimizerOptions& live = optimizer_.options();
     const std::string source = cat("the checkpoint \"", request_.folder, "\"");
     const char* advice = "; load weights only, with no optimizer, to use it anyway";
     if (!saved) refuse(source, " has no optimizer state", advice);
-    if (saved->algorithm != live.algorithm) {
-      refuse(source, " holds the state of ", algorithm_name(saved->algorithm),
-             ", but the optimizer is ", algorithm_name(live.algorithm), advice);
-    }
     if (saved->groups.size() != live.groups) {
       refuse(source, " has ", saved->groups.size(), " parameter groups, but the optimizer has ",
              live.groups, advice);
     }
     try {
-      for (const GroupSettings& group : saved->groups) group.check(live.algorithm);
+      for (const std::size_t group : groups_to_load()) {
+        const bool built_in = saved->rule_of(group).built_in;
+        saved->groups[group].settings.check(built_in ? std::optional(live.algorithm)
+                                                     : std::nullopt);
+      }
     } catch (const Error& error) {
       refuse(source, " has a bad setting: ", error.what());
     }
@@ -137,7 +159,7 @@ class Loader {
 
   void apply_settings() {
     const OptimizerRecord& saved = reader_.manifest().optimizer.value();
-    for (std::size_t i = 0; i < saved.groups.size(); ++i) optimizer_.set_group(i, saved.groups[i]);
+    for (const std::size_t i : groups_to_load()) optimizer_.set_group(i, saved.groups[i].settings);
     for (Id id = 0; id < match_.tensors.size(); ++id) {
       if (match_.tensors[id] == nullptr) continue;
       optimizer_.tensor_steps()[id] = static_cast<std::int64_t>(match_.tensors[id]->steps);
@@ -152,16 +174,32 @@ class Loader {
     optimizer_.reducer().clear(stream_);
   }
 
+  void apply_extras(Extras& extras) {
+    extras.data = std::move(extra_);
+    if (request_.weights_only) return;
+    std::erase_if(extras.tensor_data, [&](const auto& item) {
+      return item.first < match_.tensors.size() && match_.tensors[item.first] != nullptr;
+    });
+    extras.tensor_data.merge(tensor_data_);
+  }
+
+  // Where the checkpoint has the values for a slot that wants them as `type`.
+  [[nodiscard]] StoredArray source_of(const Slot& slot, const TensorRecord& saved,
+                                      const ElementType& type) const {
+    if (slot.kind() != SlotKind::state) return saved.best_weights(type);
+    const RuleRecord& rule = reader_.manifest().optimizer.value().rule_of(saved.group.value());
+    return saved.state(*rule.find(slot.name()));
+  }
+
   void plan_tensor(Id id, const TensorRecord& saved) {
     const ShardStore& store = optimizer_.store();
     for (const Slot& slot : store.slots()) {
       const bool state = slot.kind() == SlotKind::state;
       if (slot.kind() == SlotKind::gradient || (state && request_.weights_only)) continue;
+      if (!slot.covers(id)) continue;
       const ElementType type = element_type(slot.type(store.model().tensor(id).part));
-      const std::string_view source = state ? slot.name() : best_slot(saved, type);
-      for (const auto& [elements, data, tier] : slot.windows(id, store.map().owned(id))) {
-        for (const Excerpt& excerpt :
-             reader_.excerpts(saved, source, elements.begin, elements.size())) {
+      for (const auto& [elements, data, tier] : slot.windows(id, slot.held(id))) {
+        for (const Excerpt& excerpt : reader_.excerpts(source_of(slot, saved, type), elements)) {
           moves_.push_back({excerpt, {data, elements.begin, type}});
         }
       }
@@ -177,6 +215,14 @@ class Loader {
       moves_.push_back({reader_.excerpt(*saved, rank), {buffer.data, 0, buffer.type.element}});
     }
     extra_ = reader_.read_extra(rank);
+    if (request_.weights_only) return;
+    for (Id id = 0; id < match_.tensors.size(); ++id) {
+      const TensorRecord* saved = match_.tensors[id];
+      if (saved == nullptr || !saved->data_rank) continue;
+      if (!place_among_state_owners(optimizer_.store().map(), id)) continue;
+      std::string data = reader_.read_data(*saved, [&] { poller_.poll(); });
+      if (!data.empty()) tensor_data_[id] = std::move(data);
+    }
   }
 
   Optimizer& optimizer_;
@@ -187,9 +233,11 @@ class Loader {
   const bool cpu_copies_ = comm_.device().default_stream().runs_inline();
   FailurePoller poller_{comm_};
   Reader reader_;
+  std::vector<RuleRecord> rules_;  // The model's.
   Match match_;
   std::vector<Move> moves_;
   std::string extra_;
+  std::unordered_map<Id, std::string> tensor_data_;
 };
 
 }  // namespace

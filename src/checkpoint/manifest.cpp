@@ -22,9 +22,6 @@ constexpr std::size_t kMaxChunkBytes = std::size_t{16} << 20;
 // Leaves a counter room to go on.
 constexpr std::size_t kMaxCount = std::size_t{1} << 62;
 
-// In the order of Algorithm.
-constexpr std::array<std::string_view, 4> kAlgorithmNames{"adamw", "adam", "sgd", "sgd_momentum"};
-
 constexpr std::array kGroupNumbers{
     std::pair{"lr", &GroupSettings::lr},
     std::pair{"weight_decay", &GroupSettings::weight_decay},
@@ -45,11 +42,25 @@ OrderedJson encode_all(const std::vector<Record>& records, OrderedJson (*encode)
 }
 
 OrderedJson encode_file(const FileRecord& file) {
-  return {{"name", file.name}, {"bytes", file.bytes}, {"header_checksum", file.header_checksum}};
+  return {{"name", file.name},
+          {"bytes", file.bytes},
+          {"header_checksum", file.header_checksum},
+          {"table_checksum", file.table_checksum.value_or("")}};
 }
 
-OrderedJson encode_group(const GroupSettings& group) {
-  OrderedJson object;
+OrderedJson encode_state(const StateRecord& state) {
+  return {{"name", state.name}, {"dtype", state.element.name}};
+}
+
+OrderedJson encode_rule(const RuleRecord& rule) {
+  return {{"name", rule.name},
+          {"built_in", rule.built_in},
+          {"states", encode_all(rule.states, encode_state)}};
+}
+
+OrderedJson encode_group(const GroupRecord& record) {
+  const GroupSettings& group = record.settings;
+  OrderedJson object{{"rule", record.rule}};
   for (const auto& [key, member] : kGroupNumbers) object[key] = group.*member;
   object["nesterov"] = group.nesterov;
   object["maximize"] = group.maximize;
@@ -58,12 +69,12 @@ OrderedJson encode_group(const GroupSettings& group) {
 
 OrderedJson encode_optimizer(const OptimizerRecord& optimizer) {
   const LossScale& scale = optimizer.loss_scale;
-  return {{"algorithm", algorithm_name(optimizer.algorithm)},
-          {"loss_scale",
+  return {{"loss_scale",
            {{"dynamic", optimizer.dynamic_scale},
             {"scale", scale.scale},
             {"clean_steps", scale.clean_steps},
             {"overflows", scale.overflows}}},
+          {"rules", encode_all(optimizer.rules, encode_rule)},
           {"groups", encode_all(optimizer.groups, encode_group)}};
 }
 
@@ -81,6 +92,10 @@ OrderedJson encode_tensor(const TensorRecord& tensor) {
     object["steps"] = tensor.steps;
   }
   object["ranges"] = encode_all(tensor.ranges, encode_range);
+  if (!tensor.state_ranges.empty()) {
+    object["state_ranges"] = encode_all(tensor.state_ranges, encode_range);
+  }
+  if (tensor.data_rank) object["data_rank"] = *tensor.data_rank;
   return object;
 }
 
@@ -88,16 +103,43 @@ OrderedJson encode_buffer(const BufferRecord& buffer) {
   return {{"name", buffer.name}, {"dtype", buffer.type.element.name}, {"shape", buffer.type.shape}};
 }
 
-FileRecord decode_file(const Json& object) {
+FileRecord decode_file(const Json& object, std::size_t version) {
   const std::string& name = object["name"].text();
   if (name.empty() || name == "." || name == ".." || name.find('/') != std::string::npos ||
       name.find('\0') != std::string::npos) {
     object.reject(cat("names ", quote(name), ", which is outside the checkpoint's folder"));
   }
-  return {name, object["bytes"].count(kMaxCount), object["header_checksum"].text()};
+  FileRecord file{name, object["bytes"].count(kMaxCount), object["header_checksum"].text()};
+  if (version > 1) file.table_checksum = object["table_checksum"].text();
+  return file;
 }
 
-GroupSettings decode_group(const Json& object) {
+RuleRecord decode_rule(const Json& object) {
+  RuleRecord rule{object["name"].text(), object["built_in"].flag()};
+  object["states"].for_items([&](const Json& state) {
+    const std::string& name = state["name"].text();
+    if (rule.find(name) != nullptr) state.reject(cat("names ", quote(name), " a second time"));
+    if (rule.states.size() == kMaxStatesOfRule) {
+      state.reject(cat("passes the limit of ", kMaxStatesOfRule, " states"));
+    }
+    rule.add_state(name, ElementType::from_json(state));
+  });
+  return rule;
+}
+
+// Version 1 has one rule, a built-in one, and keys that start with the names of its moments.
+RuleRecord migrate_algorithm(const Json& optimizer) {
+  const std::string& name = optimizer["algorithm"].text();
+  for (const Algorithm algorithm :
+       {Algorithm::adamw, Algorithm::adam, Algorithm::sgd, Algorithm::sgd_momentum}) {
+    RuleRecord rule = built_in_rule(algorithm);
+    for (StateRecord& state : rule.states) state.prefix = state.name;
+    if (rule.name == name) return rule;
+  }
+  optimizer.reject(cat("has the unknown algorithm ", quote(name)));
+}
+
+GroupSettings decode_settings(const Json& object) {
   GroupSettings group;
   for (const auto& [key, member] : kGroupNumbers) group.*member = object[key].number();
   group.nesterov = object["nesterov"].flag();
@@ -105,13 +147,19 @@ GroupSettings decode_group(const Json& object) {
   return group;
 }
 
-OptimizerRecord decode_optimizer(const Json& object) {
+OptimizerRecord decode_optimizer(const Json& object, std::size_t version) {
   OptimizerRecord optimizer;
-  const std::string& name = object["algorithm"].text();
-  const auto* found = std::find(kAlgorithmNames.begin(), kAlgorithmNames.end(), name);
-  if (found == kAlgorithmNames.end()) object.reject(cat("has the unknown algorithm ", quote(name)));
-  optimizer.algorithm = static_cast<Algorithm>(found - kAlgorithmNames.begin());
-  object["groups"].for_items([&](const Json& it) { optimizer.groups.push_back(decode_group(it)); });
+  std::vector<RuleRecord>& rules = optimizer.rules;
+  if (version == 1) {
+    rules = {migrate_algorithm(object)};
+  } else {
+    object["rules"].for_items([&](const Json& rule) { rules.push_back(decode_rule(rule)); });
+  }
+  object["groups"].for_items([&](const Json& group) {
+    const std::size_t rule = version == 1 ? 0 : group["rule"].count(kMaxCount);
+    if (rule >= rules.size()) group.reject("has a rule that does not exist");
+    optimizer.groups.push_back({rule, decode_settings(group)});
+  });
   const Json scale = object["loss_scale"];
   optimizer.dynamic_scale = scale["dynamic"].flag();
   optimizer.loss_scale = {scale["scale"].number(),
@@ -121,7 +169,9 @@ OptimizerRecord decode_optimizer(const Json& object) {
   return optimizer;
 }
 
-void decode_ranges(const Json& list, std::size_t files, TensorRecord& tensor) {
+std::vector<RangeRecord> decode_ranges(const Json& list, std::size_t files,
+                                       const TensorRecord& tensor) {
+  std::vector<RangeRecord> ranges;
   const std::size_t total = tensor.type.count();
   std::size_t end = 0;
   std::unordered_set<std::size_t> ranks;
@@ -136,11 +186,12 @@ void decode_ranges(const Json& list, std::size_t files, TensorRecord& tensor) {
     if (range.begin < end) fault = "overlaps the range before it";
     if (fault != nullptr) object.reject(cat(fault, ", in ", quote(tensor.name)));
     end += range.count;
-    tensor.ranges.push_back(range);
+    ranges.push_back(range);
   });
   if (end != total) {
     list.reject(cat("cover ", end, " of the ", total, " elements of ", quote(tensor.name)));
   }
+  return ranges;
 }
 
 TensorRecord decode_tensor(const Json& object, const Manifest& manifest) {
@@ -148,6 +199,8 @@ TensorRecord decode_tensor(const Json& object, const Manifest& manifest) {
   tensor.name = object["name"].text();
   object["aliases"].for_items([&](const Json& alias) { tensor.aliases.push_back(alias.text()); });
   tensor.type = ArrayType::from_json(object);
+  const std::size_t files = manifest.files.size();
+  tensor.ranges = decode_ranges(object["ranges"], files, tensor);
   if (object.has("group")) {
     tensor.group = object["group"].count(kMaxCount);
     tensor.steps = object["steps"].count(kMaxCount);
@@ -156,20 +209,24 @@ TensorRecord decode_tensor(const Json& object, const Manifest& manifest) {
     }
     const std::optional<DType> dtype = tensor.type.element.dtype;
     if (!dtype || !is_trainable(*dtype)) object.reject("has a group, but no type that is trained");
+    if (object.has("state_ranges")) {
+      tensor.state_ranges = decode_ranges(object["state_ranges"], files, tensor);
+    }
+    if (object.has("data_rank")) tensor.data_rank = object["data_rank"].count(files - 1);
   }
-  decode_ranges(object["ranges"], manifest.files.size(), tensor);
   return tensor;
 }
 
-void check_version(const Json& root, const std::string& source, bool sealed) {
+std::size_t decode_version(const Json& root, const std::string& source, bool sealed) {
   if (!root.has("format") || root["format"].text() != kFormatName) {
     refuse(source, " is not the manifest of a Shardwire checkpoint");
   }
   const std::size_t version = root["version"].count(kMaxCount);
-  if (version != kFormatVersion) {
-    refuse(source, " has format version ", version, ", but this release reads version ",
+  if (version == 0 || version > kFormatVersion) {
+    refuse(source, " has format version ", version, ", but this release reads versions 1 to ",
            kFormatVersion, "; it needs a newer Shardwire", sealed ? "" : ", or is damaged");
   }
+  return version;
 }
 
 void check_totals(const Manifest& manifest, const std::string& source) {
@@ -188,20 +245,25 @@ void check_totals(const Manifest& manifest, const std::string& source) {
   for (const BufferRecord& buffer : manifest.buffers) add(buffer.name, buffer.type);
 }
 
-Manifest decode_body(const Json& root) {
+Manifest decode_body(const Json& root, std::size_t version) {
   Manifest manifest;
   manifest.chunk_bytes = root["chunk_bytes"].count(kMaxChunkBytes);
   if (manifest.chunk_bytes < kMinChunkBytes || !std::has_single_bit(manifest.chunk_bytes)) {
     root["chunk_bytes"].reject("is not a power of two from 8 on");
   }
+  if (root.has("slice")) {
+    const Json slice = root["slice"];
+    manifest.slice = {slice["index"].count(kMaxCount), slice["count"].count(kMaxCount)};
+    if (manifest.slice->index >= manifest.slice->count) slice.reject("has an index past its count");
+  }
   // A reader keeps a header for each entry, so one file listed often would take unbounded memory.
   std::unordered_set<std::string> names;
   root["files"].for_items([&](const Json& file) {
-    const std::string& name = manifest.files.emplace_back(decode_file(file)).name;
+    const std::string& name = manifest.files.emplace_back(decode_file(file, version)).name;
     if (!names.insert(name).second) file.reject(cat("names ", quote(name), " a second time"));
   });
   if (manifest.files.empty()) root["files"].reject("is empty");
-  if (root.has("optimizer")) manifest.optimizer = decode_optimizer(root["optimizer"]);
+  if (root.has("optimizer")) manifest.optimizer = decode_optimizer(root["optimizer"], version);
   root["tensors"].for_items(
       [&](const Json& tensor) { manifest.tensors.push_back(decode_tensor(tensor, manifest)); });
   root["buffers"].for_items([&](const Json& buffer) {
@@ -212,23 +274,28 @@ Manifest decode_body(const Json& root) {
 
 }  // namespace
 
-std::string key_of(std::string_view slot, const std::string& tensor) {
-  return cat(slot, "/", tensor);
-}
-
 std::string buffer_key(const std::string& buffer) { return "buffer/" + buffer; }
 
-std::string_view algorithm_name(Algorithm algorithm) {
-  return kAlgorithmNames.at(static_cast<std::size_t>(algorithm));
+std::string data_key(const std::string& tensor) { return "data/" + tensor; }
+
+StoredArray TensorRecord::weights() const { return {"weights/" + name, type.element, ranges}; }
+
+StoredArray TensorRecord::master() const {
+  return {"master/" + name, element_type(DType::float32), ranges};
 }
 
-ElementType TensorRecord::element_of(std::string_view slot) const {
-  return slot == kWeights ? type.element : element_type(DType::float32);
+StoredArray TensorRecord::state(const StateRecord& record) const {
+  return {record.prefix + "/" + name, record.element, state_ranges.empty() ? ranges : state_ranges};
+}
+
+std::string SliceRecord::describe() const {
+  return cat("slice ", index, " of a tensor-parallel model in ", count, " slices");
 }
 
 std::string Manifest::encode() const {
   OrderedJson root{
       {"format", kFormatName}, {"version", kFormatVersion}, {"chunk_bytes", chunk_bytes}};
+  if (slice) root["slice"] = {{"index", slice->index}, {"count", slice->count}};
   root["files"] = encode_all(files, encode_file);
   if (optimizer) root["optimizer"] = encode_optimizer(*optimizer);
   root["tensors"] = encode_all(tensors, encode_tensor);
@@ -244,18 +311,30 @@ Manifest Manifest::decode(std::string_view text, const std::string& path) {
   const bool sealed = is_sealed(text);
   if (sealed || text.size() <= kMaxDiagnosedBytes) {
     const Json root = Json::parse(text, source);
-    check_version(root, source, sealed);
-    Manifest manifest = decode_body(root);
+    Manifest manifest = decode_body(root, decode_version(root, source, sealed));
     check_totals(manifest, source);
     if (sealed) return manifest;
   }
   refuse(source, " is damaged, truncated or edited: it fails its checksum");
 }
 
+std::optional<std::string> find_slice_folder(const std::string& folder) {
+  for (const std::string& name : list_folder(folder)) {
+    if (name.starts_with("shardwire-slice-") && kind_of(join(folder, name)) == PathKind::folder) {
+      return name;
+    }
+  }
+  return std::nullopt;
+}
+
 std::string read_manifest_text(const std::string& folder) {
   const std::string path = join(folder, kManifestName);
   if (kind_of(path) == PathKind::absent) {
     const PathKind kind = kind_of(folder);
+    if (const auto slice = kind == PathKind::folder ? find_slice_folder(folder) : std::nullopt) {
+      refuse("\"", folder, "\" holds slices of a tensor-parallel model, such as ", quote(*slice),
+             "; this release reads only whole models");
+    }
     refuse("there is no checkpoint at \"", folder, "\": ",
            kind == PathKind::folder   ? "the folder has no manifest.json, so no save to it finished"
            : kind == PathKind::absent ? "it does not exist"

@@ -2,30 +2,32 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/element.hpp"
+#include "checkpoint/rule_record.hpp"
 #include "optimizer/loss_scale.hpp"
-#include "optimizer/rule.hpp"
-#include "shard/slot.hpp"
 
 namespace sw::checkpoint {
 
 inline constexpr std::string_view kManifestName = "manifest.json";
 inline constexpr std::string_view kFormatName = "shardwire-checkpoint";
-inline constexpr std::size_t kFormatVersion = 1;
+inline constexpr std::size_t kFormatVersion = 2;
 
 // The keys of a rank file's entries.
-std::string key_of(std::string_view slot, const std::string& tensor);
 std::string buffer_key(const std::string& buffer);
+std::string data_key(const std::string& tensor);
 inline constexpr const char* kExtraKey = "extra";
+inline constexpr const char* kTableKey = "checksums";
 
 struct FileRecord {
   std::string name;
   std::size_t bytes = 0;
   std::string header_checksum;
+  // Absent in version 1, whose headers hold the checksums of the data.
+  std::optional<std::string> table_checksum{};
 };
 
 // The elements [begin, begin + count) of a flattened tensor are in the file of `rank`.
@@ -33,6 +35,15 @@ struct RangeRecord {
   std::size_t rank = 0;
   std::size_t begin = 0;
   std::size_t count = 0;
+
+  bool operator==(const RangeRecord&) const = default;
+};
+
+// One value for each element of a tensor. Each range's file has an entry `key`.
+struct StoredArray {
+  std::string key;
+  ElementType element;
+  std::span<const RangeRecord> ranges;
 };
 
 struct TensorRecord {
@@ -41,10 +52,18 @@ struct TensorRecord {
   ArrayType type;
   std::optional<std::size_t> group;  // Set if the checkpoint has optimizer state for the tensor.
   std::size_t steps = 0;
-  std::vector<RangeRecord> ranges;  // They tile the tensor, in order.
+  std::vector<RangeRecord> ranges;        // They tile the tensor, in order.
+  std::vector<RangeRecord> state_ranges;  // So do these; there are none if they equal `ranges`.
+  std::optional<std::size_t> data_rank;   // Whose file has the caller's bytes for the tensor.
 
-  [[nodiscard]] ElementType element_of(std::string_view slot) const;
   [[nodiscard]] bool has_master() const { return group && type.element.dtype != DType::float32; }
+  [[nodiscard]] StoredArray weights() const;
+  [[nodiscard]] StoredArray master() const;
+  [[nodiscard]] StoredArray state(const StateRecord& record) const;
+  // The weights or the master weights, whichever give the most exact values of the type `wanted`.
+  [[nodiscard]] StoredArray best_weights(const ElementType& wanted) const {
+    return has_master() && wanted != type.element ? master() : weights();
+  }
 };
 
 struct BufferRecord {
@@ -52,26 +71,46 @@ struct BufferRecord {
   ArrayType type;
 };
 
-struct OptimizerRecord {
-  Algorithm algorithm = Algorithm::adamw;
-  std::vector<GroupSettings> groups;
-  bool dynamic_scale = false;
-  LossScale loss_scale;
+struct GroupRecord {
+  std::size_t rule = 0;
+  GroupSettings settings;
 };
 
-std::string_view algorithm_name(Algorithm algorithm);
+struct OptimizerRecord {
+  std::vector<RuleRecord> rules;
+  std::vector<GroupRecord> groups;
+  bool dynamic_scale = false;
+  LossScale loss_scale;
+
+  [[nodiscard]] const RuleRecord& rule_of(std::size_t group) const {
+    return rules[groups[group].rule];
+  }
+};
+
+// One of the models that tensor parallelism cuts a model into.
+struct SliceRecord {
+  std::size_t index = 0;
+  std::size_t count = 0;
+
+  [[nodiscard]] std::string describe() const;
+};
 
 struct Manifest {
   std::size_t chunk_bytes = 0;
+  std::optional<SliceRecord> slice;
   std::vector<FileRecord> files;  // One for each rank that saved.
   std::optional<OptimizerRecord> optimizer;
   std::vector<TensorRecord> tensors;
   std::vector<BufferRecord> buffers;
 
   [[nodiscard]] std::string encode() const;
-  // Refuses whatever breaks the specification. `path` names the text in errors.
+  // Reads every version, and refuses whatever breaks the specification. `path` names the text in
+  // errors.
   static Manifest decode(std::string_view text, const std::string& path);
 };
+
+// The name of a slice's folder in `folder`, if there is any.
+std::optional<std::string> find_slice_folder(const std::string& folder);
 
 // Refuses a folder with no manifest, and one past the size limit.
 std::string read_manifest_text(const std::string& folder);

@@ -16,7 +16,8 @@ std::string describe_role(std::optional<std::size_t> group) {
 
 class Matcher {
  public:
-  Matcher(const Manifest& manifest, const Request& request) : request_(request) {
+  Matcher(const Manifest& manifest, std::span<const RuleRecord> rules, const Request& request)
+      : manifest_(manifest), rules_(rules), request_(request) {
     for (const TensorRecord& tensor : manifest.tensors) {
       tensors_[tensor.name] = &tensor;
       for (const std::string& alias : tensor.aliases) tensors_[alias] = &tensor;
@@ -39,11 +40,7 @@ class Matcher {
       return nullptr;
     }
     compare(tensor.name, saved->type, array_type(tensor));
-    std::optional<std::size_t> group;
-    if (tensor.trained()) group = static_cast<std::size_t>(tensor.group);
-    if (!request_.weights_only && saved->group != group) {
-      differ(tensor.name, describe_role(saved->group), describe_role(group));
-    }
+    if (!request_.weights_only) compare_training(*saved, tensor);
     return saved;
   }
 
@@ -94,6 +91,21 @@ class Matcher {
     }
   }
 
+  void compare_training(const TensorRecord& saved, const TensorSpec& tensor) {
+    std::optional<std::size_t> group;
+    if (tensor.trained()) group = static_cast<std::size_t>(tensor.group);
+    if (saved.group && group) {
+      const RuleRecord& rule = manifest_.optimizer.value().rule_of(*saved.group);
+      const RuleRecord& live = rules_[tensor.rule];
+      if (!rule.matches(live)) {
+        return differ(tensor.name, "trained with " + rule.describe(), "with " + live.describe());
+      }
+    }
+    if (saved.group != group) differ(tensor.name, describe_role(saved.group), describe_role(group));
+  }
+
+  const Manifest& manifest_;
+  std::span<const RuleRecord> rules_;
   const Request& request_;
   Index<TensorRecord> tensors_;
   Index<BufferRecord> buffers_;
@@ -103,9 +115,10 @@ class Matcher {
 
 }  // namespace
 
-Match match(const Reader& reader, const Model& model, const Request& request) {
+Match match(const Reader& reader, const Model& model, std::span<const RuleRecord> rules,
+            const Request& request) {
   const Manifest& manifest = reader.manifest();
-  Matcher matcher(manifest, request);
+  Matcher matcher(manifest, rules, request);
   Match result;
   for (const TensorSpec& tensor : model.tensors()) result.tensors.push_back(matcher.find(tensor));
   matcher.check_all_found(manifest.tensors);

@@ -15,7 +15,9 @@ struct Match {
   std::vector<const BufferRecord*> buffers;
 };
 
-// Refuses a checkpoint that was made for another model, listing what differs.
-Match match(const Reader& reader, const Model& model, const Request& request);
+// Refuses a checkpoint that was made for another model, listing what differs. `rules` are the
+// model's; like the checkpoint's optimizer state, they are needed unless only weights are loaded.
+Match match(const Reader& reader, const Model& model, std::span<const RuleRecord> rules,
+            const Request& request);
 
 }  // namespace sw::checkpoint

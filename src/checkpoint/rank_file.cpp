@@ -17,7 +17,7 @@ auto allocate_chunk(std::size_t bytes) {
       static_cast<std::byte*>(::operator new(bytes, kAlignment)), free);
 }
 
-// Passes each chunk to visit(offset, data, bytes), and returns their checksums.
+// Passes each chunk to visit(data, bytes), and returns their checksums.
 template <class Visit>
 std::string for_chunks(const Source& source, const Visit& visit) {
   const std::size_t total = source.type.bytes();
@@ -28,41 +28,49 @@ std::string for_chunks(const Source& source, const Visit& visit) {
     const std::size_t bytes = std::min(kChunkBytes, total - offset);
     source.read(offset / width, bytes / width, chunk.get());
     checksums += checksum(chunk.get(), bytes);
-    visit(offset, chunk.get(), bytes);
+    visit(chunk.get(), bytes);
   }
   return checksums;
 }
 
-std::size_t checksum_digits(const Entry& entry, std::size_t chunk_bytes) {
-  return ceil_div(entry.type.bytes(), chunk_bytes) * kChecksumDigits;
+// A reader holds a table in memory. This is enough for a file of 1 TiB.
+constexpr std::size_t kMaxTableBytes = std::size_t{64} << 20;
+
+std::size_t checksum_digits(const ArrayType& type, std::size_t chunk_bytes) {
+  return ceil_div(type.bytes(), chunk_bytes) * kChecksumDigits;
 }
 
 FileRecord fill(File& file, const std::string& name, std::span<const Source> sources) {
-  // The header is written last, but its size is known now: checksums have a fixed length.
   Header header;
+  std::size_t table_bytes = 0;
   for (const Source& source : sources) {
-    const Entry& entry = header.entries.emplace_back(Entry{source.key, source.type});
-    header.metadata[entry.key].assign(checksum_digits(entry, kChunkBytes), '0');
+    header.entries.push_back({source.key, source.type});
+    table_bytes += checksum_digits(source.type, kChunkBytes);
   }
-  const std::vector<std::size_t> order = header.place();
-  const std::size_t data_offset = header.encode().size();
-  for (const std::size_t index : order) {
-    const Entry& entry = header.entries[index];
-    header.metadata[entry.key] =
-        for_chunks(sources[index], [&](std::size_t offset, const void* data, std::size_t bytes) {
-          file.write(data_offset + entry.offset + offset, data, bytes);
-        });
-  }
+  require(table_bytes <= kMaxTableBytes, "a rank's file would have ",
+          format_bytes(header.data_bytes()), ", above the limit of 1 TiB; save with more ranks");
+  header.entries.push_back({kTableKey, {element_type(DType::uint8), {table_bytes}}});
+  std::vector<std::size_t> order = header.place();
+  order.pop_back();  // The table: no type is narrower, so it stays last.
+
+  std::size_t size = 0;
+  const auto append = [&](const void* data, std::size_t bytes) {
+    file.write(size, data, bytes);
+    size += bytes;
+  };
   const std::string encoded = header.encode();
-  file.write(0, encoded.data(), encoded.size());
+  append(encoded.data(), encoded.size());
+  std::string table;
+  for (const std::size_t index : order) table += for_chunks(sources[index], append);
+  append(table.data(), table.size());
   file.sync();
-  return {name, data_offset + header.data_bytes(), checksum(encoded)};
+  return {name, size, checksum(encoded), checksum(table)};
 }
 
 }  // namespace
 
 std::string fingerprint(const Source& source) {
-  return checksum(for_chunks(source, [](std::size_t, const void*, std::size_t) {}));
+  return checksum(for_chunks(source, [](const void*, std::size_t) {}));
 }
 
 FileRecord write_rank_file(const std::string& folder, const std::string& name,
@@ -90,12 +98,40 @@ RankFile::RankFile(const std::string& folder, const FileRecord& record, std::siz
   }
   data_offset_ = encoded.size();
   header_ = Header::decode(encoded, size, source);
+  for (const Entry& entry : header_.entries) indices_.emplace(entry.key, indices_.size());
+  if (record.table_checksum) {
+    read_table(*record.table_checksum);
+    return;
+  }
   for (const Entry& entry : header_.entries) {
-    if (header_.metadata[entry.key].size() != checksum_digits(entry, chunk_bytes)) {
+    if (header_.metadata[entry.key].size() != checksum_digits(entry.type, chunk_bytes)) {
       refuse(source, " lacks the checksums of ", quote(entry.key));
     }
-    indices_.emplace(entry.key, indices_.size());
   }
+}
+
+// Deals the checksums out to the metadata, where version 1 has them, and hides the table's entry.
+void RankFile::read_table(const std::string& saved_checksum) {
+  std::size_t bytes = 0;
+  for (const Entry& entry : header_.entries) {
+    if (entry.key != kTableKey) bytes += checksum_digits(entry.type, chunk_bytes_);
+  }
+  const Entry& place = expect(kTableKey, {element_type(DType::uint8), {bytes}});
+  if (bytes > kMaxTableBytes) {
+    refuse("\"", path_, "\" has a table of checksums above the limit of 64 MiB");
+  }
+  const std::string table = file_.read(data_offset_ + place.offset, bytes);
+  if (checksum(table) != saved_checksum) {
+    refuse("\"", path_, "\" is damaged: its table of checksums fails its checksum");
+  }
+  std::size_t at = 0;
+  for (const Entry& entry : header_.entries) {
+    if (&entry == &place) continue;
+    const std::size_t digits = checksum_digits(entry.type, chunk_bytes_);
+    header_.metadata[entry.key] = table.substr(at, digits);
+    at += digits;
+  }
+  indices_.erase(kTableKey);
 }
 
 const Entry* RankFile::find(const std::string& key) const {

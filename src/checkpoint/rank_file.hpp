@@ -1,5 +1,6 @@
-// One rank's safetensors file. The manifest holds the checksum of its header, and the header holds
-// one for each chunk of each entry, so that a reader verifies no more than it reads.
+// One rank's safetensors file, written from start to end. Its last entry is a table with a checksum
+// for each chunk of the others, so that a reader verifies no more than it reads. The manifest holds
+// the checksums of the header and the table.
 #pragma once
 
 #include <functional>
@@ -36,7 +37,7 @@ using Sink = std::function<void(std::size_t begin, std::size_t count, const void
 
 class RankFile {
  public:
-  // Verifies the file's size and header.
+  // Verifies the file's size, header and table.
   RankFile(const std::string& folder, const FileRecord& record, std::size_t chunk_bytes);
 
   [[nodiscard]] const Entry* find(const std::string& key) const;
@@ -53,11 +54,13 @@ class RankFile {
   void close() { file_ = File(); }
 
  private:
+  void read_table(const std::string& saved_checksum);
+
   std::string path_;
   File file_;
   std::size_t chunk_bytes_;
   std::size_t data_offset_ = 0;
-  Header header_;
+  Header header_;  // Its metadata has the checksums of each entry.
   std::unordered_map<std::string, std::size_t> indices_;
 };
 

@@ -5,6 +5,23 @@
 #include "checkpoint/checksum.hpp"
 
 namespace sw::checkpoint {
+namespace {
+
+std::string read_bytes(const RankFile& file, const std::string& key,
+                       const std::function<void()>& poll) {
+  const Entry* found = file.find(key);
+  const std::size_t bytes = found != nullptr ? found->type.count() : 0;
+  const Entry& entry = file.expect(key, {element_type(DType::uint8), {bytes}});
+  std::string data;
+  data.reserve(bytes);
+  file.read(entry, 0, bytes, [&](std::size_t, std::size_t count, const void* values) {
+    data.append(static_cast<const char*>(values), count);
+    poll();
+  });
+  return data;
+}
+
+}  // namespace
 
 void Excerpt::read(const Sink& sink) const {
   file->read(*entry, begin, count, [&](std::size_t at, std::size_t length, const void* values) {
@@ -15,6 +32,10 @@ void Excerpt::read(const Sink& sink) const {
 Reader::Reader(const std::string& folder) : folder_(folder) {
   const std::string text = read_manifest_text(folder);
   manifest_ = Manifest::decode(text, join(folder, kManifestName));
+  if (manifest_.slice) {
+    refuse("\"", folder, "\" holds ", manifest_.slice->describe(),
+           "; this release reads only whole models");
+  }
   identity_ = checksum(text);
   files_.resize(manifest_.files.size());
 }
@@ -34,16 +55,14 @@ const RankFile& Reader::holder(const std::string& key, std::size_t rank) {
   return file(rank < files_.size() && file(rank).find(key) != nullptr ? rank : 0);
 }
 
-std::vector<Excerpt> Reader::excerpts(const TensorRecord& tensor, std::string_view slot,
-                                      std::size_t begin, std::size_t count) {
-  const std::string key = key_of(slot, tensor.name);
+std::vector<Excerpt> Reader::excerpts(const StoredArray& array, Range elements) {
   std::vector<Excerpt> excerpts;
-  for (const RangeRecord& range : tensor.ranges) {
-    const std::size_t first = std::max(begin, range.begin);
-    const std::size_t last = std::min(begin + count, range.begin + range.count);
+  for (const RangeRecord& range : array.ranges) {
+    const std::size_t first = std::max(elements.begin, range.begin);
+    const std::size_t last = std::min(elements.end, range.begin + range.count);
     if (first >= last) continue;
     const RankFile& source = file(range.rank);
-    const Entry& entry = source.expect(key, {tensor.element_of(slot), {range.count}});
+    const Entry& entry = source.expect(array.key, {array.element, {range.count}});
     excerpts.push_back({&source, &entry, first - range.begin, last - first, range.begin});
   }
   return excerpts;
@@ -56,19 +75,11 @@ Excerpt Reader::excerpt(const BufferRecord& buffer, std::size_t rank) {
 }
 
 std::string Reader::read_extra(std::size_t rank) {
-  const RankFile& source = holder(kExtraKey, rank);
-  const Entry* found = source.find(kExtraKey);
-  const std::size_t bytes = found != nullptr ? found->type.count() : 0;
-  const Entry& entry = source.expect(kExtraKey, {element_type(DType::uint8), {bytes}});
-  std::string data;
-  source.read(entry, 0, bytes, [&](std::size_t, std::size_t count, const void* values) {
-    data.append(static_cast<const char*>(values), count);
-  });
-  return data;
+  return read_bytes(holder(kExtraKey, rank), kExtraKey, [] {});
 }
 
-std::string_view best_slot(const TensorRecord& tensor, const ElementType& type) {
-  return tensor.has_master() && type != tensor.type.element ? kMaster : kWeights;
+std::string Reader::read_data(const TensorRecord& tensor, const std::function<void()>& poll) {
+  return tensor.data_rank ? read_bytes(file(*tensor.data_rank), data_key(tensor.name), poll) : "";
 }
 
 }  // namespace sw::checkpoint

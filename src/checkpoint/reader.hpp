@@ -26,6 +26,7 @@ struct Excerpt {
 // reader.
 class Reader {
  public:
+  // Refuses a slice of a tensor-parallel model.
   explicit Reader(const std::string& folder);
 
   [[nodiscard]] const std::string& folder() const { return folder_; }
@@ -33,11 +34,12 @@ class Reader {
   // Tells this checkpoint from any other.
   [[nodiscard]] const std::string& identity() const { return identity_; }
 
-  std::vector<Excerpt> excerpts(const TensorRecord& tensor, std::string_view slot,
-                                std::size_t begin, std::size_t count);
+  std::vector<Excerpt> excerpts(const StoredArray& array, Range elements);
   // The copy that belongs to `rank`.
   Excerpt excerpt(const BufferRecord& buffer, std::size_t rank);
   std::string read_extra(std::size_t rank);
+  // The caller's bytes for the tensor, if any. It calls `poll` after each chunk.
+  std::string read_data(const TensorRecord& tensor, const std::function<void()>& poll);
 
  private:
   const RankFile& file(std::size_t rank);
@@ -49,8 +51,5 @@ class Reader {
   std::vector<std::unique_ptr<RankFile>> files_;
   std::size_t files_opened_ = 0;
 };
-
-// The slot with the most exact values of a tensor that is wanted as `type`.
-std::string_view best_slot(const TensorRecord& tensor, const ElementType& type);
 
 }  // namespace sw::checkpoint

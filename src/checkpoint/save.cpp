@@ -1,4 +1,6 @@
+#include <cstring>
 #include <memory>
+#include <sstream>
 
 #include "checkpoint/checkpoint.hpp"
 #include "checkpoint/checksum.hpp"
@@ -10,9 +12,12 @@
 namespace sw::checkpoint {
 namespace {
 
-bool is_saved(const Slot& slot, const TensorRecord& tensor) {
-  if (slot.kind() == SlotKind::master) return tensor.has_master();
-  return slot.kind() == SlotKind::weights || (slot.kind() == SlotKind::state && tensor.group);
+std::vector<RangeRecord> range_records(const std::vector<ShardMap::Owner>& owners) {
+  std::vector<RangeRecord> ranges;
+  for (const auto& [rank, elements] : owners) {
+    ranges.push_back({static_cast<std::size_t>(rank), elements.begin, elements.size()});
+  }
+  return ranges;
 }
 
 // One save, as one rank takes part in it.
@@ -31,6 +36,7 @@ class Saver {
       add_extras();
       for (const Source& source : extras_) fingerprints += fingerprint(source);
     });
+    if (!request_.weights_only) require_data_stored(label);
     std::unique_ptr<Transaction> transaction;
     comm_.agree(label, [&] {
       if (comm_.rank() == 0) transaction = std::make_unique<Transaction>(request_.folder);
@@ -53,7 +59,7 @@ class Saver {
     } catch (const Error& error) {
       failure = error;
     }
-    const auto reports = comm_.host_all_gather(cat(mine.header_checksum, mine.bytes), label);
+    const auto reports = comm_.host_all_gather(report_of(mine), label);
     comm_.agree(label, [&] {
       const std::unique_ptr<Transaction> ending = std::move(transaction);
       if (!ending || failure) return;
@@ -71,16 +77,24 @@ class Saver {
         optimizer_.reducer().passes() == 0,
         "a checkpoint can't be saved in the middle of an accumulation window, as it would "
         "lose the gradients; step or clear them first, or save weights only");
+    for (const auto& [id, data] : given_.tensor_data) {
+      const TensorSpec& tensor = store_.model().tensor(id);
+      require(tensor.trained(), "the extras have data for tensor \"", tensor.name,
+              "\", which is frozen and has no optimizer state");
+    }
     const OptimizerOptions& options = optimizer_.options();
     OptimizerRecord& record = manifest_.optimizer.emplace();
-    record.algorithm = options.algorithm;
-    for (std::size_t i = 0; i < options.groups; ++i) record.groups.push_back(optimizer_.group(i));
+    record.rules = rule_records(store_.model(), options.algorithm);
+    for (std::size_t i = 0; i < options.groups; ++i) {
+      record.groups.push_back({store_.model().rule_of(static_cast<int>(i)), optimizer_.group(i)});
+    }
     record.dynamic_scale = options.loss_scale_rules.window > 0;
     record.loss_scale = optimizer_.loss_scale();
   }
 
   void add_tensors() {
     const Model& model = optimizer_.model();
+    const Slot& weights = *store_.find(kWeights);
     for (Id id = 0; id < model.tensors().size(); ++id) {
       const TensorSpec& tensor = model.tensors()[id];
       if (request_.partial && !tensor.trained()) continue;
@@ -88,29 +102,68 @@ class Saver {
       record.name = tensor.name;
       record.aliases = tensor.aliases;
       record.type = array_type(tensor);
-      if (tensor.trained() && manifest_.optimizer) {
-        record.group = static_cast<std::size_t>(tensor.group);
-        record.steps = static_cast<std::size_t>(optimizer_.tensor_steps()[id]);
-      }
-      for (const auto& [rank, elements] : store_.map().owners(id)) {
-        record.ranges.push_back({static_cast<std::size_t>(rank), elements.begin, elements.size()});
-      }
-      for (const Slot& slot : store_.slots()) {
-        if (is_saved(slot, record)) add_shard(id, record, slot);
-      }
+      record.ranges = range_records(store_.map().owners(id));
+      add_shard(id, weights, record.weights());
+      if (!tensor.trained() || !manifest_.optimizer) continue;
+      add_state(id, record, manifest_.optimizer->rules[tensor.rule]);
+      add_tensor_data(id, manifest_.tensors.size() - 1);
     }
   }
 
-  void add_shard(Id id, const TensorRecord& record, const Slot& slot) {
-    const Range owned = store_.map().owned(id);
+  void add_state(Id id, TensorRecord& record, const RuleRecord& rule) {
+    const TensorSpec& tensor = store_.model().tensor(id);
+    record.group = static_cast<std::size_t>(tensor.group);
+    record.steps = static_cast<std::size_t>(optimizer_.tensor_steps()[id]);
+    if (record.has_master()) add_shard(id, *store_.find(kMaster), record.master());
+    std::vector<RangeRecord> ranges = range_records(store_.map().state_owners(id));
+    if (ranges != record.ranges && !rule.states.empty()) record.state_ranges = std::move(ranges);
+    for (const StateRecord& state : rule.states) {
+      add_shard(id, *store_.find(state.name, tensor.rule), record.state(state));
+    }
+  }
+
+  // `index` is the tensor's in the manifest.
+  void add_tensor_data(Id id, std::size_t index) {
+    const auto found = given_.tensor_data.find(id);
+    if (found == given_.tensor_data.end() || place_among_state_owners(store_.map(), id) != 0)
+      return;
+    const std::string& data = found->second;
+    const auto read = [this, &data](std::size_t begin, std::size_t count, void* values) {
+      poller_.poll();
+      std::memcpy(values, data.data() + begin, count);
+    };
+    sources_.push_back({data_key(manifest_.tensors[index].name),
+                        {element_type(DType::uint8), {data.size()}},
+                        read});
+    tensors_with_data_ += cat(" ", index);
+  }
+
+  // Collective. Data that only other ranks than the storing one have would be lost.
+  void require_data_stored(const Label& label) {
+    enum : std::uint8_t { kNone, kElsewhere, kStored };
+    const std::vector<TensorSpec>& tensors = store_.model().tensors();
+    std::vector<std::uint8_t> where(tensors.size(), kNone);
+    for (const auto& [id, data] : given_.tensor_data) {
+      if (tensors[id].count() == 0) continue;
+      where[id] = place_among_state_owners(store_.map(), id) == 0 ? kStored : kElsewhere;
+    }
+    comm_.host_all_reduce(where.data(), where.size(), DType::uint8, ReduceOp::max, label);
+    const auto lost = static_cast<Id>(std::ranges::find(where, kElsewhere) - where.begin());
+    if (lost == where.size()) return;
+    fail(SW_ERROR_MISMATCH, "some rank has data for tensor \"", tensors[lost].name,
+         "\", but not rank ", store_.map().state_owners(lost)[0].rank,
+         ", which holds its state and would store it; no checkpoint was saved");
+  }
+
+  void add_shard(Id id, const Slot& slot, const StoredArray& array) {
+    const Range owned = slot.held(id);
     if (owned.empty()) return;
     const auto read = [this, id, &slot, owned](std::size_t begin, std::size_t count, void* values) {
       poller_.poll();
       store_.read(slot, id, {owned.begin + begin, owned.begin + begin + count}, values,
                   *request_.stream);
     };
-    sources_.push_back(
-        {key_of(slot.name(), record.name), {record.element_of(slot.name()), {owned.size()}}, read});
+    sources_.push_back({array.key, {array.element, {owned.size()}}, read});
   }
 
   void add_extras() {
@@ -121,13 +174,11 @@ class Saver {
                                     values, DType::uint8, count * width, *request_.stream);
                          }});
     };
-    const Extras none;
-    const Extras& extras = request_.extras != nullptr ? *request_.extras : none;
-    for (const CallerBuffer& buffer : extras.buffers) {
+    for (const CallerBuffer& buffer : given_.buffers) {
       manifest_.buffers.push_back({buffer.name, buffer.type});
       add(buffer_key(buffer.name), buffer.type, buffer.data);
     }
-    add(kExtraKey, {element_type(DType::uint8), {extras.data.size()}}, extras.data.data());
+    add(kExtraKey, {element_type(DType::uint8), {given_.data.size()}}, given_.data.data());
   }
 
   void keep_distinct_extras(const std::string& mine, const std::string& rank_zeros) {
@@ -140,12 +191,20 @@ class Saver {
     }
   }
 
-  // A rank's report is its header's checksum and then its file's size.
+  // What rank 0 needs of this rank for the manifest, as words.
+  [[nodiscard]] std::string report_of(const FileRecord& file) const {
+    return cat(file.bytes, " ", file.header_checksum, " ", file.table_checksum.value_or(""),
+               tensors_with_data_);
+  }
+
   void add_files(const std::string& save_id, const std::vector<std::string>& reports) {
-    for (const std::string& report : reports) {
-      manifest_.files.push_back({rank_file_name(save_id, static_cast<int>(manifest_.files.size())),
-                                 std::stoull(report.substr(kChecksumDigits)),
-                                 report.substr(0, kChecksumDigits)});
+    for (std::size_t rank = 0; rank < reports.size(); ++rank) {
+      std::istringstream words(reports[rank]);
+      words.imbue(std::locale::classic());
+      FileRecord& file = manifest_.files.emplace_back();
+      file.name = rank_file_name(save_id, static_cast<int>(rank));
+      words >> file.bytes >> file.header_checksum >> file.table_checksum.emplace();
+      for (std::size_t index = 0; words >> index;) manifest_.tensors.at(index).data_rank = rank;
     }
   }
 
@@ -153,10 +212,13 @@ class Saver {
   const ShardStore& store_ = optimizer_.store();
   Communicator& comm_;
   const Request& request_;
+  const Extras none_{};
+  const Extras& given_ = request_.extras != nullptr ? *request_.extras : none_;
   FailurePoller poller_{comm_};
   Manifest manifest_;
   std::vector<Source> sources_;
   std::vector<Source> extras_;
+  std::string tensors_with_data_;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -62,6 +63,25 @@ class Communicator {
                        const Label& label);
   // Returns each rank's text. Their lengths may differ.
   std::vector<std::string> host_all_gather(const std::string& mine, const Label& label);
+
+  // turns.cpp has the calls from here to `join`, for ranks that take different paths.
+
+  // How many calls this rank has made, which is the same at one point of every rank's order.
+  [[nodiscard]] std::uint64_t calls() const;
+  // Calls whose labels have no precedence get this one from now on.
+  void set_precedence(Precedence precedence);
+  // A call of the host channel. If it is overruled, it returns the precedence that did so.
+  std::optional<Precedence> offer(const Collective& collective, const Label& label);
+
+  // Takes part in what other ranks are doing with a model, whose call has overruled an idle one.
+  using Server = std::function<void(Precedence, Stream&)>;
+  // An empty server removes the model.
+  void set_server(std::uint32_t model, Server server);
+  // Makes the call as an idle one. If other ranks want a pass instead, it takes part in that, and
+  // returns false.
+  bool offer_or_serve(const Collective& collective, Label label, Stream& stream);
+  // Takes part in the other ranks' passes until all have come here.
+  void join(const Label& label, Stream& stream);
 
   // Runs `work`. If it throws on any rank, every rank throws the lowest such rank's error, naming
   // that rank. The communicator stays usable.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <mutex>
 
 #include "base/settings.hpp"
@@ -33,6 +34,8 @@ struct Communicator::State {
   void connect(Bootstrap& bootstrap);
   void disconnect() noexcept;
 
+  // Signs a call, with `precedence` if its label has none. Needs submit_mutex.
+  [[nodiscard]] Signature sign_call(std::span<const Collective> group, const Label& label) const;
   // Numbers and counts a call, and returns its ticket. Needs submit_mutex.
   std::uint64_t admit(Signature& signature, std::span<const Collective> group, bool control);
   // Gives a signature the next number of the message's lane. Needs submit_mutex.
@@ -40,7 +43,9 @@ struct Communicator::State {
   // Signs, numbers and counts messages. Needs submit_mutex.
   std::vector<SignedMessage> admit(std::span<const Message> messages);
   // Runs a call on host memory, on this thread. A `control` call is one of the host channel.
-  void run_now(std::span<const Collective> group, const Label& label, bool control);
+  // It returns the precedence that has overruled it, if one has.
+  std::optional<Precedence> run_now(std::span<const Collective> group, const Label& label,
+                                    bool control);
 
   // On CUDA. A wait needs the checks of these alone: a later message may be far from its peer's.
   std::uint64_t ended_messages();
@@ -70,6 +75,8 @@ struct Communicator::State {
   std::atomic<std::uint64_t> message_tickets{0};  // Of all lanes.
   std::atomic<bool> closed{false};
   TrafficCounters traffic;
+  Precedence precedence;
+  std::map<std::uint32_t, Server> servers;  // By model.
 };
 
 }  // namespace sw

@@ -42,10 +42,20 @@ std::optional<Label> with_places(const Label& label, std::span<const Collective>
   if (places.empty()) return std::nullopt;
   return Label{label.subject + places,
                "with windows, ranks must both gather and release the same units in the same order; "
-               "SHARDWIRE_NCCL_REGISTER=1 uses none"};
+               "SHARDWIRE_NCCL_REGISTER=1 uses none",
+               label.precedence};
 }
 
 }  // namespace
+
+Signature Communicator::State::sign_call(std::span<const Collective> group,
+                                         const Label& label) const {
+  Signature signature = sign(group, label);
+  signature.precedence = precedence.or_higher(label.precedence);
+  const auto level = static_cast<std::uint64_t>(signature.precedence.level);
+  signature.digest += (level << 32U) + signature.precedence.model;
+  return signature;
+}
 
 std::uint64_t Communicator::State::admit(Signature& signature, std::span<const Collective> group,
                                          bool control) {
@@ -56,17 +66,19 @@ std::uint64_t Communicator::State::admit(Signature& signature, std::span<const C
   return bump(tickets) - 1;
 }
 
-void Communicator::State::run_now(std::span<const Collective> group, const Label& label,
-                                  bool control) {
-  Signature signature = sign(group, label);
+std::optional<Precedence> Communicator::State::run_now(std::span<const Collective> group,
+                                                       const Label& label, bool control) {
   std::unique_lock lock(submit_mutex);
+  Signature signature = sign_call(group, label);
   const std::uint64_t ticket = admit(signature, group, control);
   lock.unlock();
   std::optional<trace::ThreadRange> range;
   if (trace::Timeline* timeline = membership.device.timeline.get()) {
     range.emplace(timeline, control ? "wait" : "collective", describe(signature));
   }
-  channel->run(ticket, {signature, group, label.advice});
+  const auto winner = channel->run(ticket, {signature, group, label.advice});
+  if (winner) --calls;
+  return winner;
 }
 
 void Communicator::submit(std::span<const Collective> group, Stream& stream, const Label& label) {
@@ -78,7 +90,7 @@ void Communicator::submit(std::span<const Collective> group, Stream& stream, con
   const std::lock_guard lock(state.submit_mutex);
   const std::optional<Label> placed = with_places(label, group, state.device_transport.get());
   const Label& full = placed ? *placed : label;
-  Signature signature = sign(group, full);
+  Signature signature = state.sign_call(group, full);
   const std::uint64_t ticket = state.admit(signature, group, false);
   try {
     std::optional<StreamRange> range;

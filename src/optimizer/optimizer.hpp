@@ -1,8 +1,9 @@
 #pragma once
 
+#include "optimizer/batches.hpp"
 #include "optimizer/edits.hpp"
 #include "optimizer/updater.hpp"
-#include "reduce/pass_driver.hpp"
+#include "passes/driver.hpp"
 
 namespace sw {
 
@@ -11,8 +12,18 @@ struct StepResult {
   bool skipped = false;
 };
 
+// The values are those of the C API.
+enum class UpdateScope : std::int32_t { used, all, edit };
+
+struct UpdateRequest {
+  Id rule = kBuiltIn;
+  UpdateScope scope = UpdateScope::used;
+  std::optional<double> scale{};  // Without one, the gradients are finished and clipped.
+  std::uint64_t settings = 0;
+};
+
 // One engine for every stage.
-// include/shardwire/optimizer.h gives the contract of the calls that it shares.
+// optimizer.h and rule.h in include/shardwire give the contract of the calls that it shares.
 class Optimizer {
  public:
   // Collective. It fails on every rank or on none.
@@ -32,7 +43,6 @@ class Optimizer {
   Reducer& reducer() { return reducer_; }
   ShardStore& store() { return store_; }
   PassState& pass() { return pass_; }
-  // Drives both the prefetcher and the reducer.
   PassDriver& driver() { return driver_; }
 
   [[nodiscard]] const GroupSettings& group(std::size_t index) const;
@@ -46,17 +56,52 @@ class Optimizer {
   // edited those differently.
   void require_same_weights(const char* outcome, Stream& stream);
 
-  StepResult step(Stream& stream);
+  // The tensor's master weights, or a rule's state for it. Refuses what it lacks.
+  [[nodiscard]] const Slot& slot_of(Id tensor, std::string_view name, Id rule) const;
+  Window state_shard(Id tensor, std::string_view name, Tier tier, Stream& stream);
+
+  // step.cpp has these.
+  StepResult step(Stream& stream) { return update({}, stream); }
   double local_norm(Stream& stream);
-  StepResult apply(double scale, Stream& stream);
+  StepResult apply(double scale, Stream& stream) { return update({.scale = scale}, stream); }
+  StepResult begin_update(const UpdateRequest& request, Stream& stream);
+  Batches& batches();
+  void end_update(Stream& stream);
 
   [[nodiscard]] Counters counters() const;
 
  private:
-  void require_updates() const;
-  // Collective. Without a scale it clips.
-  StepResult agree_and_update(std::optional<double> scale, Stream& stream);
-  void update(double gradient_scale, Stream& stream);
+  struct Decision {
+    StepResult result;
+    double gradient_scale = 1;
+  };
+  // What the first update of a step finds, for all of them.
+  struct Finding {
+    double grad_norm = 0;
+    double loss_scale = 1;
+    bool overflow = false;        // Whether an update so far has met one.
+    std::vector<bool> waiting{};  // For each rule, whether its update is still to come.
+  };
+  // An update that a caller's rule has begun.
+  struct Open {
+    UpdateRequest request;
+    bool skipped;
+    Batches batches;
+  };
+
+  // The whole update by the built-in rule.
+  StepResult update(const UpdateRequest& request, Stream& stream);
+  // Collective. Whether the rule's update belongs to the step that another has begun.
+  bool continues_step(Id rule, Stream& stream);
+  // Collective. An update that it skips has used up its gradients.
+  Decision decide(const UpdateRequest& request, Stream& stream);
+  // Collective. Fails unless ranks are alike, and sums their squares. The flag says whether every
+  // rank's scale is finite.
+  std::pair<double, bool> agree(const UpdateRequest& request, Stream& stream);
+  // Also moves the loss scale, and fails if that can't fall.
+  void count_step(bool clean, Stream& stream);
+  bool overflowed(Id rule, Stream& stream);
+  void publish(Id rule, Stream& stream);
 
   OptimizerOptions options_;
   MemoryPlan plan_;
@@ -68,6 +113,7 @@ class Optimizer {
   Reducer reducer_;
   PassDriver driver_;
   Updater updater_;
+  WholeTensors wholes_;
   EditWatch edits_;
 
   std::vector<GroupSettings> groups_;
@@ -75,6 +121,8 @@ class Optimizer {
   LossScale loss_scale_;
   double local_norm_ = 0;
   std::size_t norm_revision_ = 0;  // The reducer's, when `local_norm_` was found.
+  Finding finding_;
+  std::optional<Open> open_;
   std::size_t steps_ = 0;
   std::size_t skipped_steps_ = 0;
 };

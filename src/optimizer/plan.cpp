@@ -1,6 +1,9 @@
 #include "optimizer/plan.hpp"
 
+#include <map>
+
 #include "optimizer/edits.hpp"
+#include "optimizer/whole_tensors.hpp"
 
 namespace sw {
 namespace {
@@ -9,15 +12,41 @@ namespace {
 constexpr std::size_t kChunkBytes = std::size_t{4} << 20;
 constexpr int kRatioBits = 20;
 
+// The most state of whole tensors that any rank has, in each tier and in both.
+Footprint most_whole_state(const ShardMap& map) {
+  std::map<int, PerTier<Extent>> owners;
+  for (Id rule = 0; rule < map.model().rules().size(); ++rule) {
+    for (const std::vector<Assignment::Task>& round : map.assignment(rule).rounds) {
+      for (const auto& [tensor, owner, offset] : round) {
+        Extent& memory = owners[owner][map.tier_of_whole(tensor)];
+        for (const StateSpec& state : map.model().rules()[rule].states) {
+          memory.add(map.model().tensors()[tensor].count() * size_of(state.type));
+        }
+      }
+    }
+  }
+  Footprint most;
+  for (const auto& [owner, own] : owners) {
+    for (const Tier tier : kTiers) most.bytes[tier] = std::max(most.bytes[tier], own[tier].bytes());
+    most.state = std::max(most.state, own.device.bytes() + own.host.bytes());
+  }
+  return most;
+}
+
 }  // namespace
 
 UpdatePlan::UpdatePlan(const ShardMap& map, Algorithm algorithm, const SlotPlan& weights) {
   if (algorithm == Algorithm::none) return;
   slots.push_back(SlotPlan::master(map, weights));
   for (std::size_t k = 0; k < moments_of(algorithm); ++k) {
-    slots.push_back(SlotPlan::split(SlotKind::state, kMoments.at(k), map));
+    slots.push_back(SlotPlan::state(map, kBuiltIn, {kMoments.at(k)}));
   }
-  for (const SlotPlan& slot : slots) footprint = footprint + slot.footprint();
+  const std::vector<RuleSpec>& rules = map.model().rules();
+  for (Id rule = 0; rule < rules.size(); ++rule) {
+    for (const StateSpec& state : rules[rule].states) {
+      slots.push_back(SlotPlan::state(map, rule, state));
+    }
+  }
 
   for (Id part = 0; part < map.model().parts().size(); ++part) {
     if (map.model().parts()[part].type == DType::float32) continue;
@@ -25,18 +54,24 @@ UpdatePlan::UpdatePlan(const ShardMap& map, Algorithm algorithm, const SlotPlan&
     const std::size_t bytes = round_up(map.split(part)[other].size() * 2, kBufferAlignment);
     chunk_bytes[other] = std::max(chunk_bytes[other], std::min(bytes, kChunkBytes));
   }
-  footprint = footprint + Footprint{{chunk_bytes.device, chunk_bytes.host * kPipelineDepth}};
+  const std::size_t wholes = WholeTensors::Plan(map).bytes();
+  footprint = {{chunk_bytes.device + wholes, chunk_bytes.host * kPipelineDepth}};
+  most = footprint + most_whole_state(map);
+  for (const SlotPlan& slot : slots) {
+    footprint = footprint + slot.footprint();
+    if (!rules[slot.rule].whole) most = most + slot.footprint();
+  }
 }
 
-// Every rank's plan has the same sizes.
-MemoryPlan::MemoryPlan(const Model& model, const OptimizerOptions& options, int world_size)
-    : MemoryPlan(ShardMap(model, {world_size, 0}, options.offload_ratio.value_or(0)), options) {}
+MemoryPlan::MemoryPlan(const Model& model, const OptimizerOptions& options, int world_size,
+                       int rank)
+    : MemoryPlan(ShardMap(model, {world_size, rank}, options.offload_ratio.value_or(0)), options) {}
 
 MemoryPlan::MemoryPlan(const ShardMap& map, const OptimizerOptions& options)
     : partition(map, options.partition),
       reducer(map, options.reducer),
       update(map, options.algorithm, partition.weights),
-      footprint(partition.footprint + reducer.footprint + update.footprint),
+      footprint(partition.footprint + reducer.footprint + update.most),
       offload_ratio(options.offload_ratio.value_or(0)),
       limits(options.limits) {
   // Where the device leaves its share of the norm, and its fingerprints. No counter has these.

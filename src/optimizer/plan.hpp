@@ -11,15 +11,16 @@ struct UpdatePlan {
 
   static constexpr std::size_t kPipelineDepth = 3;
 
-  std::vector<SlotPlan> slots;  // Master weights and moments.
+  std::vector<SlotPlan> slots;  // Master weights, and the rules' state.
   // For the 16-bit weights that this tier's update sends to a shard in the other tier.
   PerTier<std::size_t> chunk_bytes;
   Footprint footprint;
+  Footprint most;  // Ranks own different whole tensors. No rank's footprint passes this.
 };
 
 struct MemoryPlan {
-  // For a ratio that is not automatic.
-  MemoryPlan(const Model& model, const OptimizerOptions& options, int world_size);
+  // For a ratio that is not automatic. Its footprint is the same for every rank.
+  MemoryPlan(const Model& model, const OptimizerOptions& options, int world_size, int rank = 0);
 
   [[nodiscard]] bool fits(Tier tier) const {
     return !limits[tier] || footprint.bytes[tier] <= *limits[tier];

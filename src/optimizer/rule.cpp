@@ -13,7 +13,7 @@ const char* name_of(Algorithm algorithm) {
   return kNames.at(static_cast<std::size_t>(algorithm));
 }
 
-void GroupSettings::check(Algorithm algorithm) const {
+void GroupSettings::check(std::optional<Algorithm> algorithm) const {
   const auto at_least_zero = [](double value, const char* name) {
     require(std::isfinite(value) && value >= 0, name, " is ", value,
             ", but must be finite and 0 or more");
@@ -28,8 +28,9 @@ void GroupSettings::check(Algorithm algorithm) const {
   below_one(beta1, "beta1");
   below_one(beta2, "beta2");
   require(std::isfinite(dampening), "dampening is ", dampening, ", but must be finite");
+  if (!algorithm) return;
   require(momentum == 0 || algorithm == Algorithm::sgd_momentum, "momentum is ", momentum,
-          ", but the optimizer was created as ", name_of(algorithm), ", with no momentum buffer");
+          ", but the optimizer was created as ", name_of(*algorithm), ", with no momentum buffer");
   require(!nesterov || (momentum > 0 && dampening == 0),
           "nesterov needs a momentum and no dampening");
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "kernels/work.hpp"
 
@@ -31,8 +32,8 @@ struct GroupSettings {
   bool nesterov = false;
   bool maximize = false;
 
-  // Refuses what PyTorch refuses, and what `algorithm` has no state for.
-  void check(Algorithm algorithm) const;
+  // Refuses what PyTorch refuses, and what `algorithm` has no state for. A caller's rule has none.
+  void check(std::optional<Algorithm> algorithm) const;
   // Folds the settings into a running hash.
   [[nodiscard]] std::uint64_t digest(std::uint64_t seed) const;
 };

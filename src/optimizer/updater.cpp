@@ -37,13 +37,12 @@ Updater::Updater(const std::shared_ptr<Communicator>& comm, ShardStore& store,
   moments_ = {store.find(kMoments[0]), store.find(kMoments[1])};
 }
 
-void Updater::update(Coefficients coefficients, Stream& stream) {
-  refresh_masters(stream);
+void Updater::carry_out(Job job, Stream& stream) {
   // The stream is synchronized, so the copies need not wait for the device's update behind them.
-  update_device(coefficients, stream);
+  update_device(job, stream);
   if (store_.map().offloads()) {
     Stream& copies = copies_.stream(stream);
-    update_host(coefficients, copies);
+    update_host(job, copies);
     stream.wait(*record_event(comm_.device(), copies));
   }
   copies_.track_use(stream);
@@ -62,6 +61,17 @@ void Updater::refresh_masters(Stream& stream) {
   if (edited.empty() || !store_.map().offloads()) return;
   copies_.track_use(stream);
   comm_.synchronize(stream);
+}
+
+void Updater::refresh_master(Id tensor, Tier tier, Stream& stream) {
+  const Id part = store_.model().tensor(tensor).part;
+  const SlotPlan::Place& place = master_->plan().parts[part][tier];
+  const Slice slice = store_.map().slice(tensor, place.range);
+  if (store_.derived(part) || !place.offset || slice.elements.empty()) return;
+  if (store_.map().offloads()) comm_.synchronize(stream);
+  store_.count_overwrite();
+  refresh_masters({part, {slice.index, slice.index + slice.elements.size()}}, tier, stream);
+  copies_.track_use(stream);
 }
 
 // `tier` is that of the run's master weights.
@@ -95,17 +105,18 @@ void Updater::refresh_masters(Run run, Tier tier, Stream& stream) {
   }
 }
 
-void Updater::update_device(Coefficients coefficients, Stream& stream) {
+void Updater::update_device(Job job, Stream& stream) {
   Device& device = comm_.device();
-  std::vector<UpdateSegment> segments = segments_beside_weights(Tier::device, coefficients);
-  for (const Run& run : runs(Tier::device, Tier::host, kUncut)) {
-    add_segments(segments, run, coefficients, nullptr);
+  std::vector<UpdateSegment> segments = segments_beside_weights(Tier::device, job);
+  for (const Run& run : runs(job.rule, Tier::device, Tier::host, kUncut)) {
+    add_segments(segments, run, job.coefficients, nullptr);
   }
   const StreamRange range(stream, "update", "device");
   if (!segments.empty()) device.update(segments, stream);
+  device.convert_all(roundings_beside_weights(Tier::device, job), stream);
 
   const std::size_t longest = device_chunk_.size() == 0 ? kUncut : device_chunk_.size() / 2;
-  for (const Run& run : runs(Tier::device, Tier::host, longest)) {
+  for (const Run& run : runs(job.rule, Tier::device, Tier::host, longest)) {
     const DType type = type_of(run);
     const void* source = master(run);
     if (type != DType::float32) {
@@ -117,21 +128,22 @@ void Updater::update_device(Coefficients coefficients, Stream& stream) {
   }
 }
 
-void Updater::update_host(Coefficients coefficients, Stream& copies) {
+void Updater::update_host(Job job, Stream& copies) {
   Device& device = comm_.device();
   const StreamRange range(copies, "update", "host");
   std::vector<UpdateSegment> segments;
-  for (const Run& run : runs(Tier::host, Tier::device, kFloatRun)) {
+  for (const Run& run : runs(job.rule, Tier::host, Tier::device, kFloatRun)) {
     if (type_of(run) != DType::float32) continue;
     segments.clear();
-    add_segments(segments, run, coefficients, nullptr);
-    if (segments.empty()) continue;
+    add_segments(segments, run, job.coefficients, nullptr);
+    if (segments.empty() && job.rule == kBuiltIn) continue;
     device.workers().update(segments);
     device.copy(master(run), weights(run), run.range.size() * sizeof(float), copies);
   }
 
   if (pipeline_) {
-    std::vector<Run> chunks = runs(Tier::host, Tier::device, pipeline_->chunk_bytes() / 2);
+    std::vector<Run> chunks =
+        runs(job.rule, Tier::host, Tier::device, pipeline_->chunk_bytes() / 2);
     std::erase_if(chunks, [&](Run run) { return type_of(run) == DType::float32; });
     std::vector<Pipeline::Trip> trips;
     trips.reserve(chunks.size());
@@ -140,7 +152,7 @@ void Updater::update_host(Coefficients coefficients, Stream& copies) {
       const Run run = chunks[index];
       const float* first = master(run);
       segments.clear();
-      add_segments(segments, run, coefficients, chunk);
+      add_segments(segments, run, job.coefficients, chunk);
       device.workers().update(segments);
       // The whole chunk travels, so what the update left alone is rounded from its master again.
       std::size_t filled = 0;
@@ -158,30 +170,43 @@ void Updater::update_host(Coefficients coefficients, Stream& copies) {
     pipeline_->run(trips, fill, copies);
   }
 
-  device.workers().update(segments_beside_weights(Tier::host, coefficients));
+  device.workers().update(segments_beside_weights(Tier::host, job));
+  for (const Conversion& work : roundings_beside_weights(Tier::host, job))
+    device.workers().convert(work);
 }
 
-std::vector<Run> Updater::runs(Tier tier, Tier weights_tier, std::size_t longest) const {
+std::vector<Run> Updater::runs(Id rule, Tier tier, Tier weights_tier, std::size_t longest) const {
   std::vector<Run> found;
   for (Id part = 0; part < store_.model().parts().size(); ++part) {
+    if (store_.model().parts()[part].rule != rule) continue;
     if (weights_.plan().tier_of(part) != weights_tier) continue;
     cut({part, store_.map().split(part)[tier]}, longest, found);
   }
   return found;
 }
 
-std::vector<UpdateSegment> Updater::segments_beside_weights(Tier tier,
-                                                            Coefficients coefficients) const {
+std::vector<UpdateSegment> Updater::segments_beside_weights(Tier tier, Job job) const {
   std::vector<UpdateSegment> segments;
-  for (const Run& run : runs(tier, tier, kUncut)) {
-    add_segments(segments, run, coefficients,
+  for (const Run& run : runs(job.rule, tier, tier, kUncut)) {
+    add_segments(segments, run, job.coefficients,
                  type_of(run) == DType::float32 ? nullptr : weights(run));
   }
   return segments;
 }
 
+std::vector<Conversion> Updater::roundings_beside_weights(Tier tier, Job job) const {
+  std::vector<Conversion> works;
+  if (job.rule == kBuiltIn) return works;
+  for (const Run& run : runs(job.rule, tier, tier, kUncut)) {
+    if (type_of(run) == DType::float32 || store_.derived(run.part)) continue;
+    works.push_back({master(run), DType::float32, weights(run), type_of(run), run.range.size()});
+  }
+  return works;
+}
+
 void Updater::add_segments(std::vector<UpdateSegment>& segments, Run run, Coefficients coefficients,
                            std::byte* rounded) const {
+  if (coefficients.empty()) return;
   for (const Id tensor : store_.map().tensors_in(run)) {
     const std::optional<UpdateCoefficients>& own = coefficients[tensor];
     const Slice slice = store_.map().slice(tensor, run.range);

@@ -14,26 +14,44 @@ class Updater {
 
   // For each tensor, its coefficients, or nothing to leave it alone.
   using Coefficients = std::span<const std::optional<UpdateCoefficients>>;
-  // Starts from the weights as they were edited. The CPU writes to the host tier at once, so the
-  // stream must have no work on that tier left.
-  void update(Coefficients coefficients, Stream& stream);
+  // In these calls the CPU writes to the host tier at once, so the stream must have no work on that
+  // tier left.
+
+  // Brings master weights in line with the weights: those of the edited parts, or of one tensor.
+  void refresh_masters(Stream& stream);
+  void refresh_master(Id tensor, Tier tier, Stream& stream);
+  // The built-in rule, which also rounds the master weights to the weights.
+  void update(Coefficients coefficients, Stream& stream) {
+    carry_out({kBuiltIn, coefficients}, stream);
+  }
+  // Only that rounding, for the parts that a caller's rule has updated.
+  void round(Id rule, Stream& stream) { carry_out({rule, {}}, stream); }
+  // Keeps the store until the work that is on `stream` has ended, as the two calls above do.
+  void track_use(Stream& stream) { copies_.track_use(stream); }
 
  private:
-  // What `tier` updates of the parts whose weights are in `weights_tier`, cut into runs.
-  [[nodiscard]] std::vector<Run> runs(Tier tier, Tier weights_tier, std::size_t longest) const;
+  struct Job {
+    Id rule;
+    Coefficients coefficients;  // None for a caller's rule.
+  };
+
+  // What `tier` updates of a rule's parts whose weights are in `weights_tier`, cut into runs.
+  [[nodiscard]] std::vector<Run> runs(Id rule, Tier tier, Tier weights_tier,
+                                      std::size_t longest) const;
   // `rounded` stands for the run's first 16-bit weight, or is null.
   void add_segments(std::vector<UpdateSegment>& segments, Run run, Coefficients coefficients,
                     std::byte* rounded) const;
-  [[nodiscard]] std::vector<UpdateSegment> segments_beside_weights(Tier tier,
-                                                                   Coefficients coefficients) const;
+  [[nodiscard]] std::vector<UpdateSegment> segments_beside_weights(Tier tier, Job job) const;
+  // What those segments would round, for a job that has none.
+  [[nodiscard]] std::vector<Conversion> roundings_beside_weights(Tier tier, Job job) const;
   [[nodiscard]] DType type_of(Run run) const { return weights_.type(run.part); }
   [[nodiscard]] std::byte* weights(Run run) const { return weights_.at(run.part, run.range.begin); }
   [[nodiscard]] float* master(Run run) const { return master_->floats(run.part, run.range.begin); }
 
-  void refresh_masters(Stream& stream);
   void refresh_masters(Run run, Tier tier, Stream& stream);
-  void update_device(Coefficients coefficients, Stream& stream);
-  void update_host(Coefficients coefficients, Stream& copies);
+  void carry_out(Job job, Stream& stream);
+  void update_device(Job job, Stream& stream);
+  void update_host(Job job, Stream& copies);
 
   Communicator& comm_;
   ShardStore& store_;

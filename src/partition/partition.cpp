@@ -8,8 +8,8 @@ namespace sw {
 namespace {
 
 constexpr const char* kSameUnits =
-    "ranks must use the same units in the same order, unless all of the parameters are held "
-    "gathered meanwhile";
+    "ranks may take different paths through a model, but must hold the same units gathered, and "
+    "make all other collective calls alike";
 
 }  // namespace
 
@@ -30,7 +30,7 @@ Partition::Partition(ShardStore& store, const PartitionOptions& options)
   for (const Id part : resident_parts(Scope::all)) {
     wholes_[part] = weights_.at(part, 0) - map().shard_begin(part) * size_of(weights_.type(part));
   }
-  for (Id unit = 0; unit < units_.size(); ++unit) units_unheld_ += resident(unit) ? 0 : 1;
+  for (Id unit = 0; unit < units_.size(); ++unit) units_transient_ += resident(unit) ? 0 : 1;
 }
 
 Partition::~Partition() {
@@ -105,25 +105,24 @@ std::vector<Id> Partition::resident_parts(Scope scope) const {
   return parts;
 }
 
-void Partition::publish(Stream& stream, Scope scope) {
+void Partition::publish(Stream& stream, std::optional<Id> rule) {
   std::vector<Id> parts;
   for (Id id = 0; id < wholes_.size(); ++id) {
     const PartSpec& spec = model_.parts()[id];
-    if (!present(spec.unit) || (scope == Scope::trained && !spec.trained)) continue;
+    if (!present(spec.unit) || (rule && (!spec.trained || spec.rule != rule))) continue;
     await(spec.unit, stream);
     parts.push_back(id);
   }
   publish_bytes_sent_ += all_gather(parts, {"new weights"}, stream, stream);
   gather_stream_.track_use(stream);
-  pool_.trim();
+  if (!rule) trim();
 }
 
 void Partition::gather(std::span<const Id> units, Stream& stream) {
   for (const Id unit : units) model_.check_unit(unit);
-  // Labelled, so that it can't pair with the gather of a peer that is still in a pass.
-  fetch(units, stream, " (to hold)");
+  fetch(units, stream, true);
   for (const Id unit : units) {
-    if (units_[unit].holds++ == 0 && !resident(unit)) --units_unheld_;
+    if (units_[unit].holds++ == 0 && !resident(unit)) ++units_held_;
     await(unit, stream);
   }
 }
@@ -191,32 +190,53 @@ void Partition::release(std::span<const Id> units, Stream& stream) {
                   "\" is released more often than it was gathered");
   }
   for (const Id unit : units) {
-    if (--units_[unit].holds == 0 && !resident(unit)) ++units_unheld_;
+    if (--units_[unit].holds == 0 && !resident(unit)) --units_held_;
     drop(unit, stream);
   }
 }
 
-void Partition::fetch(std::span<const Id> units, Stream& stream, std::string_view purpose) {
+void Partition::fetch(std::span<const Id> units, Stream& stream, bool to_hold) {
   std::vector<Id> absent;
   std::vector<Id> parts;
+  // The other ranks need this one's shard of a unit that it has pinned, and which its caller may
+  // have edited. So that gather goes to a copy, which is dropped.
+  std::vector<std::pair<Id, std::byte*>> pinned;
   for (const Id unit : units) {
     if (resident(unit) || units_[unit].fetches++ > 0) continue;
     absent.push_back(unit);
-    const std::vector<Id>& own = model_.units()[unit].parts;
-    parts.insert(parts.end(), own.begin(), own.end());
+    for (const Id part : model_.units()[unit].parts) {
+      parts.push_back(part);
+      if (units_[unit].pins == 0) {
+        acquire(part, stream);
+      } else if (part_bytes(part) > 0) {
+        pinned.emplace_back(part, pool_.take_spill(part_bytes(part), stream));
+      }
+    }
   }
   if (absent.empty()) return;
 
   Device& device = comm_.device();
-  for (const Id part : parts) acquire(part, stream);
   Stream& gathers = gather_stream_.stream(stream);
   Stream& first = plan_.footprint.bytes.host > 0 ? copy_stream_.stream(stream) : gathers;
   // The caller's stream has the last update of the shards, and the last users of the memory.
   first.wait(*record_event(device, stream));
-  const Label label{model_.name_units(absent).append(purpose), kSameUnits};
-  gather_bytes_sent_ += all_gather(parts, label, first, gathers);
+  Label label{model_.name_units(absent).append(to_hold ? " (to hold)" : ""), kSameUnits};
+  // A loss may read a weight between two passes. A rank that waits then takes part.
+  if (to_hold && absent.size() == 1) {
+    label.precedence = {.level = Precedence::Level::scheduled,
+                        .model = store_.number(),
+                        .held = static_cast<std::uint32_t>(absent[0] + 1)};
+  }
+  for (auto& [part, copy] : pinned) std::swap(wholes_[part], copy);
+  try {
+    gather_bytes_sent_ += all_gather(parts, label, first, gathers);
+  } catch (...) {
+    for (const auto& [part, own] : pinned) wholes_[part] = own;
+    throw;
+  }
   gathers_ += absent.size();
   const EventPtr arrival = record_event(device, gathers);
+  for (const auto& [part, own] : pinned) pool_.give(std::exchange(wholes_[part], own), arrival);
   for (const Id unit : absent) units_[unit].arrival = arrival;
   gather_stream_.track_use(stream);
 }
@@ -232,7 +252,30 @@ bool Partition::arrived(Id unit) const {
 }
 
 void Partition::drop(Id unit, Stream& stream) {
-  if (resident(unit) || --units_[unit].fetches > 0) return;
+  if (resident(unit)) return;
+  --units_[unit].fetches;
+  free_if_unused(unit, stream);
+}
+
+void Partition::pin(Id unit, Stream& stream) {
+  ++units_[unit].pins;
+  await(unit, stream);
+}
+
+void Partition::unpin(Id unit, Stream& stream) {
+  if (units_[unit].pins == 0) return;
+  --units_[unit].pins;
+  free_if_unused(unit, stream);
+}
+
+void Partition::unpin_all(Stream& stream) {
+  for (Id unit = 0; unit < units_.size(); ++unit) {
+    if (std::exchange(units_[unit].pins, 0) > 0) free_if_unused(unit, stream);
+  }
+}
+
+void Partition::free_if_unused(Id unit, Stream& stream) {
+  if (present(unit)) return;
   await(unit, stream);  // A prefetched unit that was never used may still be arriving.
   const EventPtr done = record_event(comm_.device(), stream);
   for (const Id part : model_.units()[unit].parts) let_go(part, done);

@@ -32,14 +32,16 @@ class Partition {
 
   enum class Scope { all, trained };
   [[nodiscard]] std::vector<Id> resident_parts(Scope scope) const;
-  void publish(Stream& stream, Scope scope = Scope::all);
-  // Frees the spill that nothing has taken since the last trim or publish.
+  // With a rule, only the parts that it trains, and it doesn't trim: a step may have several.
+  void publish(Stream& stream, std::optional<Id> rule = {});
+  // Frees the spill that nothing has taken since the last trim.
   void trim() { pool_.trim(); }
 
   // A unit is held from the caller's own gather until its release.
   void gather(std::span<const Id> units, Stream& stream);
   void release(std::span<const Id> units, Stream& stream);
-  [[nodiscard]] bool all_held() const { return units_unheld_ == 0; }
+  [[nodiscard]] bool all_held() const { return units_held_ == units_transient_; }
+  [[nodiscard]] bool any_held() const { return units_held_ > 0; }
   // Those that are not resident.
   [[nodiscard]] std::vector<Id> held_units() const;
 
@@ -55,12 +57,17 @@ class Partition {
   [[nodiscard]] std::span<const WrittenBack> written_back() const { return written_back_; }
   void forget_written_back() { std::ranges::fill(written_back_, WrittenBack{}); }
 
-  // The steps of a gather. A unit is present from its first fetch to its last drop. `purpose`
-  // follows the units' names in the call's label.
-  void fetch(std::span<const Id> units, Stream& stream, std::string_view purpose = "");
+  // The steps of a gather. Ranks fetch and drop alike. `to_hold` is for the caller's own gather.
+  void fetch(std::span<const Id> units, Stream& stream, bool to_hold = false);
   void await(Id unit, Stream& stream);
   void drop(Id unit, Stream& stream);
-  [[nodiscard]] bool present(Id unit) const { return resident(unit) || units_[unit].fetches > 0; }
+  // A pin is this rank's alone. It awaits a unit that is present, and keeps it past its last drop.
+  void pin(Id unit, Stream& stream);
+  void unpin(Id unit, Stream& stream);
+  void unpin_all(Stream& stream);
+  [[nodiscard]] bool present(Id unit) const {
+    return resident(unit) || units_[unit].fetches + units_[unit].pins > 0;
+  }
   [[nodiscard]] bool resident(Id unit) const { return plan_.units[unit].resident; }
   [[nodiscard]] bool arrived(Id unit) const;
 
@@ -76,6 +83,7 @@ class Partition {
   struct Unit {
     std::size_t fetches = 0;
     std::size_t holds = 0;  // The fetches that are the caller's gathers.
+    std::size_t pins = 0;
     bool awaited = false;
     EventPtr arrival;
   };
@@ -87,6 +95,7 @@ class Partition {
   // The units' parts that are not empty, each once. Refuses a unit that is not readable.
   [[nodiscard]] std::vector<Id> readable_parts(std::span<const Id> units) const;
   void acquire(Id part, Stream& stream);
+  void free_if_unused(Id unit, Stream& stream);
   void let_go(Id part, const EventPtr& done);
   // Fills the parts' whole copies, and returns the bytes that this rank sends.
   std::size_t all_gather(std::span<const Id> parts, const Label& label, Stream& copies,
@@ -104,7 +113,8 @@ class Partition {
   std::vector<Buffer> acquired_;    // Those that the caller supplies.
   std::vector<Unit> units_;
   std::vector<WrittenBack> written_back_;
-  std::size_t units_unheld_ = 0;
+  std::size_t units_transient_ = 0;  // Those that are not resident.
+  std::size_t units_held_ = 0;       // Of those.
   Gauge gathered_;
   std::size_t gathers_ = 0;
   std::size_t gather_bytes_sent_ = 0;

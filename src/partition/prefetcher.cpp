@@ -3,71 +3,77 @@
 namespace sw {
 namespace {
 
-// Keeps the cost of a use constant, however many small units the budget would cover.
-constexpr std::size_t kLookahead = 32;
-
 // Starting a gather of this much costs more than moving it does.
 constexpr std::size_t kSmallBytes = std::size_t{64} << 10;
 
 }  // namespace
 
-void Prefetcher::began(Stream& stream) {
-  uses_.clear();
-  passive_ = partition_.all_held();
-  on_record_ = true;
-  refresh(current(), stream);
+void Prefetcher::began(Pass pass, bool held, Upcoming upcoming, Stream& stream) {
+  pass_ = pass;
+  passive_ = held;
+  make_room(upcoming, stream);
+  fetch_wanted(stream);
 }
 
-void Prefetcher::entered(Id unit, Stream& stream) {
-  if (partition_.resident(unit)) return;
-  const bool present = partition_.present(unit);
-  if (!passive_) {
-    const std::vector<Id>& known = record(current());
-    on_record_ = on_record_ && uses_.size() < known.size() && known[uses_.size()] == unit;
-    uses_.push_back(unit);
-    ++(present ? hits_ : misses_);
-    if (present && !partition_.arrived(unit)) ++waits_;
+void Prefetcher::entered(Id unit, Upcoming upcoming, Stream& stream) {
+  Marks& marks = marks_[unit];
+  ++marks.entries;
+  const bool fetched = marks.fetched;
+  if (!fetched) note_fetched(unit);
+  make_room(upcoming, stream);
+  if (!fetched) {
+    marks.on_demand = !present(unit);
+    partition_.fetch({&unit, 1}, stream);
   }
-  // Release the prefetched units that this pass skipped, to make room.
-  if (!on_record_) refresh(current(), stream);
-  if (!marks_[unit].fetched) fetch({&unit, 1}, stream);
-  refresh(current(), stream);
-  partition_.await(unit, stream);
+  fetch_wanted(stream);
 }
 
-void Prefetcher::left(Id unit, Stream& stream) {
-  if (!partition_.resident(unit)) refresh(current(), stream);
+void Prefetcher::left(Id unit, Upcoming upcoming, Stream& stream) {
+  if (in_use(unit)) --marks_[unit].entries;
+  make_room(upcoming, stream);
+  fetch_wanted(stream);
 }
 
-void Prefetcher::ended(Pass pass, Stream& stream) {
-  if (!uses_.empty()) record(pass) = uses_;
-  on_record_ = !uses_.empty();
-  refresh(pass, stream);
+void Prefetcher::ended(Upcoming upcoming, Stream& stream) {
+  for (const Id unit : fetched_) marks_[unit].entries = 0;
+  make_room(upcoming, stream);
+  fetch_wanted(stream);
   // A model that is only evaluated takes no step, which would otherwise free the spill.
-  if (pass == Pass::evaluate) partition_.trim();
+  if (pass_ == Pass::evaluate) partition_.trim();
+  passive_ = false;
+}
+
+void Prefetcher::use(Id unit, Stream& stream) {
+  if (!gathers(unit)) return;
+  if (!passive_) {
+    const bool missed = std::exchange(marks_[unit].on_demand, false);
+    ++(missed ? misses_ : hits_);
+    if (!missed && !partition_.arrived(unit)) ++waits_;
+  }
+  partition_.pin(unit, stream);
+}
+
+void Prefetcher::serve_hold(Id unit, Stream& stream) {
+  partition_.fetch({&unit, 1}, stream, true);
+  partition_.drop(unit, stream);
 }
 
 void Prefetcher::drop_all(Stream& stream) {
-  on_record_ = passive_ = false;
-  refresh(current(), stream);
+  passive_ = false;
+  make_room({}, stream);
 }
 
 // Finds the units to have gathered besides those that are entered. An outer unit has memory of its
 // own, and the very next one takes the place of the last; the others count against the budget.
-void Prefetcher::look_ahead(Pass pass) {
+void Prefetcher::look_ahead(Upcoming upcoming) {
   for (const Id unit : wanted_) marks_[unit].wanted = false;
   wanted_.clear();
-  if (!on_record_) return;
   const std::vector<UnitSpec>& specs = partition_.model().units();
   const PartitionPlan& plan = partition_.plan();
   bool vacant =
       std::ranges::none_of(fetched_, [&](Id unit) { return in_use(unit) && !specs[unit].outer; });
   std::size_t room = plan.prefetch_bytes;
-  const auto rest = std::span(record(pass)).subspan(std::min(uses_.size(), record(pass).size()));
-  const std::span<const Id> beyond = record(Pass::backward);
-  const std::size_t count = rest.size() + (pass == Pass::forward ? beyond.size() : 0);
-  for (std::size_t at = 0; at < std::min(count, kLookahead); ++at) {
-    const Id unit = at < rest.size() ? rest[at] : beyond[at - rest.size()];
+  for (const Id unit : upcoming) {
     if (marks_[unit].wanted || in_use(unit)) continue;
     if (plan.prefetch_bytes == 0 && !marks_[unit].fetched) break;
     if (!specs[unit].outer && !std::exchange(vacant, false)) {
@@ -79,19 +85,18 @@ void Prefetcher::look_ahead(Pass pass) {
   }
 }
 
-void Prefetcher::refresh(Pass pass, Stream& stream) {
-  if (!passive_) look_ahead(pass);
+void Prefetcher::make_room(Upcoming upcoming, Stream& stream) {
+  if (!passive_) look_ahead(upcoming);
   for (std::size_t at = 0; at < fetched_.size();) {
     const Id unit = fetched_[at];
     if (marks_[unit].wanted || in_use(unit)) {
       ++at;
     } else {
       fetched_.erase(fetched_.begin() + static_cast<std::ptrdiff_t>(at));
-      marks_[unit].fetched = false;
+      marks_[unit] = {};
       partition_.drop(unit, stream);
     }
   }
-  fetch_wanted(stream);
 }
 
 // A call for each unit, so that the first to be used doesn't wait for the others. But small ones
@@ -121,11 +126,13 @@ void Prefetcher::fetch_wanted(Stream& stream) {
 }
 
 void Prefetcher::fetch(std::span<const Id> units, Stream& stream) {
-  for (const Id unit : units) {
-    marks_[unit].fetched = true;
-    fetched_.insert(std::ranges::upper_bound(fetched_, unit), unit);
-  }
+  for (const Id unit : units) note_fetched(unit);
   if (!units.empty()) partition_.fetch(units, stream);
+}
+
+void Prefetcher::note_fetched(Id unit) {
+  marks_[unit].fetched = true;
+  fetched_.insert(std::ranges::upper_bound(fetched_, unit), unit);
 }
 
 Counters Prefetcher::counters() const {

@@ -61,7 +61,7 @@ void Intake::add(std::span<const Gradient> gradients, bool closing, Stream& stre
     if (loan && !loan.mapped().in_place) spill.push_back(loan.mapped().data);
     const Conversion work =
         destination(gradient.tensor, gradient.type, closing).add(gradient, stream);
-    if (loan && loan.mapped().in_place) continue;
+    if (loan && work.destination == work.source) continue;
     if (!targets.insert(work.destination).second) {
       device_.convert_all(std::exchange(batch, {}), stream);
     }
@@ -94,7 +94,19 @@ void Intake::recall(std::optional<Id> unit, Stream& stream) {
     recalled_[tensor] = loan.data;
     return true;
   });
-  if (!unit) recalled_.clear();
+  if (unit) return;
+  recalled_.clear();
+  for (std::byte* data : std::exchange(spared_, {}))
+    pool_.give(data, record_event(device_, stream));
+}
+
+void Intake::spare_loans(Id part, Stream& stream) {
+  const auto lies_in_part = [&](const auto& entry) {
+    return entry.second.in_place && model_.tensors()[entry.first].part == part;
+  };
+  if (open_.holds(part) && std::ranges::any_of(loans_, lies_in_part)) {
+    spared_.push_back(open_.move_out(part, stream));
+  }
 }
 
 }  // namespace sw

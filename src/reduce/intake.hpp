@@ -22,6 +22,11 @@ class Intake {
   // Takes back what was lent for the unit, or for all units, and never added.
   void recall(std::optional<Id> unit, Stream& stream);
 
+  // The part is about to be sent, though the caller may still be writing into it. That happens when
+  // this rank has had to follow others past the unit. Their gradients then come late.
+  void spare_loans(Id part, Stream& stream);
+
+  [[nodiscard]] bool has_late() const { return !late_.empty(); }
   WholeGradients& open() { return open_; }
   WholeGradients& late() { return late_; }
 
@@ -43,6 +48,7 @@ class Intake {
   WholeGradients late_;
   std::map<Id, Loan> loans_;  // By tensor.
   std::map<Id, const void*> recalled_;
+  std::vector<std::byte*> spared_;  // What parts were moved out of, until the pass ends.
 };
 
 }  // namespace sw

@@ -1,5 +1,6 @@
 #include "reduce/reducer.hpp"
 
+#include "reduce/norms.hpp"
 #include "shard/callers_memory.hpp"
 #include "staging/transfer.hpp"
 
@@ -7,7 +8,8 @@ namespace sw {
 namespace {
 
 constexpr const char* kSamePasses =
-    "ranks must make the same backward passes and steps, and agree on which passes defer";
+    "ranks may make different passes, but must take the same steps, and must not use the "
+    "gradients on one rank alone";
 
 }  // namespace
 
@@ -19,7 +21,7 @@ Reducer::Reducer(ShardStore& store, const PassState& pass, const ReducerOptions&
       pass_(pass),
       options_(options),
       plan_(map_, options),
-      schedule_(model_, pass),
+      schedule_(model_),
       shards_(store.add(plan_.gradient)),
       wire_(comm_.allocate(plan_.wire_bytes)),
       scratch_(comm_.device().allocate(plan_.scratch_bytes, Tier::device)),
@@ -30,22 +32,30 @@ Reducer::Reducer(ShardStore& store, const PassState& pass, const ReducerOptions&
       used_(model_.tensors().size()),
       side_(comm_, "reductions", options.overlap && plan_.pool.ring.end > 0) {}
 
-void Reducer::began(Sync sync, bool held) {
-  schedule_.began(held);
-  if (pass_.current(Track::gradients) != Pass::backward) return;
+// The calls of a pass overrule a rank that has none to make, which then takes part.
+Label Reducer::label(std::string subject) const {
+  Label label{std::move(subject), kSamePasses};
+  if (in_reducing_pass_) {
+    label.precedence = {.level = Precedence::Level::scheduled, .model = store_.number()};
+  }
+  return label;
+}
+
+void Reducer::began(Pass pass, bool reduces, bool held) {
+  schedule_.began(pass, held);
+  if (pass != Pass::backward) return;
   ++passes_;
-  const bool now = sync == Sync::now || (sync == Sync::by_default && !options_.defer);
+  in_reducing_pass_ = reduces;
   const bool has_sums = state_ == Gradients::local;
-  state_ = now ? Gradients::reducing : Gradients::local;
-  if (now) agree_on_order();
+  state_ = reduces ? Gradients::reducing : Gradients::local;
+  if (reduces) agree_on_order();
   // Ranks may have deferred different numbers of passes, and some of them none.
-  narrow_ = now && plan_.narrow && !any_rank(has_sums, "the start of a backward pass");
+  narrow_ = reduces && plan_.narrow && !any_rank(has_sums, "the start of a backward pass");
   intake_.open().set_narrow(narrow_);
 }
 
-void Reducer::left(Id unit, Company company, Stream& stream) {
-  if (!pass_.entered(Track::gradients, unit)) intake_.recall(unit, stream);
-  schedule_.left(unit);
+void Reducer::left(Id unit, Company company, const Schedule::ToCome& to_come, Stream& stream) {
+  schedule_.left(unit, to_come);
   if (state_ != Gradients::reducing) return;
   if (schedule_.in_doubt(unit)) settle_doubt(unit, company);
   launch_closed(stream);
@@ -62,12 +72,16 @@ void Reducer::settle_doubt(Id unit, Company company) {
       company == Company::in_step ? any_rank(given, "the first gradients of a pass") : given);
 }
 
-void Reducer::ended(Pass pass, Stream& stream) {
-  intake_.recall(std::nullopt, stream);
-  schedule_.ended(pass);
+void Reducer::ended(bool maybe_late, Stream& stream) {
+  schedule_.ended();
   if (state_ != Gradients::reducing) return;
   launch_rest(stream);
-  launch_late(stream);
+  if (maybe_late) launch_late(stream);
+  in_reducing_pass_ = false;
+}
+
+void Reducer::recall_loans(std::optional<Id> unit, Stream& stream) {
+  if (!unit || !pass_.entered(Track::gradients, *unit)) intake_.recall(unit, stream);
 }
 
 void Reducer::add_gradients(std::span<const Gradient> gradients, Stream& stream) {
@@ -88,36 +102,60 @@ std::byte* Reducer::gradient_buffer(Id tensor, DType type, Stream& stream) {
 
 bool Reducer::any_rank(bool mine, const char* subject) {
   std::uint8_t flag = mine ? 1 : 0;
-  comm_.host_all_reduce(&flag, 1, DType::uint8, ReduceOp::max, {subject, kSamePasses});
+  comm_.host_all_reduce(&flag, 1, DType::uint8, ReduceOp::max, label(subject));
   return flag != 0;
+}
+
+void Reducer::join(Stream& stream) {
+  const auto mine = [this] { return std::vector<std::uint8_t>{passes_ > 0}; };
+  const std::size_t any = after_all_passes(mine, kJoinSubject, stream)[0];
+  passes_ = std::max(passes_, any);
 }
 
 void Reducer::finish(Stream& stream) {
   pass_.require_between_passes(Track::gradients, "finishing the gradients");
+  const bool deferred = agree_on_gradients(stream);
   agree_on_order();
   intake_.open().set_narrow(false);
-  if (agree_on_gradients(stream)) launch_rest(stream);
+  if (deferred) launch_rest(stream);
   side_.await_use(stream);
   stream.wait(*record_event(comm_.device(), side_.stream(stream)));
   landing_.await(stream);
   schedule_.forget_uses();
-  pool_.trim();
+  if (state_ != Gradients::finished) pool_.trim();
   state_ = Gradients::finished;
   ++revision_;
 }
 
-bool Reducer::agree_on_gradients(Stream& stream) {
-  std::vector<std::uint8_t> flags = used_;
-  flags.push_back(state_ == Gradients::local || reductions_ == 0 ? 1 : 0);
-  // The maximum of a byte's complement tells its minimum, and so whether ranks differ.
-  for (const std::size_t count :
-       {reductions_, std::exchange(clears_, 0), std::exchange(discards_, 0)}) {
-    flags.push_back(static_cast<std::uint8_t>(count));
-    flags.push_back(static_cast<std::uint8_t>(~count));
+std::vector<std::uint8_t> Reducer::after_all_passes(
+    const std::function<std::vector<std::uint8_t>()>& make, const char* subject, Stream& stream) {
+  for (;;) {
+    std::vector<std::uint8_t> flags = make();
+    const Collective reduce{.kind = CollectiveKind::all_reduce,
+                            .send = flags.data(),
+                            .recv = flags.data(),
+                            .count = flags.size(),
+                            .type = DType::uint8,
+                            .op = ReduceOp::max};
+    const Label idle{subject, kSamePasses, {.model = store_.number()}};
+    if (comm_.offer_or_serve(reduce, idle, stream)) return flags;
   }
-  flags.push_back(intake_.open().exact_in_own_types() ? 0 : 1);
-  comm_.host_all_reduce(flags.data(), flags.size(), DType::uint8, ReduceOp::max,
-                        {"finishing the gradients", kSamePasses});
+}
+
+bool Reducer::agree_on_gradients(Stream& stream) {
+  const auto mine = [this] {
+    std::vector<std::uint8_t> flags = used_;
+    flags.push_back(state_ == Gradients::local || reductions_ == 0 ? 1 : 0);
+    // The maximum of a byte's complement tells its minimum, and so whether ranks differ.
+    for (const std::size_t count : {reductions_, clears_, discards_}) {
+      flags.push_back(static_cast<std::uint8_t>(count));
+      flags.push_back(static_cast<std::uint8_t>(~count));
+    }
+    flags.push_back(intake_.open().exact_in_own_types() ? 0 : 1);
+    return flags;
+  };
+  const std::vector<std::uint8_t> flags = after_all_passes(mine, "finishing the gradients", stream);
+  clears_ = discards_ = 0;
   const std::span<const std::uint8_t> agreed = std::span(flags).subspan(used_.size());
   const auto differs = [&](std::size_t at) { return (agreed[at] ^ agreed[at + 1]) != 0xFF; };
   const bool reductions_differ = differs(1);
@@ -131,6 +169,7 @@ bool Reducer::agree_on_gradients(Stream& stream) {
          "discarded and no step was taken; every rank must clear them at the same point");
   }
   std::copy_n(flags.begin(), used_.size(), used_.begin());
+  if (passes_ == 0 && any_used()) passes_ = 1;  // Other ranks have deferred theirs.
   // One deferred pass leaves sums that lose nothing in their own types, if there is room for that.
   narrow_ = plan_.narrow && plan_.wire_bytes > 0 && flags.back() == 0;
   return agreed[0] != 0;
@@ -141,6 +180,31 @@ void Reducer::clear(Stream& stream) {
   ++clears_;
   if (state_ == Gradients::local || state_ == Gradients::reduced) ++discards_;
   discard(stream);
+}
+
+void Reducer::use_up(Id rule, Stream& stream) {
+  for (Id tensor = 0; tensor < used_.size(); ++tensor) {
+    if (model_.tensors()[tensor].rule == rule) used_[tensor] = 0;
+  }
+  left_over_ = any_used();
+  if (left_over_) return;
+  clear(stream);
+  used_up_ = true;
+}
+
+bool Reducer::used_up_everywhere(Stream& stream) {
+  const auto mine = [this] {
+    return std::vector<std::uint8_t>{!used_up_ || state_ != Gradients::none};
+  };
+  return after_all_passes(mine, "whether a new step has begun", stream)[0] == 0;
+}
+
+void Reducer::require_none_left_over() const {
+  if (!left_over_) return;
+  const auto tensor = static_cast<Id>(std::ranges::find(used_, 1) - used_.begin());
+  fail(SW_ERROR_STATE, "one optimizer has taken its step, but the gradient of \"",
+       model_.tensors()[tensor].name,
+       "\" still waits for another's. Take that step, or clear the gradients (zero_grad), first");
 }
 
 void Reducer::discard(Stream& stream) {
@@ -156,6 +220,7 @@ void Reducer::discard(Stream& stream) {
   }
   std::ranges::fill(used_, 0);
   passes_ = reductions_ = 0;
+  left_over_ = used_up_ = false;
   state_ = Gradients::none;
 }
 
@@ -169,7 +234,7 @@ void Reducer::agree_on_order() {
   if (comm_.rank() != 0) std::ranges::fill(order, 0);
   static_assert(sizeof(Id) == size_of(DType::int64));
   comm_.host_all_reduce(order.data(), order.size(), DType::int64, ReduceOp::sum,
-                        {"the order of buckets", kSamePasses});
+                        label("the order of buckets"));
   schedule_.set_order(order);
   buckets_ = make_buckets(order, plan_.unit_bytes, plan_.bucket_bytes);
 }
@@ -199,7 +264,7 @@ void Reducer::launch_late(Stream& stream) {
     if (intake_.late().holds(part)) late[model_.parts()[part].unit] = 1;
   }
   comm_.host_all_reduce(late.data(), late.size(), DType::uint8, ReduceOp::max,
-                        {"the end of a backward pass", kSamePasses});
+                        label("the end of a backward pass"));
   for (Bucket bucket : *buckets_) {
     std::erase_if(bucket, [&](Id unit) { return late[unit] == 0; });
     late_units_ += bucket.size();
@@ -218,6 +283,7 @@ void Reducer::launch(const Bucket& bucket, WholeGradients& gradients, Stream& st
       const PartSpec& spec = model_.parts()[part];
       if (spec.count == 0 || !spec.trained) continue;
       parts.push_back(part);
+      intake_.spare_loans(part, stream);
       if (landing_.serves(part)) {
         offloaded.push_back(part);
       } else if (!shards_.stores(part, Tier::device)) {
@@ -240,10 +306,10 @@ void Reducer::launch(const Bucket& bucket, WholeGradients& gradients, Stream& st
 
   Stream& side = side_.stream(stream);
   side.wait(*record_event(device, stream));
-  const Label label{model_.name_units(bucket), kSamePasses};
+  const Label units = label(model_.name_units(bucket));
   float* const landed = landing_.take(offloaded, side);
   {
-    const StreamRange range(side, "reduce", label.subject);
+    const StreamRange range(side, "reduce", units.subject);
     std::byte* wire = wire_.data();
     float* landing = landed;
     for (std::size_t i = 0; i < parts.size(); ++i) {
@@ -258,7 +324,7 @@ void Reducer::launch(const Bucket& bucket, WholeGradients& gradients, Stream& st
         call.add = false;
       }
     }
-    comm_.submit(group, side, label);
+    comm_.submit(group, side, units);
   }
   ++launches_;
 
@@ -294,6 +360,20 @@ double Reducer::sum_of_squares(double* pinned, Stream& stream) {
   comm_.synchronize(stream);
   // The offloaded parts come after all others, so this continues one fixed order of additions.
   return landing_.add_squares(*pinned, stream);
+}
+
+std::vector<double> Reducer::norms(Stream& stream) {
+  require_finished("reading the norms");
+  pass_.require_between_passes(Track::gradients, "reading the norms");
+  if (tensor_sums_.size() == 0) {
+    tensor_sums_ = comm_.device().allocate(used_.size() * sizeof(double), Tier::host);
+  }
+  try {
+    return gradient_norms(store_, used_, reinterpret_cast<double*>(tensor_sums_.data()), stream);
+  } catch (...) {
+    comm_.drain(stream);
+    throw;
+  }
 }
 
 Footprint Reducer::footprint() const {

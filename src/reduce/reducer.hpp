@@ -24,16 +24,34 @@ class Reducer {
 
   [[nodiscard]] Communicator& comm() const { return comm_; }
 
-  // The pass's state has just changed in this way. `held` is as for Schedule::began.
-  void began(Sync sync, bool held);
+  [[nodiscard]] bool reduces(Sync sync) const {
+    return sync == Sync::now || (sync == Sync::by_default && !options_.defer);
+  }
+  // The pass has taken this step, which in one that gathers is a step of the ranks' course. `held`
+  // is as for Schedule::began. Without `maybe_late`, no rank has_late().
+  void began(Pass pass, bool reduces, bool held);
   void entered(Id unit) { schedule_.entered(unit); }
-  void left(Id unit, Company company, Stream& stream);
-  void ended(Pass pass, Stream& stream);
+  void left(Id unit, Company company, const Schedule::ToCome& to_come, Stream& stream);
+  void ended(bool maybe_late, Stream& stream);
+  // Whether gradients have come for units that were closed.
+  [[nodiscard]] bool has_late() const { return intake_.has_late(); }
 
+  // The caller has left a unit, or all of them.
+  void recall_loans(std::optional<Id> unit, Stream& stream);
   void add_gradients(std::span<const Gradient> gradients, Stream& stream);
   std::byte* gradient_buffer(Id tensor, DType type, Stream& stream);
+  // Collective. Takes part in the other ranks' passes until all have come here.
+  void join(Stream& stream);
   void finish(Stream& stream);
   void clear(Stream& stream);
+  // Takes the gradients of a rule's tensors as used up. With the last ones, all are cleared.
+  void use_up(Id rule, Stream& stream);
+  // Whether some are used up, and others not yet.
+  [[nodiscard]] bool left_over() const { return left_over_; }
+  // A backward pass would add to both kinds.
+  void require_none_left_over() const;
+  // Collective. Whether the last ones were used up, and no rank has made or cleared any since.
+  bool used_up_everywhere(Stream& stream);
 
   [[nodiscard]] Gradients state() const { return state_; }
   // The backward passes that have begun since the gradients were cleared.
@@ -45,19 +63,26 @@ class Reducer {
 
   // Once the gradients are finished: whether any rank gave one for the tensor, and its shard.
   [[nodiscard]] bool used(Id tensor) const { return used_[tensor] != 0; }
+  [[nodiscard]] bool any_used() const { return std::ranges::count(used_, 0) != std::ssize(used_); }
   void require_readable(Id tensor) const;
   [[nodiscard]] Window shard(Id tensor, Tier tier);
   // Of this rank's shards. The device writes to `pinned`. It blocks until the work on `stream` has
   // ended. The bits don't depend on the split between tiers, where the device is the host.
   double sum_of_squares(double* pinned, Stream& stream);
+  std::vector<double> norms(Stream& stream);
 
   [[nodiscard]] Footprint footprint() const;
   [[nodiscard]] Counters counters() const;
 
  private:
+  [[nodiscard]] Label label(std::string subject) const;
   void agree_on_order();
   // Collective. Whether `mine` is true on any rank.
   bool any_rank(bool mine, const char* subject);
+  // Collective. The maximum over the ranks of the flags that `make` gives. It first takes part in
+  // the passes that other ranks still make.
+  std::vector<std::uint8_t> after_all_passes(const std::function<std::vector<std::uint8_t>()>& make,
+                                             const char* subject, Stream& stream);
   // Collective. Makes `used_` that of all ranks, and says whether any has gradients to reduce.
   bool agree_on_gradients(Stream& stream);
   void settle_doubt(Id unit, Company company);
@@ -78,10 +103,12 @@ class Reducer {
   Slot& shards_;
   Buffer wire_;
   Buffer scratch_;
+  Buffer tensor_sums_;  // Made when norms are first asked for.
   Pool pool_;
   Intake intake_;
   Landing landing_;
 
+  bool in_reducing_pass_ = false;
   // Whether the ranks have agreed to send what is being reduced in the parts' own types.
   bool narrow_ = false;
   std::optional<std::vector<Bucket>> buckets_;
@@ -93,6 +120,8 @@ class Reducer {
   std::vector<std::uint8_t> used_;
   std::size_t passes_ = 0;
   std::size_t reductions_ = 0;
+  bool left_over_ = false;
+  bool used_up_ = false;  // Whether that is what cleared them.
   // Since they were finished: the calls to clear them, and those that hit unfinished gradients.
   std::size_t clears_ = 0;
   std::size_t discards_ = 0;

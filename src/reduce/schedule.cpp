@@ -22,14 +22,20 @@ std::vector<Bucket> make_buckets(std::span<const Id> order, std::span<const std:
   return buckets;
 }
 
-void Schedule::began(bool held) {
+Schedule::Schedule(const Model& model) : units_(model.units().size()) {
+  for (Id id = 0; id < units_.size(); ++id) units_[id].outer = model.units()[id].outer;
+}
+
+void Schedule::began(Pass pass, bool held) {
+  pass_ = pass;
   held_ = held;
   ++passes_;
 }
 
 void Schedule::entered(Id id) {
-  if (pass_.current(Track::gradients) != Pass::forward) return;
   Unit& unit = units_[id];
+  if (pass_ == Pass::backward) ++unit.depth;
+  if (pass_ != Pass::forward) return;
   Uses& uses = held_ ? unit.held_uses : unit.uses;
   if (uses.total++ == 0) uses.most = 0;
   if (std::exchange(uses.latest_pass, passes_) != passes_) uses.latest = 0;
@@ -37,10 +43,12 @@ void Schedule::entered(Id id) {
   if (learning_ && !std::exchange(unit.seen, true)) first_forward_.push_back(id);
 }
 
-void Schedule::left(Id id) {
-  if (pass_.current(Track::gradients) != Pass::backward || order_.empty()) return;
+void Schedule::left(Id id, const ToCome& to_come) {
+  if (!in_use(id)) return;
+  --units_[id].depth;
+  if (order_.empty()) return;
   ++units_[id].exits;
-  close_if_done(id);
+  close_if_done(id, to_come);
 }
 
 std::size_t Schedule::uses_by_one(const Unit& unit) const {
@@ -78,26 +86,27 @@ void Schedule::learn_habit() {
   }
 }
 
-void Schedule::close_if_done(Id id) {
+void Schedule::close_if_done(Id id, const ToCome& to_come) {
   Unit& unit = units_[id];
   const std::size_t expected = habit() == Habit::one ? uses_by_one(unit) : uses_by_all(unit);
-  if (unit.exits < expected || in_use(id)) return;
+  if (unit.exits < expected || in_use(id) || (to_come && to_come(id))) return;
   unit.closed = true;
   for (; swept_ < unit.position; ++swept_) {
     const Id ahead = order_[swept_];
+    if (to_come && !units_[ahead].closed && to_come(ahead)) return;
     if (units_[ahead].exits == 0 && !in_use(ahead)) units_[ahead].closed = true;
   }
 }
 
-void Schedule::ended(Pass pass) {
-  if (pass != Pass::backward) return;
+void Schedule::ended() {
+  if (std::exchange(pass_, Pass::none) != Pass::backward) return;
   // A model may be run piece by piece, so all that comes before the first backward pass is learnt.
   learning_ = false;
   swept_ = 0;
   if (!order_.empty()) learn_habit();
   for (Unit& unit : units_) {
     unit.uses.total = unit.held_uses.total = 0;
-    unit.exits = 0;
+    unit.depth = unit.exits = 0;
     unit.closed = false;
   }
 }
@@ -108,8 +117,15 @@ void Schedule::forget_uses() {
 
 std::vector<Id> Schedule::proposed_order() const {
   std::vector<Id> order = first_forward_;
-  for (Id id = 0; id < units_.size(); ++id) {
-    if (!units_[id].seen) order.push_back(id);
+  for (Id begin = 0, end = 0; begin < units_.size(); begin = end + 1) {
+    std::vector<Id> skipped;
+    for (end = begin; end < units_.size() && !units_[end].seen; ++end) skipped.push_back(end);
+    if (skipped.empty()) continue;
+    // An outer unit says nothing of the place: embeddings may run between it and the first block.
+    const bool follows = begin > 0 && !units_[begin - 1].outer;
+    const auto place =
+        follows ? std::ranges::find(order, begin - 1) + 1 : std::ranges::find(order, end);
+    order.insert(place, skipped.begin(), skipped.end());
   }
   std::ranges::reverse(order);
   return order;

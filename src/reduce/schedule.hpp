@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -21,15 +22,17 @@ std::vector<Bucket> make_buckets(std::span<const Id> order, std::span<const std:
 // loss, or through one, as in a pipeline. It is taken to do what the last such pass did.
 class Schedule {
  public:
-  Schedule(const Model& model, const PassState& pass) : pass_(pass), units_(model.units().size()) {}
+  explicit Schedule(const Model& model);
 
-  // The pass's state has just changed in this way. With `held`, the caller holds every unit, so
+  // The pass has taken this step. With `held`, the caller holds every unit, so
   // this may be the only rank that makes the pass. A backward pass that gathers ignores the uses of
   // such forward passes, since its buckets must launch between the same gathers on every rank.
-  void began(bool held);
+  void began(Pass pass, bool held);
   void entered(Id unit);
-  void left(Id unit);
-  void ended(Pass pass);
+  // Whether a unit is known to be entered again, which keeps it open.
+  using ToCome = std::function<bool(Id unit)>;
+  void left(Id unit, const ToCome& to_come = {});
+  void ended();
   // Whether the unit, which was just left, closes only if the pass goes through one forward pass,
   // and there is no earlier pass to go by.
   [[nodiscard]] bool in_doubt(Id unit) const;
@@ -37,7 +40,8 @@ class Schedule {
   // Forgets forward passes that had no backward pass.
   void forget_uses();
 
-  // The reverse of the first forward pass, after the units that it didn't use.
+  // The reverse of the first forward pass. A unit that it skipped, such as a dropped layer, is
+  // taken to run beside its neighbour by number.
   [[nodiscard]] std::vector<Id> proposed_order() const;
   void set_order(std::span<const Id> order);
 
@@ -56,21 +60,23 @@ class Schedule {
   struct Unit {
     Uses uses;
     Uses held_uses;
+    std::size_t depth = 0;  // In a backward pass, its entries that were not left.
     std::size_t exits = 0;
     bool closed = false;
+    bool outer = false;
     bool seen = false;  // In the first forward pass.
     std::size_t position = 0;
   };
 
-  [[nodiscard]] bool in_use(Id unit) const { return pass_.entered(Track::gradients, unit); }
+  [[nodiscard]] bool in_use(Id unit) const { return units_[unit].depth > 0; }
   [[nodiscard]] std::size_t uses_by_one(const Unit& unit) const;
   [[nodiscard]] std::size_t uses_by_all(const Unit& unit) const;
   [[nodiscard]] Habit habit() const { return habits_.at(held_ ? 1 : 0); }
   void set_habit(Habit habit) { habits_.at(held_ ? 1 : 0) = habit; }
-  void close_if_done(Id unit);
+  void close_if_done(Id unit, const ToCome& to_come = {});
   void learn_habit();
 
-  const PassState& pass_;
+  Pass pass_ = Pass::none;
   bool held_ = false;
   std::size_t passes_ = 0;
   std::array<Habit, 2> habits_{};  // Held passes have their own, which may differ between ranks.

@@ -59,8 +59,16 @@ std::byte* WholeGradients::complete(Id part, Stream& stream) {
   return whole;
 }
 
+std::byte* WholeGradients::move_out(Id part, Stream& stream) {
+  const std::size_t bytes = map_.padded_size(part) * size_of(type_of(part));
+  std::byte* old = std::exchange(parts_[part].memory, pool_.take_spill(bytes, stream));
+  comm_.device().copy(old, parts_[part].memory, bytes, stream);
+  return old;
+}
+
 void WholeGradients::retire(Id part, const EventPtr& done) {
   if (!holds(part)) return;
+  --held_;
   pool_.give(std::exchange(parts_[part], {}).memory, done);
   for (const Id tensor : model_.parts()[part].tensors) written_[tensor] = false;
 }
@@ -68,6 +76,7 @@ void WholeGradients::retire(Id part, const EventPtr& done) {
 std::byte* WholeGradients::memory_of(Id part, Stream& stream) {
   std::byte*& memory = parts_[part].memory;
   if (memory != nullptr) return memory;
+  ++held_;
   const std::size_t bytes = map_.padded_size(part) * size_of(type_of(part));
   if (source_ == Source::homes) return memory = pool_.take(part, stream);
   if (source_ == Source::spill) return memory = pool_.take_spill(bytes, stream);

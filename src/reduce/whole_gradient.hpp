@@ -38,12 +38,15 @@ class WholeGradients {
   Conversion add(const Gradient& gradient, Stream& stream);
   // Zeroes the padding and the tensors that got no gradient, and returns the padded part.
   std::byte* complete(Id part, Stream& stream);
+  // Moves a part that is held to spill, and returns its old memory for the caller to give back.
+  std::byte* move_out(Id part, Stream& stream);
   // Empties the part. Its memory is reused after `done`.
   void retire(Id part, const EventPtr& done);
   // Has the next bucket fill the ring's other end.
   void turn() { end_ = other(end_); }
 
   [[nodiscard]] bool holds(Id part) const { return parts_[part].memory != nullptr; }
+  [[nodiscard]] bool empty() const { return held_ == 0; }
 
  private:
   struct Part {
@@ -61,6 +64,7 @@ class WholeGradients {
   bool narrow_ = false;
   Pool::End end_ = Pool::End::low;
   std::vector<Part> parts_;
+  std::size_t held_ = 0;
   std::vector<bool> written_;  // For each tensor.
 };
 

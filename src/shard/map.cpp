@@ -23,6 +23,16 @@ ShardMap::ShardMap(const Model& model, ShardGroup group, double offload_ratio)
     for_host -= moved;
     parts_[id].split = {{0, cut}, {cut, shard}};
   }
+  std::vector<std::size_t> loads(std::min(ranks(), model.tensors().size()));
+  assignments_.resize(model.rules().size());
+  for (Id rule = 0; rule < model.rules().size(); ++rule) {
+    if (!model.rules()[rule].whole) continue;
+    assignments_[rule] = Assignment(model, rule, group.size);
+    assignments_[rule].even_out(model, loads);
+    for (const std::vector<Assignment::Task>& round : assignments_[rule].rounds) {
+      for (const Assignment::Task& task : round) whole_owners_[task.tensor] = task.owner;
+    }
+  }
 }
 
 Slice ShardMap::slice(Id tensor, Range range) const {
@@ -58,6 +68,24 @@ std::vector<ShardMap::Owner> ShardMap::owners(Id tensor) const {
     found.push_back({static_cast<int>(rank), {begin, end}});
   }
   return found;
+}
+
+Tier ShardMap::tier_of_whole(Id tensor) const {
+  const TensorSpec& spec = model_->tensor(tensor);
+  const std::size_t middle = (spec.place.begin + spec.place.end) / 2;
+  return middle < split(spec.part).device.end * ranks() ? Tier::device : Tier::host;
+}
+
+std::vector<ShardMap::Owner> ShardMap::state_owners(Id tensor) const {
+  const auto whole = whole_owners_.find(tensor);
+  if (whole == whole_owners_.end()) return owners(tensor);
+  return {{whole->second, {0, model_->tensors()[tensor].count()}}};
+}
+
+Range ShardMap::state_owned(Id tensor) const {
+  const auto whole = whole_owners_.find(tensor);
+  if (whole == whole_owners_.end()) return owned(tensor);
+  return {0, whole->second == group_.rank ? model_->tensors()[tensor].count() : 0};
 }
 
 }  // namespace sw

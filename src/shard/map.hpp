@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/memory.hpp"
-#include "shard/model.hpp"
+#include "shard/assignment.hpp"
 
 namespace sw {
 
@@ -63,6 +63,15 @@ class ShardMap {
   // The ranks that hold some of the tensor, in the order of its elements.
   [[nodiscard]] std::vector<Owner> owners(Id tensor) const;
 
+  // It has no rounds unless the rule needs whole tensors.
+  [[nodiscard]] const Assignment& assignment(Id rule) const { return assignments_[rule]; }
+  // Where the owner of a whole tensor keeps its state. The host has the same share of a part's
+  // tensors as of its shards, to within half a tensor.
+  [[nodiscard]] Tier tier_of_whole(Id tensor) const;
+  // As `owners` and `owned`, for the state of the tensor's rule.
+  [[nodiscard]] std::vector<Owner> state_owners(Id tensor) const;
+  [[nodiscard]] Range state_owned(Id tensor) const;
+
  private:
   struct Part {
     std::size_t shard = 0;
@@ -74,6 +83,8 @@ class ShardMap {
   const Model* model_;
   ShardGroup group_;
   std::vector<Part> parts_;
+  std::vector<Assignment> assignments_;
+  std::unordered_map<Id, int> whole_owners_;
   bool offloads_ = false;
 };
 

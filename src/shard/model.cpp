@@ -15,6 +15,7 @@ constexpr std::size_t kMaxTensors = std::size_t{1} << 22;
 constexpr std::size_t kMaxElements = std::size_t{1} << 48;
 constexpr std::size_t kMaxDimensions = 16;
 constexpr std::size_t kMaxNameBytes = 4096;
+constexpr std::size_t kMaxRules = 64;
 
 bool is_utf8(std::string_view text) {
   for (std::size_t at = 0; at < text.size();) {
@@ -81,7 +82,8 @@ Id Model::add_tensor(Id unit_id, const std::string& name, DType type,
   require(elements_ + count <= kMaxElements, "with tensor \"", name,
           "\" the model has more than the limit of 2^48 elements");
 
-  const Id part_id = find_or_add_part(unit_id, type, group != kFrozen);
+  const Id rule = rules_of_groups_.try_emplace(group, kBuiltIn).first->second;
+  const Id part_id = find_or_add_part(unit_id, type, group != kFrozen, rule);
   PartSpec& part = parts_[part_id];
   const std::size_t offset = round_up(part.count, alignment_);
   part.count = offset + count;
@@ -93,7 +95,8 @@ Id Model::add_tensor(Id unit_id, const std::string& name, DType type,
                       group,
                       unit_id,
                       part_id,
-                      {offset, part.count}});
+                      {offset, part.count},
+                      rule});
   names_.insert(name);
   elements_ += count;
   return tensors_.size() - 1;
@@ -104,6 +107,44 @@ void Model::add_alias(Id tensor_id, const std::string& name) {
   check_new_name(name);
   tensors_[tensor_id].aliases.push_back(name);
   names_.insert(name);
+}
+
+Id Model::add_rule(const std::string& name, bool whole, std::span<const int> groups) {
+  check_text(name);
+  require(!name.empty(), "a rule's name is empty");
+  require(rules_.size() <= kMaxRules, "a model has at most ", kMaxRules, " rules");
+  for (const int group : groups) {
+    require(group >= 0 && group < static_cast<int>(kMaxGroups), "rule \"", name, "\" has group ",
+            group, ", but a group is from 0 to ", kMaxGroups - 1);
+    require(!rules_of_groups_.contains(group), "rule \"", name, "\" can't have group ", group,
+            ", which already has a rule or a tensor");
+  }
+  for (const int group : groups) rules_of_groups_[group] = rules_.size();
+  rules_.push_back({name, whole, {}});
+  return rules_.size() - 1;
+}
+
+void Model::add_state(Id rule, const StateSpec& state) {
+  check_callers_rule(rule);
+  const std::string& name = state.name;
+  check_text(name);
+  require(!name.empty() && name != kWeights && name != kGradient && name != kMaster,
+          "a rule's state can't be named \"", name, "\"");
+  std::vector<StateSpec>& states = rules_[rule].states;
+  require(std::ranges::count(states, name, &StateSpec::name) == 0, "rule \"", rules_[rule].name,
+          "\" already has a state named \"", name, "\"");
+  require(states.size() < kMaxStatesOfRule, "a rule has at most ", kMaxStatesOfRule, " states");
+  states.push_back(state);
+}
+
+Id Model::rule_of(int group) const {
+  const auto found = rules_of_groups_.find(group);
+  return found == rules_of_groups_.end() ? kBuiltIn : found->second;
+}
+
+void Model::check_callers_rule(Id id) const {
+  require(id != kBuiltIn && id < rules_.size(), "there is no rule ", id,
+          ": give a number from sw_model_add_rule");
 }
 
 void Model::check_unit(Id id) const {
@@ -119,11 +160,17 @@ std::string Model::describe() const {
   for (const UnitSpec& spec : units_) {
     text += cat(spec.outer ? "outer " : "", "unit \"", spec.name, "\"\n");
   }
+  for (const RuleSpec& spec : std::span(rules_).subspan(1)) {
+    text += cat("rule \"", spec.name, spec.whole ? "\" on whole tensors" : "\" on elements");
+    for (const auto& [name, type] : spec.states) text += cat(", ", name_of(type), " ", name);
+    text += '\n';
+  }
   for (const TensorSpec& spec : tensors_) {
     text += cat("tensor \"", spec.name, "\" (");
     for (const std::int64_t extent : spec.shape) text += cat(extent, " x ");
     text += cat(name_of(spec.type), ", unit ", spec.unit, ", ",
-                spec.trained() ? cat("group ", spec.group) : "frozen", ")");
+                spec.trained() ? cat("group ", spec.group) : "frozen",
+                spec.rule == kBuiltIn ? "" : cat(", rule ", spec.rule), ")");
     for (const std::string& alias : spec.aliases) text += cat(" tied to \"", alias, "\"");
     text += '\n';
   }
@@ -149,12 +196,13 @@ void Model::check_new_name(const std::string& name) const {
   require(names_.size() < kMaxTensors, "a model has at most ", kMaxTensors, " tensor names");
 }
 
-Id Model::find_or_add_part(Id unit_id, DType type, bool trained) {
+Id Model::find_or_add_part(Id unit_id, DType type, bool trained, Id rule) {
   for (const Id id : units_[unit_id].parts) {
-    if (parts_[id].type == type && parts_[id].trained == trained) return id;
+    if (parts_[id].type == type && parts_[id].trained == trained && parts_[id].rule == rule)
+      return id;
   }
   units_[unit_id].parts.push_back(parts_.size());
-  parts_.push_back({unit_id, type, trained, {}, 0});
+  parts_.push_back({unit_id, type, trained, {}, 0, rule});
   return parts_.size() - 1;
 }
 

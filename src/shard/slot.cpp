@@ -10,11 +10,12 @@ namespace {
 SlotPlan place_split(SlotPlan plan, const ShardMap& map,
                      const std::function<bool(Id, Tier)>& elsewhere) {
   for (Id part = 0; part < plan.parts.size(); ++part) {
+    if (plan.kind == SlotKind::state && map.model().parts()[part].rule != plan.rule) continue;
     for (const Tier tier : kTiers) {
       SlotPlan::Place& place = plan.parts[part][tier];
       place.range = map.split(part)[tier];
       if (place.range.empty() || elsewhere(part, tier)) continue;
-      place.offset = plan.storage[tier].add(place.range.size() * sizeof(float));
+      place.offset = plan.storage[tier].add(place.range.size() * size_of(plan.type));
     }
   }
   return plan;
@@ -25,8 +26,21 @@ SlotPlan place_split(SlotPlan plan, const ShardMap& map,
 SlotPlan::SlotPlan(SlotKind slot_kind, std::string slot_name, const ShardMap& map)
     : kind(slot_kind), name(std::move(slot_name)), parts(map.model().parts().size()) {}
 
-SlotPlan SlotPlan::split(SlotKind kind, std::string name, const ShardMap& map) {
-  return place_split({kind, std::move(name), map}, map, [](Id, Tier) { return false; });
+SlotPlan SlotPlan::state(const ShardMap& map, Id rule, const StateSpec& spec) {
+  SlotPlan plan(SlotKind::state, spec.name, map);
+  plan.type = spec.type;
+  plan.rule = rule;
+  if (!map.model().rules()[rule].whole) {
+    return place_split(std::move(plan), map, [](Id, Tier) { return false; });
+  }
+  for (const std::vector<Assignment::Task>& round : map.assignment(rule).rounds) {
+    for (const auto& [tensor, owner, offset] : round) {
+      if (owner != map.group().rank) continue;
+      const std::size_t bytes = map.model().tensors()[tensor].count() * size_of(spec.type);
+      plan.wholes[tensor] = plan.storage[map.tier_of_whole(tensor)].add(bytes);
+    }
+  }
+  return plan;
 }
 
 SlotPlan SlotPlan::master(const ShardMap& map, const SlotPlan& weights) {
@@ -55,11 +69,17 @@ Slot::Slot(Communicator& comm, const ShardMap& map, SlotPlan plan, const Slot* w
 }
 
 DType Slot::type(Id part) const {
-  return kind() == SlotKind::weights ? map_.model().parts()[part].type : DType::float32;
+  return kind() == SlotKind::weights ? map_.model().parts()[part].type : plan_.type;
 }
 
 bool Slot::covers(Id tensor) const {
-  return map_.model().tensor(tensor).trained() || kind() == SlotKind::weights;
+  const TensorSpec& spec = map_.model().tensor(tensor);
+  if (kind() == SlotKind::weights) return true;
+  return spec.trained() && (kind() != SlotKind::state || spec.rule == plan_.rule);
+}
+
+Range Slot::held(Id tensor) const {
+  return kind() == SlotKind::state ? map_.state_owned(tensor) : map_.owned(tensor);
 }
 
 std::size_t Slot::attached_bytes() const {
@@ -82,6 +102,10 @@ std::byte* Slot::at(Id part, std::size_t index) const {
 }
 
 Window Slot::window(Id tensor, Tier tier) const {
+  if (const auto whole = plan_.wholes.find(tensor); whole != plan_.wholes.end()) {
+    if (tier != map_.tier_of_whole(tensor)) return {{}, nullptr, tier};
+    return {held(tensor), storage_[tier].data() + whole->second, tier};
+  }
   const Id part = map_.model().tensor(tensor).part;
   const Slice slice = map_.slice(tensor, plan_.parts[part][tier].range);
   return {slice.elements, slice.elements.empty() ? nullptr : at(part, slice.index), tier};
@@ -89,15 +113,15 @@ Window Slot::window(Id tensor, Tier tier) const {
 
 std::vector<Window> Slot::windows(Id tensor, Range elements) const {
   const TensorSpec& spec = map_.model().tensor(tensor);
-  require(elements.within(map_.owned(tensor)) == elements, "this rank does not own elements ",
+  require(elements.within(held(tensor)) == elements, "this rank does not own elements ",
           elements.begin, " to ", elements.end, " of tensor \"", spec.name, "\"");
   std::vector<Window> found;
   for (const Tier tier : kTiers) {
-    const Window held = window(tensor, tier);
-    const Range wanted = elements.within(held.elements);
-    if (wanted.empty() || !stores(spec.part, tier)) continue;
+    const Window all = window(tensor, tier);
+    const Range wanted = elements.within(all.elements);
+    if (wanted.empty() || (kind() != SlotKind::state && !stores(spec.part, tier))) continue;
     found.push_back(
-        {wanted, element(held.data, type(spec.part), wanted.begin - held.elements.begin), tier});
+        {wanted, element(all.data, type(spec.part), wanted.begin - all.elements.begin), tier});
   }
   return found;
 }

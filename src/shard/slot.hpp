@@ -10,26 +10,21 @@
 namespace sw {
 
 enum class SlotKind {
-  weights,   // Of every tensor, in its own type. The other kinds are fp32, for trained tensors.
+  weights,   // Of every tensor, in its own type. The other kinds are for trained tensors.
   gradient,  // It starts undefined, and no checkpoint holds it.
   master,    // The weights, with the precision that a 16-bit type lacks.
   state,     // What an update rule keeps.
 };
 
-// The kinds that a store has one of go by these names, in checkpoints too.
-inline constexpr const char* kWeights = "weights";
-inline constexpr const char* kGradient = "gradient";
-inline constexpr const char* kMaster = "master";
-
 // Where a slot lies, worked out without allocating.
 struct SlotPlan {
   // A slot with no places yet.
   SlotPlan(SlotKind slot_kind, std::string slot_name, const ShardMap& map);
-  // An fp32 slot, split between the tiers as the map says.
-  static SlotPlan split(SlotKind kind, std::string name, const ShardMap& map);
-  // As `split`, but fp32 weights in the right tier serve as their own master weights.
+  // For the tensors of one rule, in the tiers and on the ranks that the map says.
+  static SlotPlan state(const ShardMap& map, Id rule, const StateSpec& spec);
+  // Split between the tiers, but fp32 weights in the right tier serve as their own master weights.
   static SlotPlan master(const ShardMap& map, const SlotPlan& weights);
-  // As `split`. With `attached`, shards that are wholly on the device have no place in the plan.
+  // Split between the tiers. With `attached`, shards that are wholly on the device have no place.
   static SlotPlan gradient(const ShardMap& map, bool attached);
 
   // What one tier has of a part's shard.
@@ -51,7 +46,11 @@ struct SlotPlan {
 
   SlotKind kind;
   std::string name;
+  DType type = DType::float32;  // But for the weights.
+  Id rule = kBuiltIn;           // Whose state it is.
   std::vector<PerTier<Place>> parts;
+  // In place of `parts`: the offsets of the whole tensors that this rank owns.
+  std::unordered_map<Id, std::size_t> wholes;
   PerTier<Extent> storage;
 };
 
@@ -73,6 +72,8 @@ class Slot {
   [[nodiscard]] const Buffer& storage(Tier tier) const { return storage_[tier]; }
   [[nodiscard]] DType type(Id part) const;
   [[nodiscard]] bool covers(Id tensor) const;
+  // The elements of a tensor that this rank has in the slot.
+  [[nodiscard]] Range held(Id tensor) const;
 
   // Gives memory to a part's place on the device, which has none in the plan, or takes it away.
   void attach(Id part, Buffer memory) { attached_[part] = std::move(memory); }

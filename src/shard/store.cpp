@@ -9,6 +9,7 @@ ShardStore::ShardStore(std::shared_ptr<Communicator> comm, std::shared_ptr<const
                        double offload_ratio)
     : comm_(std::move(comm)),
       model_(std::move(model)),
+      number_(static_cast<std::uint32_t>(comm_->calls())),
       map_(*model_, {comm_->size(), comm_->rank()}, offload_ratio),
       edited_(model_->parts().size()) {}
 
@@ -18,8 +19,10 @@ Slot& ShardStore::add(SlotPlan plan) {
   return slot;
 }
 
-const Slot* ShardStore::find(std::string_view name) const {
-  const auto found = std::ranges::find(slots_, name, &Slot::name);
+const Slot* ShardStore::find(std::string_view name, Id rule) const {
+  const auto found = std::ranges::find_if(slots_, [&](const Slot& slot) {
+    return slot.name() == name && (slot.kind() != SlotKind::state || slot.plan().rule == rule);
+  });
   return found == slots_.end() ? nullptr : &*found;
 }
 

@@ -26,12 +26,14 @@ class ShardStore {
   [[nodiscard]] Communicator& comm() const { return *comm_; }
   [[nodiscard]] const Model& model() const { return *model_; }
   [[nodiscard]] const ShardMap& map() const { return map_; }
+  // The same on every rank, and no other store's on this communicator. Stores are made together.
+  [[nodiscard]] std::uint32_t number() const { return number_; }
 
   // Allocates a slot, which lasts as long as the store. Master weights come after the weights.
   Slot& add(SlotPlan plan);
   [[nodiscard]] const std::deque<Slot>& slots() const { return slots_; }
-  // Null if there is no such slot.
-  [[nodiscard]] const Slot* find(std::string_view name) const;
+  // Null if there is no such slot. `rule` tells the rules' state apart.
+  [[nodiscard]] const Slot* find(std::string_view name, Id rule = kBuiltIn) const;
 
   // These copy some of this rank's elements of a tensor. They wait for `stream`, and block.
   // `read` gives the slot's type, in host memory, and gives master weights as the next update will
@@ -67,6 +69,7 @@ class ShardStore {
 
   std::shared_ptr<Communicator> comm_;
   std::shared_ptr<const Model> model_;
+  std::uint32_t number_;
   ShardMap map_;
   std::deque<Slot> slots_;
   Slot* weights_ = nullptr;

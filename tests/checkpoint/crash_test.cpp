@@ -19,6 +19,7 @@ namespace {
 std::function<int(char)> on_change;
 std::atomic<int64_t> bytes_read{0};
 std::atomic<int64_t> read_limit{INT64_MAX};
+bool appends_only = false;
 
 bool fails(char call) {
   const int error = on_change ? on_change(call) : 0;
@@ -49,6 +50,11 @@ ssize_t __wrap_pread(int file, void* data, size_t bytes, off_t offset) {
   return __real_pread(file, data, bytes, offset);
 }
 ssize_t __wrap_pwrite(int file, const void* data, size_t bytes, off_t offset) {
+  struct stat status {};
+  if (appends_only && fstat(file, &status) == 0 && offset != status.st_size) {
+    errno = EINVAL;
+    return -1;
+  }
   return fails('w') ? -1 : __real_pwrite(file, data, bytes, offset);
 }
 int __wrap_fsync(int file) { return fails(is_folder(file) ? 'F' : 's') ? -1 : __real_fsync(file); }
@@ -85,12 +91,12 @@ std::vector<std::string> record_calls(const std::string& path) {
 TEST(CheckpointCrash, EverythingIsSyncedBeforeItIsReliedOn) {
   const TemporaryFolder folder;
   const std::vector<std::string> calls = record_calls(folder.path());
-  // Rank 0 syncs the folder before it removes what an unfinished save left. Three entries and a
-  // header are written and synced. Then rank 0 writes the manifest, syncs the folder and the
-  // manifest, renames it, syncs the folder, and only then removes the old files.
-  EXPECT_EQ(calls[1], "wwwws");
+  // Rank 0 syncs the folder before it removes what an unfinished save left. A header, three
+  // entries and their checksums are written and synced. Then rank 0 writes the manifest, syncs the
+  // folder and the manifest, renames it, syncs the folder, and only then removes the old files.
+  EXPECT_EQ(calls[1], "wwwwws");
   const bool has_unnamed_files = calls[0].find('l') != std::string::npos;
-  EXPECT_EQ(calls[0], has_unnamed_files ? "FwwwwswFslsrFuu" : "FwwwwswFsrFuu");
+  EXPECT_EQ(calls[0], has_unnamed_files ? "FwwwwwswFslsrFuu" : "FwwwwwswFsrFuu");
 }
 
 // Each round resumes from what the last one left, takes a step, and is killed while it saves.
@@ -211,6 +217,18 @@ TEST(CheckpointCrash, ASecondJobCantSaveToAFolderInUse) {
     EXPECT_FAILS(Trainee(rank, kRecipe, 1).save(folder.path()), SW_ERROR_STATE, "another job");
   });
   close(other_job);
+}
+
+TEST(CheckpointWrites, AMountThatTakesOnlySequentialWritesWillDo) {
+  const TemporaryFolder folder;
+  run_ranks(2, [&](const Rank& rank) {
+    appends_only = true;
+    Trainee source(rank, {.tensors = tensors(SW_BFLOAT16, 9001)}, 1);
+    ASSERT_OK(source.save(folder.path()));
+    Trainee job(rank, {.tensors = tensors(SW_BFLOAT16, 9001)}, 2);
+    ASSERT_OK(job.load(folder.path()));
+    EXPECT_EQ(job.snapshot(), source.snapshot());
+  });
 }
 
 TEST(CheckpointReads, ARankReadsItsShareAndSaysIfItFailsAfterVerifying) {

@@ -13,7 +13,8 @@
 namespace sw::test::checkpoints {
 namespace {
 
-const std::string kFixture = VERSION1_FIXTURE;
+const std::string kFixture = FIXTURES "/version1";
+const std::string kFixture2 = FIXTURES "/version2";
 
 template <class T>
 std::string bytes_of(const std::vector<T>& values) {
@@ -65,8 +66,8 @@ TEST(CheckpointFormat, Version1Loads) {
   });
 }
 
-TEST(CheckpointFormat, AManifestIsWrittenWithTheMembersOfVersion1) {
-  const std::string original = read_file(kFixture + "/manifest.json");
+TEST(CheckpointFormat, AManifestIsWrittenWithTheMembersOfVersion2) {
+  const std::string original = read_file(kFixture2 + "/manifest.json");
   const std::string written = checkpoint::Manifest::decode(original, "").encode();
   EXPECT_TRUE(checkpoint::is_sealed(written));
   // Comparing the dumps also compares the members' order, and tells 1 from 1.0.
@@ -121,9 +122,10 @@ TEST(CheckpointFormat, AnyRangeIsReadThroughABlockOfAnySize) {
 // A copy of the fixture to damage.
 class FixtureCopy : public testing::Test {
  protected:
-  FixtureCopy() {
-    for (const std::string& name : listing(kFixture)) {
-      write_file(folder / name, read_file(kFixture + "/" + name));
+  explicit FixtureCopy(const std::string& fixture = kFixture)
+      : original(read_file(fixture + "/manifest.json")) {
+    for (const std::string& name : listing(fixture)) {
+      write_file(folder / name, read_file(fixture + "/" + name));
     }
   }
   sw_status run_export(sw_dtype dtype = SW_AUTO, sw_progress_fn progress = nullptr) const {
@@ -140,12 +142,19 @@ class FixtureCopy : public testing::Test {
   const TemporaryFolder output;
   const std::string manifest = folder / "manifest.json";
   const std::string out = output / "model.safetensors";
-  const std::string original = read_file(kFixture + "/manifest.json");
+  const std::string original;
+};
+
+class Fixture2Copy : public FixtureCopy {
+ protected:
+  Fixture2Copy() : FixtureCopy(kFixture2) {}
 };
 
 TEST_F(FixtureCopy, AManifestThatBreaksTheRulesIsRefusedWithTheCause) {
   const std::vector<std::array<std::string, 3>> cases = {
-      {R"("version": 1)", R"("version": 2)", "needs a newer Shardwire"},
+      {R"("version": 1)", R"("version": 3)", "needs a newer Shardwire"},
+      {R"("version": 1)", R"("version": 0)", "reads versions 1 to 2"},
+      {"adamw", "lion", "unknown algorithm \"lion\""},
       {R"("begin": 35)", R"("begin": 34)", "overlaps the range before it, in \"embed\""},
       {R"("begin": 35)", R"("begin": 36)", "leaves a gap"},
       {R"("begin": 35, "count": 35)", R"("begin": 35, "count": 34)", "cover 69 of the 70"},
@@ -175,6 +184,34 @@ TEST_F(FixtureCopy, AManifestThatBreaksTheRulesIsRefusedWithTheCause) {
   EXPECT_OK(run_export());
 }
 
+TEST_F(Fixture2Copy, AManifestThatBreaksTheRulesIsRefusedWithTheCause) {
+  std::string many = R"("states":[)";
+  for (int i = 0; i < 64; ++i) many += R"({"dtype":"U8","name":")" + std::to_string(i) + "\"},";
+  const std::vector<std::array<std::string, 3>> cases = {
+      {R"("rule":2)", R"("rule":3)", "groups[2] has a rule that does not exist"},
+      {R"("moment2")", R"("moment1")", "names \"moment1\" a second time"},
+      {R"("dtype":"U8")", R"("dtype":"F4")", "states[1] has the unknown type"},
+      {R"("states":[)", many, "passes the limit of 64 states"},
+      {R"("begin":0,"count":45})", R"("begin":0,"count":44})", "state_ranges cover 44 of the 45"},
+      {R"("data_rank":0)", R"("data_rank":2)", "data_rank is not an integer from 0 to 1"},
+      {R"("table_checksum")", R"("other")", "has no \"table_checksum\""},
+      {R"("table_checksum":")", R"("table_checksum":"0)", "its table of checksums fails"},
+      {R"("chunk_bytes": 64)", R"("chunk_bytes": 128)", "holds \"checksums\" as U8"},
+      {R"("files")", R"("slice": {"index": 2, "count": 2}, "files")", "an index past its count"}};
+  for (const auto& [from, to, message] : cases) {
+    edit(from, to);
+    EXPECT_FAILS(run_export(), SW_ERROR_CHECKPOINT, message);
+  }
+  edit(R"("adamw")", R"("a later one")");
+  EXPECT_OK(run_export());
+}
+
+TEST_F(FixtureCopy, ASaveReplacesAnEarlierVersion) {
+  train_and_save(1, {}, folder.path());
+  EXPECT_EQ(listing(folder.path()).size(), 2U);
+  EXPECT_CONTAINS(read_file(manifest), R"("version": 2)");
+}
+
 TEST_F(FixtureCopy, SettingsThatTheOptimizerWouldRefuseChangeNothing) {
   run_ranks(1, [&](const Rank& rank) {
     Trainee source(rank, {}, 1);
@@ -190,7 +227,7 @@ TEST_F(FixtureCopy, SettingsThatTheOptimizerWouldRefuseChangeNothing) {
 }
 
 TEST_F(FixtureCopy, ASaveDoesNotReplaceANewerVersion) {
-  edit(R"("version": 1)", R"("version": 2)");
+  edit(R"("version": 1)", R"("version": 3)");
   run_ranks(1, [&](const Rank& rank) {
     EXPECT_FAILS(Trainee(rank, {}, 1).save(folder.path()), SW_ERROR_ARGUMENT, "newer");
   });

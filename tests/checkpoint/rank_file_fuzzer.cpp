@@ -32,9 +32,16 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   memory.write(0, data, size);
   try {
     const std::string header = Header::read(memory);
-    const FileRecord record{sw::cat(memory.descriptor()), size, checksum(header)};
+    std::vector<Entry> entries = Header::decode(header, size, "memory").entries;
+    // A file with no table is taken for one of version 1.
+    FileRecord record{sw::cat(memory.descriptor()), size, checksum(header)};
+    std::erase_if(entries, [&](const Entry& entry) {
+      if (entry.key != kTableKey) return false;
+      record.table_checksum = checksum(data + header.size() + entry.offset, entry.type.bytes());
+      return true;
+    });
     const RankFile file("/proc/self/fd", record, kFixtureChunkBytes);
-    for (const Entry& entry : Header::decode(header, size, "memory").entries) {
+    for (const Entry& entry : entries) {
       read_from(file, file.expect(entry.key, entry.type), entry.type.count() / 2);
     }
   } catch (const sw::Error& error) {

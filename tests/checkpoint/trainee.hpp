@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -49,6 +50,9 @@ struct Recipe {
   sw_algorithm algorithm = SW_ADAMW;
   std::vector<Tensor> tensors = checkpoints::tensors();
   bool offload_params = false;
+  // With these, group 0 has a rule of the caller's, whose one state starts as noise. Such a job
+  // only saves and loads.
+  std::optional<int32_t> rule_flags{};
 };
 
 inline std::vector<float> noise(int64_t count, int seed) {
@@ -150,6 +154,29 @@ class Trainee {
     return {reinterpret_cast<const char*>(values.data()), (values.size() - 1) * sizeof(float)};
   }
 
+  [[nodiscard]] std::string rule_state(int32_t id) const {
+    const DeviceArray<float> all(rank_.comm,
+                                 std::vector<float>(static_cast<size_t>(tensor(id).count()) + 1));
+    for (const sw_shard& shard : rule_shards(id)) {
+      ok(sw_copy(rank_.comm, shard.data, all.data() + shard.begin, 4 * shard.count, nullptr));
+    }
+    ok(sw_all_reduce(all.data(), all.data(), tensor(id).count(), SW_INT32, SW_SUM, rank_.comm,
+                     nullptr));
+    const std::vector<float> values = all.read();
+    return {reinterpret_cast<const char*>(values.data()), (values.size() - 1) * sizeof(float)};
+  }
+  // The pieces of the rule's state that this rank holds.
+  [[nodiscard]] std::vector<sw_shard> rule_shards(int32_t id) const {
+    std::vector<sw_shard> shards;
+    if (!has_rule(id)) return shards;
+    for (const sw_tier tier : {SW_TIER_DEVICE, SW_TIER_HOST}) {
+      sw_shard shard;
+      ok(sw_optimizer_state_shard(optimizer_, id, "trace", tier, &shard, nullptr));
+      if (shard.count > 0) shards.push_back(shard);
+    }
+    return shards;
+  }
+
   // These two don't depend on the layout. They have a line for each item, so that a diff names it.
   [[nodiscard]] std::string all_weights() const {
     std::string text;
@@ -161,7 +188,8 @@ class Trainee {
     const int last = recipe_.algorithm == SW_SGD ? 0 : recipe_.algorithm == SW_SGD_MOMENTUM ? 1 : 2;
     for (int32_t id = 0; id < tensor_count(); ++id) {
       if (tensor(id).group == SW_FROZEN) continue;
-      for (int kind = 0; kind <= last; ++kind) {
+      if (has_rule(id)) text += line("trace", id, rule_state(id));
+      for (int kind = 0; kind <= (has_rule(id) ? 0 : last); ++kind) {
         text += line("state" + std::to_string(kind), id, state(id, kind));
       }
       text += line("steps", id, std::to_string(steps(id)));
@@ -191,6 +219,9 @@ class Trainee {
   [[nodiscard]] const Tensor& tensor(int32_t id) const {
     return recipe_.tensors[static_cast<size_t>(id)];
   }
+  [[nodiscard]] bool has_rule(int32_t id) const {
+    return recipe_.rule_flags && tensor(id).group == 0;
+  }
   static std::string line(const std::string& what, int32_t id, const std::string& bytes) {
     return what + " " + std::to_string(id) + ": " +
            std::to_string(std::hash<std::string>()(bytes)) + "\n";
@@ -200,6 +231,11 @@ class Trainee {
     sw_model* model = nullptr;
     ok(sw_model_create(recipe_.units == 1 ? 1 : SW_AUTO, &model));
     int32_t id = 0;
+    if (recipe_.rule_flags) {
+      const int32_t group = 0;
+      ok(sw_model_add_rule(model, "mine", *recipe_.rule_flags, &group, 1, &id));
+      ok(sw_model_add_state(model, id, "trace", SW_FLOAT32));
+    }
     for (size_t unit = 0; unit < recipe_.units; ++unit) {
       ok(sw_model_add_unit(model, ("unit" + std::to_string(unit)).c_str(), 0, &id));
     }
@@ -218,6 +254,10 @@ class Trainee {
     const std::vector<float> values = noise(2 * tensor(id).count() + 1, seed * 100 + id);
     const sw_dtype dtype = tensor(id).dtype <= SW_BFLOAT16 ? SW_FLOAT32 : tensor(id).dtype;
     ok(sw_partition_write(partition_, id, 0, tensor(id).count(), values.data(), dtype, nullptr));
+    for (const sw_shard& shard : rule_shards(id)) {
+      const float* first = values.data() + tensor(id).count() + shard.begin;
+      ok(sw_copy(rank_.comm, first, shard.data, 4 * shard.count, nullptr));
+    }
   }
 
   Rank rank_;
@@ -244,6 +284,15 @@ class Extras {
     const void* data = nullptr;
     int64_t bytes = 0;
     ok(sw_extras_get_data(extras_, &data, &bytes));
+    return {static_cast<const char*>(data), static_cast<size_t>(bytes)};
+  }
+  void set_tensor_data(int32_t tensor, const std::string& data) {
+    ok(sw_extras_set_tensor_data(extras_, tensor, data.data(), static_cast<int64_t>(data.size())));
+  }
+  [[nodiscard]] std::string tensor_data(int32_t tensor) const {
+    const void* data = nullptr;
+    int64_t bytes = 0;
+    ok(sw_extras_get_tensor_data(extras_, tensor, &data, &bytes));
     return {static_cast<const char*>(data), static_cast<size_t>(bytes)};
   }
 

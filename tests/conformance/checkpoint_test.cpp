@@ -35,6 +35,49 @@ TEST(Checkpoint, LoadsBitForBitInAnyLayout) {
   }
 }
 
+TEST(Checkpoint, ARulesStateAndTensorDataMoveBetweenShardsAndOwners) {
+  const TemporaryFolder folder;
+  const std::string saved = collect_ranks(2, [&](const Rank& rank) {
+    Trainee job(rank, {.offload_ratio = 0.5, .tensors = kLarge, .rule_flags = SW_RULE_WHOLE}, 1);
+    Extras extras;
+    if (job.rule_shards(0).empty()) extras.set_tensor_data(0, "only here");
+    EXPECT_FAILS(job.save(folder.path(), 0, extras.get()), SW_ERROR_MISMATCH, "would store it");
+    for (const int32_t id : {0, 1}) {
+      extras.set_tensor_data(id, job.rule_shards(id).empty() ? "no owner's" : std::to_string(id));
+    }
+    ok(job.save(folder.path(), 0, extras.get()));
+    return job.snapshot();
+  })[0];
+  run_ranks(3, [&](const Rank& rank) {
+    for (Recipe recipe : {Recipe{.stage = 1, .offload_ratio = 0.4, .rule_flags = 0},
+                          Recipe{.units = 1, .rule_flags = SW_RULE_WHOLE}}) {
+      recipe.tensors = kLarge;
+      Trainee job(rank, recipe, 2);
+      Extras extras;
+      EXPECT_FAILS(job.load(folder.path()), SW_ERROR_CHECKPOINT, "give extras");
+      ASSERT_OK(job.load(folder.path(), 0, extras.get()));
+      EXPECT_EQ(job.snapshot(), saved);
+      for (const int32_t id : {0, 1}) {
+        EXPECT_EQ(extras.tensor_data(id), job.rule_shards(id).empty() ? "" : std::to_string(id));
+      }
+      ASSERT_OK(job.save(folder.path(), 0, extras.get()));  // For the next layout to read.
+      EXPECT_FAILS(sw_extras_set_tensor_data(extras.get(), 0, nullptr, 1), SW_ERROR_ARGUMENT,
+                   "null");
+
+      // Half-way through an update, master weights and state belong to no one step.
+      sw_update_config edit;
+      ok(sw_update_config_init(&edit, sizeof edit));
+      edit.scope = SW_UPDATE_EDIT;
+      ok(sw_optimizer_begin_update(job.optimizer(), 1, &edit, nullptr, 0, nullptr));
+      EXPECT_FAILS(job.save(folder.path()), SW_ERROR_STATE, "update");
+      EXPECT_FAILS(job.load(folder.path()), SW_ERROR_STATE, "update");
+      for (int32_t pieces = 1; pieces > 0;)
+        ok(sw_optimizer_next_batch(job.optimizer(), &pieces, nullptr));
+      ok(sw_optimizer_end_update(job.optimizer(), nullptr));
+    }
+  });
+}
+
 TEST(Checkpoint, AResumedRunHasTheBitsOfAnUnbrokenOne) {
   const TemporaryFolder folder;
   run_ranks(2, [&](const Rank& rank) {

@@ -194,14 +194,12 @@ TEST(Prefetch, RanksMayRunDifferentPassesWhileEverythingIsHeld) {
   });
 }
 
-TEST(Prefetch, RanksThatEnterDifferentUnitsAllGetAnError) {
-  run_ranks(2, [](const Rank& rank) {
-    const auto partition = make(rank, chain({90, 90}));
-    ok(sw_prefetch_begin_pass(partition.get(), SW_PASS_FORWARD, nullptr));
-    EXPECT_FAILS(sw_prefetch_enter(partition.get(), rank.rank, nullptr), SW_ERROR_MISMATCH,
-                 "same units");
-    EXPECT_CONTAINS(sw_last_error(), "u0");
-    EXPECT_CONTAINS(sw_last_error(), "u1");
+TEST(Prefetch, RanksMayEnterDifferentUnitsInDifferentNumbersOfPasses) {
+  run_ranks(3, [](const Rank& rank) {
+    const auto partition = make(rank, chain({90, 90, 90}));
+    for (int pass = 0; pass < 2 * rank.rank; ++pass) run_pass(rank, partition, 90, {rank.rank, 0});
+    ok(sw_prefetch_join(partition.get(), SW_JOIN_ALL, nullptr));
+    ok(sw_barrier(rank.comm, nullptr));
   });
 }
 
@@ -209,7 +207,7 @@ TEST(Prefetch, AUnitThatOneRankEntersAndAnotherGathersIsAnErrorOnBoth) {
   run_ranks(2, [](const Rank& rank) {
     const auto partition = make(rank, chain({90}));
     const int32_t unit = 0;
-    if (rank.rank == 0) ok(sw_prefetch_begin_pass(partition.get(), SW_PASS_FORWARD, nullptr));
+    ok(sw_prefetch_begin_pass(partition.get(), SW_PASS_FORWARD, nullptr));
     EXPECT_FAILS(rank.rank == 0 ? sw_prefetch_enter(partition.get(), unit, nullptr)
                                 : sw_partition_gather(partition.get(), &unit, 1, nullptr),
                  SW_ERROR_MISMATCH, "u0 (to hold)");

@@ -29,6 +29,14 @@ TEST(Demo, LossFallsOnTheDocumentation) {
   EXPECT_GT(result["parameters"], 2'000'000);
 }
 
+TEST(Demo, LossFallsWithLionWhichKeepsOneMoment) {
+  const json result = train("--lion --steps 20 --offload 0.4");
+  EXPECT_LT(result["last_loss"], 4.7);
+  // Half of 12 bytes, and a copy of the offloaded weights. AdamW would take 2 more.
+  EXPECT_NEAR(result["state_bytes_per_rank"].get<double>() / result["parameters"].get<double>(),
+              6.8, 0.1);
+}
+
 TEST(Demo, WeightsAreTheSameAtEveryStageAndRatio) {
   const json first = train("--ranks 3 --steps 2 --stage 1");
   for (const std::string flags : {"--stage 2", "--stage 3", "--stage 1 --offload 1"}) {

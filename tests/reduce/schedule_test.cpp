@@ -9,7 +9,6 @@ namespace sw::test {
 namespace {
 
 constexpr Id kUnits = 7;
-constexpr std::array kTrack{Track::gradients};
 
 std::vector<Id> any_order() {
   std::vector<Id> order(kUnits);
@@ -31,22 +30,18 @@ Model make_model() {
   return model;
 }
 
-// A schedule, with the pass's state that it follows.
+// A schedule, with its model.
 struct Driven {
   // Calls after(i) once use i is over.
   void run(Pass pass, const std::vector<Id>& uses,
            const std::function<void(std::size_t)>& after = {}, bool held = false) {
-    state.begin(kTrack, pass);
-    schedule.began(held);
+    schedule.began(pass, held);
     for (std::size_t i = 0; i < uses.size(); ++i) {
-      state.enter(kTrack, uses[i]);
       schedule.entered(uses[i]);
-      state.leave(kTrack, uses[i]);
       schedule.left(uses[i]);
       if (after) after(i);
     }
-    state.end(kTrack);
-    schedule.ended(pass);
+    schedule.ended();
   }
 
   [[nodiscard]] std::vector<bool> closed() const {
@@ -56,8 +51,7 @@ struct Driven {
   }
 
   Model model = make_model();
-  PassState state{model};
-  Schedule schedule{model, state};
+  Schedule schedule{model};
 };
 
 RC_GTEST_PROP(Buckets, KeepTheOrderAndAreAsFullAsTheLimitAllows, ()) {
@@ -86,10 +80,27 @@ RC_GTEST_PROP(Schedule, ProposesEveryUnitOnceWithTheFirstUsedLast, ()) {
   driven.run(Pass::evaluate, any_uses());
   const std::vector<Id> uses = any_uses();
   driven.run(Pass::forward, uses);
-  const std::vector<Id> order = driven.schedule.proposed_order();
+  std::vector<Id> order = driven.schedule.proposed_order();
   RC_ASSERT(std::ranges::is_permutation(order, any_order()));
+  const auto skipped = [&](Id unit) { return std::ranges::count(uses, unit) == 0; };
+  for (Id unit = 1; unit < kUnits; ++unit) {
+    if (skipped(unit))
+      RC_ASSERT(std::ranges::find(order, unit) + 1 == std::ranges::find(order, unit - 1));
+  }
+  std::erase_if(order, skipped);
   RC_ASSERT(std::ranges::is_sorted(order, std::greater<>(),
                                    [&](Id unit) { return std::ranges::find(uses, unit); }));
+}
+
+TEST(Schedule, PutsASkippedFirstBlockBetweenTheEmbeddingsAndTheNextBlock) {
+  Model model(1);
+  for (const std::string name : {"root", "first", "second", "last", "embeddings", "heads"}) {
+    model.add_unit(name, name == "root");
+  }
+  Schedule schedule(model);
+  schedule.began(Pass::forward, false);
+  for (const Id unit : {0, 4, 2, 5}) schedule.entered(unit);
+  EXPECT_EQ(schedule.proposed_order(), (std::vector<Id>{5, 3, 2, 1, 4, 0}));
 }
 
 RC_GTEST_PROP(Schedule, InARegularPassAUnitClosesWithItsLastExitAndNoSooner, ()) {

@@ -1,1 +1,1 @@
-sw_add_test(shard_test SOURCES map_test.cpp model_test.cpp WHOLE)
+sw_add_test(shard_test SOURCES assignment_test.cpp map_test.cpp model_test.cpp WHOLE)

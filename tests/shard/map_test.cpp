@@ -102,7 +102,7 @@ RC_GTEST_PROP(ShardMap, TheHostHasTheLastTrainedElementsFromANormBlockOn, ()) {
 RC_GTEST_PROP(SlotPlan, PlacesFollowTheSplitAndNeverOverlap, ()) {
   const Model model = any_model();
   const ShardMap map(model, any_group(), any_ratio());
-  const SlotPlan plan = SlotPlan::split(SlotKind::state, "state", map);
+  const SlotPlan plan = SlotPlan::state(map, kBuiltIn, {"state"});
   for (const Tier tier : kTiers) {
     std::size_t end = 0;
     for (Id part = 0; part < model.parts().size(); ++part) {

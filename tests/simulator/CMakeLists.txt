@@ -29,8 +29,8 @@ set_property(SOURCE ${waiting} TARGET_DIRECTORY shardwire_core APPEND PROPERTY C
              -g1 -fno-optimize-sibling-calls)
 
 add_library(simulator_suite OBJECT engine_test.cpp fault_test.cpp launch_test.cpp
-            message_test.cpp simulator_test.cpp step_traffic_test.cpp traffic_test.cpp
-            window_test.cpp)
+            message_test.cpp rule_test.cpp simulator_test.cpp step_traffic_test.cpp
+            traffic_test.cpp window_test.cpp)
 target_link_libraries(simulator_suite PUBLIC test_support shardwire_cuda_headers)
 set(suites simulator_suite cuda_suite conformance_suite)
 sw_add_test(cuda_sim_test LIBRARIES ${suites} HARDWARE simulator NAME cuda-sim LABELS cuda-sim WHOLE

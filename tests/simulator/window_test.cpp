@@ -188,6 +188,30 @@ TEST(CudaWindows, RanksWhoseOffsetsDifferGetBothOfThem) {
   for (Process& rank : start_ranks(2, [&](int r) { job.run(r, body); })) rank.finish();
 }
 
+TEST(CudaWindows, RanksMaySkipUnitsButOneThatStaysInsideAUnitIsRefused) {
+  const ScopedVariable setting(kVariable, "window");
+  const Job job(2);
+  const auto body = [](const Rank& self) {
+    sim::set_nccl_version(22907);
+    Units units(self);
+    const auto pass = [&](const std::vector<int>& used, bool nested) {
+      ok(sw_prefetch_begin_pass(units.partition, SW_PASS_FORWARD, nullptr));
+      for (const int unit : used) {
+        ok(sw_prefetch_enter(units.partition, unit, nullptr));
+        if (!nested) ok(sw_prefetch_leave(units.partition, unit, nullptr));
+      }
+      ok(sw_prefetch_end_pass(units.partition, nullptr));
+    };
+    for (int time = 0; time < 3; ++time) pass({0, 1 + self.rank, 3}, false);
+    units.expect_values(3);
+    EXPECT_CONTAINS(error_of([&] {
+                      pass({0, 1, 2, 3}, self.rank == 1);
+                    }),
+                    "SHARDWIRE_NCCL_REGISTER=1");
+  };
+  for (Process& rank : start_ranks(2, [&](int r) { job.run(r, body); })) rank.finish();
+}
+
 // The survivor's stream never drains, so it can't give back what it holds.
 TEST(CudaWindows, CallsAndDestroyingReturnThoughADeadPeerHangsTheStream) {
   for (const char* value : {"window", "copy-engine"}) {

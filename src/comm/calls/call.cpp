@@ -167,8 +167,19 @@ Error mismatch_error(int rank_a, const Signature& a, int rank_b, const Signature
   if (rank_a > rank_b) first.swap(second);
   std::string text =
       cat(name_of(a.number == number ? a : b), " differs between ranks: ", first, ", ", second);
+  const std::array models{a.precedence.model, b.precedence.model};
+  if (models[0] != 0 && models[1] != 0 && models[0] != models[1]) {
+    return {SW_ERROR_MISMATCH,
+            text +
+                "; the two calls are for different models. If ranks may differ in "
+                "their paths or passes, shard such models as one"};
+  }
   if (a.number == b.number && describe(a) == describe(b)) {
     text += "; the difference is in a later part of the call";
+  }
+  // The rank that finds the difference may be the one whose call has no advice.
+  if (advice == nullptr && a.precedence.or_higher(b.precedence).level != Precedence::Level::none) {
+    advice = "ranks may make different passes, but no other collective call on one rank alone";
   }
   if (advice != nullptr) text += cat("; ", advice);
   return {SW_ERROR_MISMATCH, text};

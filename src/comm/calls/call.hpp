@@ -21,7 +21,7 @@ struct Signature {
   static constexpr std::uint8_t kRefused = 255;
 
   std::uint64_t number = 0;  // From 1. The messages of each sender and receiver count apart.
-  std::uint64_t digest = 0;  // A hash of the label's subject and of every collective's shape.
+  std::uint64_t digest = 0;  // A hash of the label and of every collective's shape.
   std::uint64_t count = 0;   // This field and the next four are of the first collective.
   std::int32_t root = 0;
   std::uint8_t kind = 0;  // A CollectiveKind, or one of the constants above.
@@ -32,10 +32,16 @@ struct Signature {
   std::uint32_t detail_size = 0;
   std::int16_t sender = -1;  // These two are set for a message.
   std::int16_t receiver = -1;
-  std::array<char, 212> detail;  // The subject, counts, later members or the reason for refusing.
+  Precedence precedence;
+  std::array<char, 200> detail;  // The subject, counts, later members or the reason for refusing.
 
   [[nodiscard]] bool matches(const Signature& other) const {
     return number == other.number && digest == other.digest;
+  }
+  // Of two that don't match: whether one overrules the other.
+  [[nodiscard]] bool contests(const Signature& other) const {
+    return number == other.number &&
+           (precedence.yields_to(other.precedence) || other.precedence.yields_to(precedence));
   }
   [[nodiscard]] bool is_message() const { return sender >= 0; }
   // Copies only the bytes in use.

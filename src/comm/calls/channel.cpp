@@ -23,21 +23,25 @@ void Channel::close() noexcept {
   transport_.reset();
 }
 
-void Channel::run(std::uint64_t ticket, const Call& call, bool moves_data) {
+std::optional<Precedence> Channel::run(std::uint64_t ticket, const Call& call, bool moves_data) {
   std::unique_lock lock(turn_mutex_);
   wait_until(lock, turn_changed_, [&] { return turn_ >= ticket; });
   health_.check();
+  std::optional<Precedence> contest;
   try {
     Call completed = call;
     if (has_counts_by_pair(call.group))
       completed.group = counts_.run(call, *transport_, health_.roster());
     if (!moves_data) completed.group = {};
-    transport_->run(completed);
+    do {
+      contest = transport_->run(completed);
+    } while (contest && contest->level == call.signature.precedence.level);
   } catch (...) {
     health_.raise(current_error());
   }
   ++turn_;
   turn_changed_.notify_all();
+  return contest;
 }
 
 void Channel::run(std::span<const SignedMessage> messages, bool background) {

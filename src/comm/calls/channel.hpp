@@ -25,8 +25,9 @@ class Channel {
   void close() noexcept;
 
   // These wait for their tickets' turn, and run. Tickets count from zero. A failure poisons.
-  // Without `moves_data` the ranks only compare the call.
-  void run(std::uint64_t ticket, const Call& call, bool moves_data = true);
+  // Without `moves_data` the ranks only compare the call. A call that is overruled returns the
+  // precedence that did so.
+  std::optional<Precedence> run(std::uint64_t ticket, const Call& call, bool moves_data = true);
   void run(std::span<const SignedMessage> messages, bool background);
 
   // Blocks until that many calls and messages have run, or throws the poison.

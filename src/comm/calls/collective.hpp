@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/dtype.hpp"
+#include "comm/calls/precedence.hpp"
 
 namespace sw {
 
@@ -117,6 +118,7 @@ struct Workload {
 struct Label {
   std::string subject{};         // Such as the unit names; empty for the caller's own collectives.
   const char* advice = nullptr;  // A literal, appended when ranks disagree on this call.
+  Precedence precedence{};
 };
 
 }  // namespace sw

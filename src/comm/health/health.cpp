@@ -7,6 +7,10 @@
 namespace sw {
 namespace {
 
+constexpr const char* kJoinAdvice =
+    "a rank that makes fewer passes through a model than others must wait for them in that model's "
+    "step or join (shardwire.torch.join, sw_prefetch_join)";
+
 std::string describe_call(const Signature& call) {
   return cat(name_of(call), ", ", describe(call));
 }
@@ -88,16 +92,32 @@ void Health::set_messenger(std::function<void(const Error&)> messenger) {
 Error Health::peer_error(int rank, const char* fate, const Signature* during) const {
   std::string text = cat(roster_.describe(rank), " ", fate);
   if (during != nullptr) text += cat(" during ", describe_call(*during));
+  if (during != nullptr && during->precedence.level > Precedence::Level::idle &&
+      std::string_view(fate) == "left the job") {
+    text += cat("; ", kJoinAdvice, ", also before it ends");
+  }
   return {SW_ERROR_PEER, text};
 }
 
 Error Health::timeout_error(std::span<const int> absent, const Signature& during) const {
   const bool one = absent.size() == 1;
-  return {SW_ERROR_TIMEOUT,
-          cat(roster_.describe(absent), one ? " has" : " have", " not arrived at ",
-              describe_call(during), " after ", limits_.timeout, " s; ", one ? "it is" : "they are",
-              " alive but stalled or busy elsewhere; if that is expected, raise "
-              "SHARDWIRE_TIMEOUT, or the timeout that the program sets")};
+  std::string text = cat(roster_.describe(absent), one ? " has" : " have", " not arrived at ",
+                         describe_call(during), " after ", limits_.timeout, " s; ",
+                         one ? "it is" : "they are", " alive but ");
+  if (during.precedence.mid_pass != 0) {
+    text +=
+        "slow or stalled inside the same pass. If the model makes collective calls of its own "
+        "there, such as those of torch.distributed, ranks that take different paths can wait for "
+        "each other for ever. Every rank must make each such call, after a join "
+        "(shardwire.torch.join, sw_prefetch_join)";
+    return {SW_ERROR_TIMEOUT, text};
+  }
+  text += "stalled or busy elsewhere; ";
+  if (during.precedence.level > Precedence::Level::idle) {
+    text += cat(kJoinAdvice, ", not in another collective or model; ");
+  }
+  text += "if the delay is expected, raise SHARDWIRE_TIMEOUT, or the timeout that the program sets";
+  return {SW_ERROR_TIMEOUT, text};
 }
 
 void Health::remember(const Signature& call) {

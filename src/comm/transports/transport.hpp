@@ -6,6 +6,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "base/counters.hpp"
 #include "base/settings.hpp"
@@ -35,8 +36,8 @@ class HostTransport {
   // Runs a call on host memory, and blocks. Calls come one at a time, in order, from any thread.
   // Each, even one that moves nothing, is a barrier that compares the ranks' signatures before any
   // peer's data reaches `recv`. When it returns or throws, no peer writes this rank's buffers any
-  // more.
-  virtual void run(const Call& call) = 0;
+  // more. If some rank's call is overruled, nothing moves, and all get the highest precedence.
+  virtual std::optional<Precedence> run(const Call& call) = 0;
   // Runs messages, which are sorted by lane, each in its turn, and blocks. Each ends only once its
   // two signatures are known to match, and needs no rank but its peer, which is never this one.
   // Threads may do so at once, and during run().

@@ -61,7 +61,7 @@ Exchange::Exchange(Rounds& rounds, PeerMemory& memory, const Roster& roster)
   for (int rank = 0; rank < size_; ++rank) views_.push_back(memory.view_of(rank));
 }
 
-void Exchange::run(const Call& call) {
+std::optional<Precedence> Exchange::run(const Call& call) {
   call_ = &call;
   plan();
   open_window();
@@ -72,6 +72,7 @@ void Exchange::run(const Call& call) {
     cut(all_zero_copy_ ? kUnlimited : slice_room_);
     for (const Slice& slice : std::span(next_).subspan(relayed)) stage(slice);
     any_zero_copy = meet(first);
+    if (rounds_.contest()) return rounds_.contest();
     if (first) follow_peers();
 
     current_.swap(next_);
@@ -83,6 +84,7 @@ void Exchange::run(const Call& call) {
   // Peers may still be reading this rank's own buffers, so one more round must pass before it
   // returns.
   if (any_zero_copy) rounds_.meet(call, false);
+  return std::nullopt;
 }
 
 void Exchange::plan() {

@@ -18,7 +18,7 @@ class Exchange {
  public:
   Exchange(Rounds& rounds, PeerMemory& memory, const Roster& roster);
 
-  void run(const Call& call);
+  std::optional<Precedence> run(const Call& call);
 
  private:
   // A move, and where peers find its source. An empty location stands for the window.

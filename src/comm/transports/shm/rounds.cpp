@@ -22,7 +22,12 @@ void Rounds::meet(const Call& call, bool first) {
         [&] { return find_absent(call, first); });
   }
   bump(rounds_);
-  for (int rank = 0; first && rank < size_; ++rank) compare(call, rank);
+  contest_.reset();
+  for (int rank = 0; first && rank < size_; ++rank) {
+    if (compare(call, rank)) continue;
+    contest_ =
+        contest_.value_or(call.signature.precedence).or_higher(slot_of(rank).signature.precedence);
+  }
 }
 
 bool Rounds::all_arrived() {
@@ -30,10 +35,13 @@ bool Rounds::all_arrived() {
   return awaited_ == size_;
 }
 
-void Rounds::compare(const Call& call, int rank) const {
-  if (rank == rank_) return;
-  waiter_.compare(call.signature, rank, slot_of(rank).signature, control_.status(rank).refusals,
-                  call.advice);
+bool Rounds::compare(const Call& call, int rank) const {
+  const Signature& theirs = slot_of(rank).signature;
+  if (rank == rank_ || call.signature.matches(theirs)) return true;
+  if (!call.signature.contests(theirs)) {
+    waiter_.compare(call.signature, rank, theirs, control_.status(rank).refusals, call.advice);
+  }
+  return false;
 }
 
 Stall Rounds::find_absent(const Call& call, bool first) const {

@@ -17,6 +17,8 @@ class Rounds {
   // Publishes that slot and waits for every rank's. The `first` round of a call compares
   // signatures.
   void meet(const Call& call, bool first);
+  // The highest precedence of the last meeting, if some rank's call was overruled there.
+  [[nodiscard]] const std::optional<Precedence>& contest() const { return contest_; }
   // A rank's slot of the last meeting.
   [[nodiscard]] Slot& slot_of(int rank) const { return control_.slot(rank, round_); }
 
@@ -25,7 +27,8 @@ class Rounds {
  private:
   [[nodiscard]] bool arrived(int rank) const { return slot_of(rank).round == round_; }
   bool all_arrived();
-  void compare(const Call& call, int rank) const;
+  // Whether the rank made the same call. Throws unless it did, or one overrules the other.
+  bool compare(const Call& call, int rank) const;
   // Throws if a rank will never come. Returns the absent ranks that still may.
   [[nodiscard]] Stall find_absent(const Call& call, bool first) const;
 
@@ -36,6 +39,7 @@ class Rounds {
 
   std::uint32_t round_ = 0;
   int awaited_ = 0;  // Ranks below it have arrived.
+  std::optional<Precedence> contest_;
   std::atomic<std::uint64_t> rounds_{0};
 };
 

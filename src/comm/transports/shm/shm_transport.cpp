@@ -34,7 +34,7 @@ class Transport final : public HostTransport {
 
   [[nodiscard]] const char* name() const override { return "shm"; }
 
-  void run(const Call& call) override { exchange_->run(call); }
+  std::optional<Precedence> run(const Call& call) override { return exchange_->run(call); }
   void run_messages(std::span<const SignedMessage> messages, bool background) override {
     pipes_->run(messages, background);
   }

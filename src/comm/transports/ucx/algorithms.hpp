@@ -34,15 +34,17 @@ class Scratch {
 class BruckAllGather {
  public:
   explicit BruckAllGather(int size);
-  // Returns whether the call is done.
+  // Returns whether nothing is left to do.
   bool run(Exchange& exchange, Workers& workers);
+  // The highest precedence of the last run, if some rank's call was overruled there.
+  [[nodiscard]] std::optional<Precedence> contest() const;
   [[nodiscard]] std::size_t scratch_bytes() const { return blocks_.size() + inbox_.size(); }
 
  private:
   void circulate(Exchange& exchange, std::size_t block_bytes);
 
   std::size_t max_block_bytes_;
-  Scratch blocks_;  // This rank's signature, then each rank's block, starting with its own.
+  Scratch blocks_;  // This rank's header, then each rank's block, starting with its own.
   Scratch inbox_;
 };
 

@@ -10,8 +10,13 @@ namespace {
 // Every rank gets every block, so both one block and their total must be small.
 constexpr std::size_t kMaxBlockBytes = std::size_t{16} << 10;
 constexpr std::size_t kMaxTotalBytes = std::size_t{4} << 20;
-constexpr std::size_t kHeaderBytes = sizeof(Signature);
 constexpr std::size_t kElementAlignment = 8;
+
+struct Header {
+  Signature signature;
+  Precedence contest;  // The highest of the calls that its rank knows to differ, if any do.
+};
+constexpr std::size_t kHeaderBytes = sizeof(Header);
 
 // The bytes that a move's source takes in a block, which are the same for all ranks.
 std::size_t room_for(const Move& move) {
@@ -54,10 +59,10 @@ bool BruckAllGather::run(Exchange& exchange, Workers& workers) {
   const bool small = block_bytes <= max_block_bytes_;
 
   std::memset(blocks_.data(), 0, kHeaderBytes + (small ? block_bytes : 0));
-  (new (blocks_.data()) Signature{})->assign(call.signature);
+  (new (blocks_.data()) Header{})->signature.assign(call.signature);
   if (!small) {
     circulate(exchange, 0);
-    return false;
+    return contest().has_value();
   }
 
   std::byte* place = blocks_.data() + kHeaderBytes;
@@ -67,6 +72,7 @@ bool BruckAllGather::run(Exchange& exchange, Workers& workers) {
     place += room_for(move);
   }
   circulate(exchange, block_bytes);
+  if (contest()) return true;
 
   place = blocks_.data() + kHeaderBytes;
   std::vector<const void*> sources(size);
@@ -81,13 +87,19 @@ bool BruckAllGather::run(Exchange& exchange, Workers& workers) {
   return true;
 }
 
-// A rank starts a round only if all that it has heard so far matches its own
-// call, so one that gets through the last round knows that every rank matches. The inbox holds the
-// largest message that any call could bring.
+std::optional<Precedence> BruckAllGather::contest() const {
+  const Precedence& highest = reinterpret_cast<const Header*>(blocks_.data())->contest;
+  return highest.level == Precedence::Level::none ? std::nullopt : std::optional(highest);
+}
+
+// A rank starts a round only if all that it has heard so far matches or contests its own call, and
+// passes a contest on. So one that gets through the last round with no contest knows that every
+// rank matches. The inbox holds the largest message that any call could bring.
 void BruckAllGather::circulate(Exchange& exchange, std::size_t block_bytes) {
   const int rank = exchange.rank();
   const int size = exchange.size();
   Transfers& transfers = exchange.transfers();
+  Header& mine = *reinterpret_cast<Header*>(blocks_.data());
   for (int held = 1; held < size; held *= 2) {
     const std::size_t bytes = std::min(held, size - held) * block_bytes;
     const int source = (rank + held) % size;
@@ -96,9 +108,17 @@ void BruckAllGather::circulate(Exchange& exchange, std::size_t block_bytes) {
     transfers.send((rank - held + size) % size, Phase::bruck, blocks_.data(), kHeaderBytes + bytes);
     exchange.wait(arrival);
 
-    Signature theirs{};
+    Header theirs{};
     std::memcpy(&theirs, inbox_.data(), kHeaderBytes);
-    exchange.compare(source, theirs);
+    if (!mine.signature.matches(theirs.signature)) {
+      if (!mine.signature.contests(theirs.signature)) exchange.compare(source, theirs.signature);
+      theirs.contest = theirs.contest.or_higher(mine.signature.precedence)
+                           .or_higher(theirs.signature.precedence);
+    }
+    if (theirs.contest.level > mine.contest.level) {
+      exchange.wait(transfers.ticket());  // UCX may still be reading the header.
+      mine.contest = theirs.contest;
+    }
     copy_bytes(inbox_.data() + kHeaderBytes, blocks_.data() + kHeaderBytes + held * block_bytes,
                bytes);
   }

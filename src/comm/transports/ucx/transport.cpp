@@ -115,7 +115,7 @@ class UcxTransport final : public HostTransport {
 
   [[nodiscard]] const char* name() const override { return "ucx"; }
 
-  void run(const Call& call) override {
+  std::optional<Precedence> run(const Call& call) override {
     Session session{*worker_, *liveness_, health_, spin_seconds_};
     close_on_failure([&] {
       Exchange exchange(session, call);
@@ -127,6 +127,7 @@ class UcxTransport final : public HostTransport {
       }
       if (call.last_run) liveness_->end_call();
     });
+    return bruck_.contest();
   }
 
   void run_messages(std::span<const SignedMessage> messages, bool /*background*/) override {

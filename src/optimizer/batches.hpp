@@ -1,0 +1,47 @@
+#pragma once
+
+#include "optimizer/whole_tensors.hpp"
+
+namespace sw {
+
+// What a caller's rule gets of one tensor. See sw_piece.
+struct RulePiece {
+  Id tensor = 0;
+  Window weights;
+  float* gradient = nullptr;
+  std::vector<void*> state{};
+  Tier state_tier = Tier::device;
+};
+
+// One update by a caller's rule, as the pieces that the caller works on. A rule of elements has a
+// batch for each tier, and a rule of whole tensors has one for each round.
+class Batches {
+ public:
+  // What the rule gets of a tensor.
+  enum class Need : std::uint8_t { nothing, weights, gradient_too };
+
+  // `needs` has an entry for each tensor.
+  Batches(const ShardStore& store, WholeTensors& wholes, Id rule, std::vector<Need> needs);
+
+  // The CPU scales the host tier at once, so the stream must have no work on it left.
+  void scale_gradients(double scale, Stream& stream);
+  // Takes the last batch back. There are no pieces after the last one.
+  void next(Stream& stream);
+  [[nodiscard]] const std::vector<RulePiece>& pieces() const { return pieces_; }
+
+ private:
+  void take_shards(Tier tier);
+  void take_wholes(std::span<const Assignment::Task> round, Stream& stream);
+  void add(Id tensor, Window weights, float* gradient, Tier state_tier);
+
+  const ShardStore& store_;
+  WholeTensors& wholes_;
+  Id rule_;
+  std::vector<Need> needs_;
+  Label label_;
+  std::size_t next_ = 0;
+  std::vector<WholeTensors::Trip> away_;
+  std::vector<RulePiece> pieces_;
+};
+
+}  // namespace sw
