@@ -32,8 +32,8 @@ foreach(file IN LISTS others)
 endforeach()
 
 # The adapter's main tests again, on the paths that it takes on a GPU.
-set(again aliases borrowing distributed edits graphs habits programs released shard streams training
-          weights checkpoint)
+set(again optimizer_state aliases borrowing distributed edits gradients graphs habits joins paths programs released shard streams
+          training weights checkpoint)
 list(TRANSFORM again REPLACE ".+" "${folder}/test_torch_\\0.py")
 add_pytest(torch/like-a-gpu python ${again})
 set_property(TEST python/torch/like-a-gpu APPEND

@@ -1,5 +1,6 @@
-"""Runs a test's body on ranks whose default process group is Shardwire's."""
+"""Runs a test's body on ranks whose default process group is Shardwire's, or Gloo's."""
 
+import contextlib
 import datetime
 import os
 import tempfile
@@ -36,3 +37,12 @@ def run_in_group(world_size, body, **options):
             return result
 
         return run_ranks(world_size, in_group, **options)
+
+
+@contextlib.contextmanager
+def gloo(folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    where = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout=seconds(60), **where)
+    yield
+    dist.destroy_process_group()

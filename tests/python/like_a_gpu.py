@@ -34,6 +34,7 @@ class StreamBackend(_backend.Backend):
     recycles = False
     caches = True
     registers = True
+    has_own_memory = True
 
     def __init__(self, comm):
         super().__init__(comm)
@@ -43,6 +44,11 @@ class StreamBackend(_backend.Backend):
         return self._stream
 
     reading_stream = stream
+
+    def to_device(self, tensor):
+        return tensor.clone()
+
+    to_host = to_device
 
     def allocate(self, storage, size):
         super().allocate(storage, size)

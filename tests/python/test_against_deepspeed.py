@@ -45,6 +45,18 @@ CONFIGS = [
     for stage in (1, 2, 3)
     for optimizer, scheduler, params in RECIPES
 ]
+# On CPUs DeepSpeed has Lion, and Adam without bias correction, only with offload. It has no Lamb.
+OFFLOAD = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}
+CONFIGS += [
+    CONFIGS[3] | {"optimizer": {"type": kind, "params": params}} | keys
+    for kind, params, keys in [
+        ("Adagrad", {"weight_decay": 0.05}, {}),
+        ("Adam", ADAM | {"amsgrad": True, "torch_adam": True}, {}),
+        ("Adam", ADAM | {"bias_correction": False}, OFFLOAD),
+        ("Lion", ADAM, OFFLOAD),
+        ("Muon", ADAM | {"muon_lr": 0.02, "torch_adam": True}, {"gradient_clipping": 0}),
+    ]
+]
 
 
 @pytest.fixture
@@ -92,10 +104,12 @@ def test_changing_the_import_keeps_losses_rates_and_norms(deepspeed_python, tmp_
     ours = run_job(Path(sys.executable), moved, tmp_path)
     theirs = run_job(deepspeed_python, script, tmp_path)
     for config, mine, reference in zip(CONFIGS, ours, theirs, strict=True):
-        name = f"stage {config['zero_optimization']['stage']}, {config['scheduler']['type']}"
+        name = f"stage {config['zero_optimization']['stage']}, {config['optimizer']}"
         gap = np.abs(np.subtract(mine["losses"], reference["losses"])).max()
         print(f"{name}: losses differ by at most {gap:.1e}")
         assert gap < 1e-4, name
         assert max(mine["norms"]) > 0.9, "nothing was clipped"
         np.testing.assert_allclose(mine["rates"], reference["rates"], atol=1e-12, err_msg=name)
+        if config["optimizer"]["type"] == "Muon":
+            continue  # DeepSpeed's norm is that of the updates.
         np.testing.assert_allclose(mine["norms"], reference["norms"], rtol=1e-3, err_msg=name)

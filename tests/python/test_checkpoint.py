@@ -42,7 +42,7 @@ def saved(tmp_path_factory):
 def test_the_specification_and_the_safetensors_package_suffice_to_read_it(saved):
     manifest = json.loads((saved / "manifest.json").read_text(encoding="utf-8"))
     (tensor,) = manifest["tensors"]
-    assert (manifest["version"], tensor["name"], tensor["aliases"]) == (1, NAME, ["tied"])
+    assert (manifest["version"], tensor["name"], tensor["aliases"]) == (2, NAME, ["tied"])
     files = [load_file(saved / file["name"]) for file in manifest["files"]]
     pieces = [files[piece["rank"]][f"weights/{NAME}"] for piece in tensor["ranges"]]
     assert np.array_equal(np.concatenate(pieces), WEIGHTS)

@@ -49,6 +49,23 @@ def test_the_plan_follows_the_formulas_of_zero(plan, stage, held, sent):
     assert report["bytes_sent_per_step"] == pytest.approx(sent * BILLIONS * 7 / 8, rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("kind", "params", "values"),
+    [
+        ("Lion", {}, 1),
+        ("Adagrad", {}, 1),
+        ("Lamb", {}, 2),
+        ("Adam", {"bias_correction": False}, 2),
+        ("AdamW", {"amsgrad": True}, 3),
+        ("Muon", {"momentum": 0.9}, 1.038),  # The embeddings, with 3.8% of it, have two moments.
+    ],
+)
+def test_the_plan_counts_each_optimizers_state(plan, kind, params, values):
+    keys = {"optimizer": {"type": kind, "params": params}, "gradient_clipping": 0}
+    report = plan(3, "--params", "7B", "--ranks", 8, **keys)
+    assert report["state_bytes"] == pytest.approx((8 + 4 * values) / 8 * BILLIONS, rel=0.01)
+
+
 def test_eight_billion_parameters_on_eight_ranks_take_under_19_gb_each(plan):
     assert plan(3, "--params", "8e9", "--layers", 32, "--ranks", 8)["device_bytes"] <= 19e9
 

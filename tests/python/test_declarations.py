@@ -115,6 +115,7 @@ def test_structs_have_the_compilers_layout(tmp_path):
         ("SYNC_", _abi.SYNCS),
         ("STATE_", _abi.STATES),
         ("GRADIENTS_", _abi.GRADIENTS),
+        ("UPDATE_", _abi.SCOPES),
     ],
 )
 def test_enums_have_the_headers_names_in_order(prefix, names):

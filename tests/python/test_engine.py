@@ -324,6 +324,7 @@ def test_a_schedules_open_lengths_come_from_the_arguments_and_the_data():
         assert lengths("WarmupLR") == (1000, None)
         with pytest.raises(ConfigError, match=r"0\.1 of a run whose length is not known"):
             lengths("WarmupLR", warmup_ratio=0.1)
+        torch.distributed.barrier()  # Rank 0 serves the store, which the other may still read.
 
     run_ranks(2, body)
 

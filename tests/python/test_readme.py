@@ -1,13 +1,16 @@
-"""The README's examples run as they are printed, on two ranks."""
+"""The examples of the README and the docs run as they are printed, on two ranks."""
 
 import os
 import re
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 
+import shardwire.torch as swt
 from ranks import host_only, run_ranks
+from unsharded import batch, build, squares
 
 ROOT = Path(__file__).parents[2]
 pytestmark = host_only
@@ -30,6 +33,25 @@ def test_the_pytorch_example_trains_and_saves(tmp_path):
     for losses in run_ranks(2, body):
         assert losses[-1] < losses[0] / 2
     assert (tmp_path / "checkpoint/manifest.json").exists()
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this PyTorch has no Muon")
+def test_the_examples_for_optimizers_run(tmp_path):
+    page = (ROOT / "docs/optimizers.md").read_text()
+
+    def body(rank):
+        os.chdir(tmp_path)
+        names = {"torch": torch, "swt": swt, "model": build(), "loader": [batch(rank)] * 9}
+        before = squares(names["model"], 0, 0).item()
+        for code in re.findall("^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
+            exec(code, names)
+        assert squares(names["model"], 0, 0).item() < before
+
+    run_ranks(2, body)
+    assert {path.parent.name for path in tmp_path.glob("*/manifest.json")} == {
+        "checkpoint",
+        "average",
+    }
 
 
 def test_the_c_example_counts_the_ranks(tmp_path):

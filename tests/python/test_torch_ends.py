@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import shardwire as sw
 import shardwire.torch as swt
 from ranks import run_ranks
 from shardwire.cli import main
@@ -199,11 +198,9 @@ def test_ranks_may_differ_in_a_projector_a_frozen_embedding_and_with_blocks_outs
         return net.head(hidden + net.trunk.embed(x) if rank else hidden)
 
     def body(_rank):
-        for make in (with_projector, frozen, partial(Language, around_the_blocks)):
+        languages = [partial(Language, run) for run in (around_the_blocks, embedding_again)]
+        for make in (with_projector, frozen, *languages):
             compare(make, by_rank, stages=[3])
-        model, optimizer = shard(partial(Language, embedding_again), adamw)
-        with pytest.raises(sw.Error, match="class of the blocks as units="):
-            sharded_step(model, optimizer, by_rank, 0)
 
     run_ranks(2, body)
 

@@ -79,14 +79,8 @@ def test_reading_gradients_or_optimizer_state_points_to_what_works():
         model, optimizer = shard(stage=stage)
         squares(model, rank, 0).backward()
         for habit, advice in [
-            (lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0), "clip_norm="),
-            (lambda: nn.utils.clip_grad_value_(model.parameters(), 1.0), "clip_norm="),
-            (lambda: model.last.bias.grad, "'last.bias' is sharded"),
+            (lambda: model.last.bias.grad.clone(), "'last.bias' is sharded.*full_grad"),
             (lambda: setattr(model.last.bias, "grad", batch(0)[0]), "can't be set"),
-            (model.blocks[0].zero_grad, "on the optimizer or the sharded model"),
-            (optimizer.state_dict, r"save\(\)"),
-            (lambda: optimizer.load_state_dict({}), r"load\(\)"),
-            (lambda: optimizer.state[model.last.bias], r"save\(\)"),
             (lambda: optimizer.add_param_group({"params": []}), "after shard"),
             (model.half, "sharded|released"),
         ]:

@@ -171,6 +171,7 @@ def test_memory_is_flat_over_200_steps():
                 library = optimizer._state.comm.memory_usage().in_use
                 device = torch.cuda.memory_allocated() if DEVICE == "cuda" else 0
                 samples.append((used_bytes(), len(gc.get_objects()), library, device))
+                optimizer._state.comm.barrier()  # A peer's exit would raise this rank's share.
         (process, objects, *exact), (process_after, objects_after, *exact_after) = samples
         assert process_after - process < MIB and objects_after - objects < 100
         assert exact_after == exact

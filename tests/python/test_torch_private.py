@@ -13,7 +13,8 @@ from shardwire.torch import _private
 from unsharded import assert_trains_like, build, sgd
 
 # Private attributes that the adapter reads from its own objects.
-OWN = {"_tag", "_state", "_scaling", "_grouped", "_assign", "_loss_divisor", "_add_gradients_at"}
+OWN = {"_tag", "_state", "_scaling", "_route", "_routes", "_keep_state_view", "_assign"}
+OWN |= {"_loss_divisor", "_add_gradients_at", "_set_steps", "_next_structs", "_array"}
 
 
 def private_names(path):

@@ -73,8 +73,8 @@ def test_what_is_not_supported_is_refused_by_name_and_leaves_the_model_alone():
     def body(_rank):
         model = build()
         for optimizer, options, message in [
-            (torch.optim.RMSprop(model.parameters()), {}, "RMSprop"),
-            (torch.optim.Adam(model.parameters(), amsgrad=True), {}, "amsgrad"),
+            (torch.optim.LBFGS(model.parameters()), {}, "LBFGS"),
+            (torch.optim.Adam(model.parameters(), differentiable=True), {}, "differentiable"),
             (used(model), {}, "has state"),
             (sgd(build()), {}, "not a parameter of the model"),
             (None, {"units": [nn.Conv1d]}, "Conv1d"),

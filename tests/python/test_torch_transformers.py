@@ -7,6 +7,9 @@ from functools import partial
 import pytest
 import torch
 from transformers import (
+    Adafactor,
+    BartConfig,
+    BartForConditionalGeneration,
     GPT2Config,
     GPT2LMHeadModel,
     GPT2Model,
@@ -18,8 +21,9 @@ from transformers import (
     T5ForConditionalGeneration,
 )
 
-import shardwire as sw
+import rules
 import shardwire.torch as swt
+from groups import gloo
 from ranks import DEVICE, run_ranks
 from unsharded import RELEASING, assert_same_weights, build, compare, sgd, shard, tokens
 
@@ -127,26 +131,36 @@ def test_an_encoder_and_decoder_that_share_their_embedding():
 
 
 @every_world
-def test_generate_runs_in_step_or_gathered_for_as_long_as_each_rank_likes(world_size):
+def test_generate_runs_for_as_long_as_each_rank_likes(world_size, tmp_path):
     def body(rank):
-        for make in (gpt2, llama, lora):
-            reference = build(make)
-            for stage in (2, 3):
-                model, _ = shard(make, stage=stage)
-                assert torch.equal(generate(model, 3), generate(reference, 3))
-                with swt.gathered(model):
-                    count = 2 + 3 * rank
-                    assert torch.equal(generate(model, count), generate(reference, count))
+        with gloo(tmp_path):
+            for make in (gpt2, llama, lora, t5):
+                reference, count = build(make), 2 + 3 * rank
+                expected = generate(reference, count)
+                for stage in (2, 3):
+                    model, _ = shard(make, stage=stage)
+                    assert torch.equal(generate(model, count), expected)
+                    torch.distributed.barrier()
+                    with swt.gathered(model):
+                        assert rank != 0 or torch.equal(generate(model, count), expected)
 
     run_ranks(world_size, body)
 
 
-def test_generating_unequal_lengths_without_gathering_is_an_error_that_says_so():
-    def body(rank):
-        model, _ = shard(gpt2)
-        with pytest.raises(sw.Error, match="gathered" if rank == 1 else None):
-            generate(model, 2 + 3 * rank)
-            swt.full_state_dict(model)
+def test_ranks_drop_different_layers():
+    def bart():
+        sizes = {"d_model": 8, "encoder_layers": 3, "decoder_layers": 3, "dropout": 0.0}
+        for half in ("encoder", "decoder"):
+            sizes |= {f"{half}_attention_heads": 2, f"{half}_ffn_dim": 9, f"{half}_layerdrop": 0.4}
+        return BartForConditionalGeneration(BartConfig(vocab_size=37, use_cache=False, **sizes))
+
+    def loss(model, rank, step):
+        torch.manual_seed(10 * step + rank)
+        return next_token(model, rank, step)
+
+    def body(_rank):
+        for make in (bart, partial(checkpointing, bart, False)):
+            compare(make, loss, stages=[3])
 
     run_ranks(2, body)
 
@@ -210,3 +224,26 @@ def test_save_pretrained_works_while_gathered(tmp_path):
         assert_same_weights(model, GPT2LMHeadModel.from_pretrained(tmp_path / str(rank)), 0)
 
     run_ranks(2, body)
+
+
+def test_adafactor_matches_one_process_and_resumes_at_another_size(tmp_path):
+    def make(model):
+        return Adafactor([p for p in model.parameters() if p.numel()], beta1=0.9, weight_decay=0.1)
+
+    def loss(model, _rank, step):
+        return rules.awkward_loss(model, 0, step)
+
+    def body(_rank, world_size):
+        reference = rules.plain(make, world_size=1)
+        for step in range(2 * world_size):
+            reference.step(loss, step)
+        for stage in (1, 2, 3):
+            model, optimizer = rules.sharded(make, stage=stage, offload_ratio=stage / 4)
+            if world_size > 1:
+                swt.load(tmp_path / f"{world_size - 1}-{4 - stage}", model, optimizer)
+            rules.train(model, optimizer, range(2 * world_size - 2, 2 * world_size), loss)
+            assert_same_weights(model, reference.model)
+            swt.save(tmp_path / f"{world_size}-{stage}", model, optimizer)
+
+    for world_size in (1, 2, 3):
+        run_ranks(world_size, body, world_size)

@@ -28,6 +28,7 @@ from estimate import estimate  # noqa: E402
 from trainer import Result  # noqa: E402
 
 from ranks import run_ranks  # noqa: E402
+from shardwire._library import library_path  # noqa: E402
 
 TINY = "--model llama --width 128 --layers 2 --bf16 --batch 2 --work 32x1 --steps 4 --rounds 1"
 
@@ -47,6 +48,24 @@ def test_the_comparison_trains_each_contender_to_the_same_losses(tmp_path):
         assert min(record["page_faults"]) < 3000  # The embedding's gradient alone has 37,000 pages.
     assert float(re.search(r"losses agree within (\S+)\.", output)[1]) < 1e-4
     assert re.search(r"\| Speed of stage 3 over DDP's \| [\d.]+ \([\d.]+-[\d.]+\) \|", output)
+
+
+@pytest.mark.parametrize(
+    ("cases", "names"),
+    [
+        (["lion", "muon", "clip"], ["FSDP2", "DDP", "clip_grad_norm_"]),
+        pytest.param(["fused", "nadam", "rmsprop"], ["the other build"], marks=pytest.mark.large),
+    ],
+)
+def test_the_optimizers_comparison_trains_contenders_to_the_same_losses(tmp_path, cases, names):
+    (tmp_path / "build/lib").mkdir(parents=True)
+    (tmp_path / "build/lib/libshardwire.so").symlink_to(Path(library_path()).resolve())
+    (tmp_path / "bindings").symlink_to(ROOT / "bindings")
+    options = ["--model", "llama", "--width", "64", "--layers", "2", "--rounds", "2"]
+    output = run_program("optimizers.py", *cases, *options, "--other-build", tmp_path)
+    for name in names:
+        assert re.search(rf"\| {name}( \| [\d.]+ \([\d.]+-[\d.]+\)){{4}} \| [\d.]+ \|", output)
+    assert ("Shardwire: the ranks spend" in output) == ("muon" in cases)
 
 
 def test_the_compiled_example_learns_real_text_with_the_eager_losses():

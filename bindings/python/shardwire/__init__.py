@@ -13,6 +13,7 @@ from .optimizer import (
     Optimizer,
     OptimizerConfig,
     Phase,
+    Piece,
     StepResult,
     plan_memory,
 )
@@ -39,6 +40,7 @@ __all__ = [
     "OptimizerConfig",
     "Partition",
     "Phase",
+    "Piece",
     "PinnedPool",
     "Pipeline",
     "Reducer",

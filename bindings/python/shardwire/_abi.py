@@ -9,6 +9,7 @@ AUTO = -1
 FROZEN = -1
 PASS_NONE = -1
 UNIT_OUTER = 1
+RULE_WHOLE = 1
 CHECKPOINT_WEIGHTS_ONLY = 1
 CHECKPOINT_PARTIAL = 2
 
@@ -32,10 +33,12 @@ OPS = ("sum", "min", "max", "avg", "prod")
 DEVICES = ("cpu", "cuda")
 TIERS = ("device", "host")
 PASSES = ("forward", "backward", "evaluate")
+JOINS = ("all", "forward")
 SYNCS = ("default", "now", "defer")
 ALGORITHMS = ("adamw", "adam", "sgd", "sgd_momentum", "no_update")
 STATES = ("master", "moment1", "moment2")
 GRADIENTS = ("none", "local", "reducing", "reduced", "finished")
+SCOPES = ("used", "all", "edit")
 LOG_LEVELS = ("warn", "info", "debug")  # From 1.
 
 
@@ -184,6 +187,31 @@ class sw_step_result(Structure):
     _fields_ = (("size", c_size_t), ("grad_norm", c_double), ("skipped", c_int32))
 
 
+class sw_update_config(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("scope", c_int32),
+        ("scale", POINTER(c_double)),
+        ("settings", c_int64),
+    )
+
+
+class sw_piece(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("tensor", c_int32),
+        ("group", c_int32),
+        ("begin", c_int64),
+        ("count", c_int64),
+        ("step", c_int64),
+        ("weights", c_void_p),
+        ("gradient", c_void_p),
+        ("state", POINTER(c_void_p)),
+        ("tier", c_int32),
+        ("state_tier", c_int32),
+    )
+
+
 # `ptr` is a handle or the caller's data, and `out` receives one.
 ptr, text, i32, i64, f64, size = c_void_p, c_char_p, c_int32, c_int64, c_double, c_size_t
 out, out_text, p_i32, p_i64, p_f64 = (POINTER(kind) for kind in (ptr, text, i32, i64, f64))
@@ -274,6 +302,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_extras_add_buffer": (ptr, text, text, p_i64, i32, ptr),
     "sw_extras_set_data": (ptr, ptr, i64),
     "sw_extras_get_data": (ptr, out, p_i64),
+    "sw_extras_set_tensor_data": (ptr, i32, ptr, i64),
+    "sw_extras_get_tensor_data": (ptr, i32, out, p_i64),
     "sw_checkpoint_save": (ptr, text, i32, ptr, ptr),
     "sw_checkpoint_load": (ptr, text, i32, ptr, ptr),
     "sw_checkpoint_read_data": (text, i32, ptr),
@@ -300,6 +330,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_prefetch_enter": (ptr, i32, ptr),
     "sw_prefetch_leave": (ptr, i32, ptr),
     "sw_prefetch_end_pass": (ptr, ptr),
+    "sw_prefetch_join": (ptr, i32, ptr),
     # reducer.h
     "sw_reducer_config_init": (POINTER(sw_reducer_config), size),
     "sw_reducer_create": (ptr, ptr, POINTER(sw_reducer_config), out),
@@ -313,6 +344,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_reducer_end_pass": (ptr, ptr),
     "sw_reducer_finish": (ptr, ptr),
     "sw_reducer_shard": (ptr, i32, i32, POINTER(sw_shard), p_i32),
+    "sw_reducer_norms": (ptr, p_f64, ptr),
     "sw_reducer_clear": (ptr, ptr),
     "sw_reducer_counter": (ptr, text, p_i64),
     "sw_reducer_counter_key": (ptr, i32, out_text),
@@ -345,4 +377,20 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_optimizer_write_state": (ptr, i32, i32, ptr, p_i64, ptr),
     "sw_optimizer_counter": (ptr, text, p_i64),
     "sw_optimizer_counter_key": (ptr, i32, out_text),
+    # rule.h
+    "sw_model_add_rule": (ptr, text, i32, p_i32, i32, p_i32),
+    "sw_model_add_state": (ptr, i32, text, i32),
+    "sw_update_config_init": (POINTER(sw_update_config), size),
+    "sw_optimizer_begin_update": (
+        ptr,
+        i32,
+        POINTER(sw_update_config),
+        POINTER(sw_step_result),
+        size,
+        ptr,
+    ),
+    "sw_optimizer_next_batch": (ptr, p_i32, ptr),
+    "sw_optimizer_get_piece": (ptr, i32, POINTER(sw_piece), size),
+    "sw_optimizer_end_update": (ptr, ptr),
+    "sw_optimizer_state_shard": (ptr, i32, text, i32, POINTER(sw_shard), ptr),
 }

@@ -45,9 +45,11 @@ DTYPE = _DtypeCodes("the element type", _abi.DTYPES)
 OP = Codes("op", _abi.OPS)
 TIER = Codes("tier", _abi.TIERS)
 PASS = Codes("the kind of pass", _abi.PASSES)
+JOIN = Codes("until", _abi.JOINS)
 SYNC = Codes("sync", _abi.SYNCS)
 ALGORITHM = Codes("algorithm", _abi.ALGORITHMS)
 STATE = Codes("state", _abi.STATES)
+SCOPE = Codes("scope", _abi.SCOPES)
 
 
 def wire_code(reduce_dtype: Any) -> int | None:

@@ -41,9 +41,12 @@ class Sharded(Counted):
 
     def _shard(self, shard: _abi.sw_shard, dtype: str) -> Shard:
         tier = _abi.TIERS[shard.tier]
-        device = self.comm.device if tier == "device" else "cpu"
-        array = Array(shard.data or 0, (shard.count,), dtype, device, owner=self._resource)
+        array = self._array(shard.data, shard.count, dtype, shard.tier)
         return Shard(shard.begin, shard.count, tier, export(array))
+
+    def _array(self, address: int | None, count: int, dtype: str, tier: int) -> Array:
+        device = self.comm.device if _abi.TIERS[tier] == "device" else "cpu"
+        return Array(address or 0, (count,), dtype, device, owner=self._resource)
 
     def _gradient(self, tensor: int, gradient: Any, stream: Stream | None) -> tuple[Any, ...]:
         """The arguments of an add_gradient function."""

@@ -41,6 +41,20 @@ _BUFFER_TYPES = {
 _SHORT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 
 
+def _get_bytes(function: Callable[..., int], *arguments: Any) -> bytes:
+    address, size = ctypes.c_void_p(), ctypes.c_int64()
+    check(function(*arguments, address, size))
+    if not size.value:
+        return b""
+    return bytes((ctypes.c_char * size.value).from_address(address.value or 0))
+
+
+def _set_bytes(function: Callable[..., int], *arguments: Any, data: bytes) -> None:
+    if not isinstance(data, bytes):
+        raise ArgumentError(f"data must be bytes, not {type(data).__name__}")
+    check(function(*arguments, data, len(data)))
+
+
 class Extras(Handle):
     """What a rank keeps in a checkpoint beside the optimizer's state: buffers, and `data`."""
 
@@ -51,17 +65,24 @@ class Extras(Handle):
     @property
     def data(self) -> bytes:
         """The caller's own bytes, as last set or loaded."""
-        address, size = ctypes.c_void_p(), ctypes.c_int64()
-        check(lib.sw_extras_get_data(self._pointer, address, size))
-        if not size.value:
-            return b""
-        return bytes((ctypes.c_char * size.value).from_address(address.value or 0))
+        return _get_bytes(lib.sw_extras_get_data, self._pointer)
 
     @data.setter
     def data(self, data: bytes) -> None:
-        if not isinstance(data, bytes):
-            raise ArgumentError(f"data must be bytes, not {type(data).__name__}")
-        check(lib.sw_extras_set_data(self._pointer, data, len(data)))
+        _set_bytes(lib.sw_extras_set_data, self._pointer, data=data)
+
+    def set_tensor_data(self, tensor: int, data: bytes) -> None:
+        """Sets bytes that belong to a trained tensor's optimizer state, and follow it to any rank.
+
+        A save stores those of the first rank that holds some of that state.
+        """
+        _set_bytes(
+            lib.sw_extras_set_tensor_data, self._pointer, integer(tensor, "tensor"), data=data
+        )
+
+    def tensor_data(self, tensor: int) -> bytes:
+        """A tensor's bytes, as last set or loaded. A load gives them to its state's holders."""
+        return _get_bytes(lib.sw_extras_get_tensor_data, self._pointer, integer(tensor, "tensor"))
 
     def add_buffer(
         self, name: str, array: Any, *, dtype: str | None = None, shape: Iterable[int] | None = None

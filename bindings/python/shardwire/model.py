@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     size: int
+    state: dict[str, str]  # The types of its rule's arrays, by name.
 
 
 class TensorSpecs(dict[int, TensorSpec]):
@@ -47,6 +48,7 @@ class Model(Handle):
         elements = _abi.AUTO if alignment is None else integer(alignment, "alignment", 64)
         super().__init__(create("model", lib.sw_model_create, elements))
         self._tensors = TensorSpecs()
+        self._state_of_group: dict[int | None, dict[str, str]] = {}
 
     def add_unit(self, name: str, *, outer: bool = False) -> int:
         """Adds tensors that are gathered together. An outer unit stays entered while others run."""
@@ -79,10 +81,36 @@ class Model(Handle):
                 tensor,
             )
         )
-        spec = TensorSpec(name, lengths, _abi.DTYPES[DTYPE[dtype]], math.prod(lengths))
+        state = self._state_of_group.get(group, {})
+        spec = TensorSpec(name, lengths, _abi.DTYPES[DTYPE[dtype]], math.prod(lengths), state)
         self._tensors[tensor.value] = spec
         return tensor.value
 
     def add_alias(self, tensor: int, name: str) -> None:
         """Gives a tied tensor one more name, for checkpoints."""
         check(lib.sw_model_add_alias(self._pointer, integer(tensor, "tensor"), text(name, "name")))
+
+    def add_rule(
+        self,
+        name: str,
+        groups: Iterable[int],
+        state: Mapping[str, Any] | None = None,
+        *,
+        whole: bool = False,
+    ) -> int:
+        """Adds an update rule of the caller's own, for groups that have no tensors yet.
+
+        `state` has the name and type of each value that it keeps for an element. With `whole`, it
+        gets whole tensors, each on one rank. See rule.h.
+        """
+        types = {key: _abi.DTYPES[DTYPE[dtype]] for key, dtype in (state or {}).items()}
+        numbers, rule = integers(ctypes.c_int32, groups, "a group"), ctypes.c_int32()
+        arguments = (_abi.RULE_WHOLE if whole else 0, numbers, len(numbers), rule)
+        # A rule can't be taken back, so a state that is refused must show on another model first.
+        for model in (Model(), self):
+            check(lib.sw_model_add_rule(model._pointer, text(name, "name"), *arguments))
+            for key, dtype in types.items():
+                encoded = text(key, "a state's name")
+                check(lib.sw_model_add_state(model._pointer, rule, encoded, DTYPE[dtype]))
+        self._state_of_group |= dict.fromkeys(numbers, types)
+        return rule.value

@@ -12,20 +12,23 @@ from . import _abi
 from ._convert import (
     ALGORITHM,
     PASS,
+    SCOPE,
     STATE,
     SYNC,
+    TIER,
     integer,
     make_config,
     read_struct,
     real,
+    text,
     wire_code,
 )
 from ._handle import create
 from ._library import check, lib
 from ._sharded import Sharded
-from .arrays import require_like, view
-from .comm import Communicator
-from .model import Model, TensorSpecs
+from .arrays import export, require_like, view
+from .comm import Communicator, refuse
+from .model import Model, Shard, TensorSpecs
 from .partition import GatherMemory, Partition, gather_callbacks
 from .reducer import Reducer
 from .streams import Stream, pointer_of
@@ -106,6 +109,20 @@ class Phase:
     kind: str | None  # Of the pass that is under way.
     gradients: str  # "none", "local", "reducing", "reduced" or "finished".
     backward_passes: int  # Since the gradients were cleared.
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The elements [begin, begin + count) of a flattened tensor, for a rule. See sw_piece."""
+
+    tensor: int
+    group: int
+    begin: int
+    count: int
+    step: int
+    weights: Any
+    gradient: Any  # Or None.
+    state: dict[str, Any]
 
 
 def plan_memory(model: Model, world_size: int, config: OptimizerConfig | None = None) -> MemoryPlan:
@@ -237,6 +254,69 @@ class Optimizer(Sharded):
         check(lib.sw_optimizer_apply(self._pointer, *arguments, pointer_of(stream)))
         return read_struct(StepResult, result)
 
+    def begin_update(
+        self,
+        rule: int,
+        stream: Stream | None = None,
+        *,
+        scope: str = "used",
+        scale: float | None = None,
+        settings: int = 0,
+    ) -> StepResult:
+        """Begins the update by a rule of Model.add_rule. Collective. See sw_update_config."""
+        try:
+            number = integer(rule, "rule")
+            config = make_config(_abi.sw_update_config, scope=SCOPE[scope], settings=settings)
+            if scale is not None:
+                config.scale = ctypes.pointer(ctypes.c_double(real(scale, "scale")))
+        except Exception as error:
+            refuse(self.comm, error)
+            raise
+        result = _abi.sw_step_result()
+        arguments = (config, result, ctypes.sizeof(result), pointer_of(stream))
+        check(lib.sw_optimizer_begin_update(self._pointer, number, *arguments))
+        return read_struct(StepResult, result)
+
+    def next_batch(self, stream: Stream | None = None) -> list[Piece]:
+        """Takes the last batch back, and gives the next pieces to update in place, if any."""
+        return [self._piece(piece) for piece in self._next_structs(stream)]
+
+    def _next_structs(self, stream: Stream | None) -> list[_abi.sw_piece]:
+        count, pointer = ctypes.c_int32(), self._pointer
+        check(lib.sw_optimizer_next_batch(pointer, count, pointer_of(stream)))
+        pieces = [_abi.sw_piece() for _ in range(count.value)]
+        for index, piece in enumerate(pieces):
+            check(lib.sw_optimizer_get_piece(pointer, index, piece, ctypes.sizeof(piece)))
+        return pieces
+
+    def _piece(self, piece: _abi.sw_piece) -> Piece:
+        def array(address: int | None, dtype: str, tier: int) -> Any:
+            return export(self._array(address, piece.count, dtype, tier)) if address else None
+
+        types = self._tensors[piece.tensor].state
+        return Piece(
+            *(piece.tensor, piece.group, piece.begin, piece.count, piece.step),
+            weights=array(piece.weights, "float32", piece.tier),
+            gradient=array(piece.gradient, "float32", piece.tier),
+            state={
+                name: array(piece.state[index], dtype, piece.state_tier)
+                for index, (name, dtype) in enumerate(types.items())
+            },
+        )
+
+    def end_update(self, stream: Stream | None = None) -> None:
+        """Makes the new master weights the weights, and uses up the gradients. Collective."""
+        check(lib.sw_optimizer_end_update(self._pointer, pointer_of(stream)))
+
+    def state_shard(
+        self, tensor: int, name: str, tier: str = "device", stream: Stream | None = None
+    ) -> Shard:
+        """What this rank keeps in `tier` of "master", a moment, or a state of the tensor's rule."""
+        shard, dtype = _abi.sw_shard(), self._tensors[tensor].state.get(name, "float32")
+        arguments = (text(name, "name"), TIER[tier], shard, pointer_of(stream))
+        check(lib.sw_optimizer_state_shard(self._pointer, tensor, *arguments))
+        return self._shard(shard, dtype)
+
     def read_state(
         self, tensor: int, state: str, stream: Stream | None = None
     ) -> np.ndarray[Any, Any]:
@@ -261,6 +341,12 @@ class Optimizer(Sharded):
         count = None if steps is None else ctypes.c_int64(integer(steps, "steps", 64))
         arguments = (STATE[state], array.address, count, stream and stream._pointer)
         check(lib.sw_optimizer_write_state(self._pointer, tensor, *arguments))
+
+    def _set_steps(self, tensor: int, steps: int) -> None:
+        count = ctypes.c_int64(integer(steps, "steps", 64))
+        check(
+            lib.sw_optimizer_write_state(self._pointer, tensor, STATE["master"], None, count, None)
+        )
 
     def steps(self, tensor: int) -> int:
         """How many updates a trained tensor has had."""

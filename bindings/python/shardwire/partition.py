@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from . import _abi
 from ._callback import Callback
-from ._convert import DTYPE, PASS, integer, integers, make_config, read_struct
+from ._convert import DTYPE, JOIN, PASS, integer, integers, make_config, read_struct
 from ._handle import create
 from ._library import check, lib
 from ._sharded import Sharded
@@ -195,7 +195,7 @@ class Partition(Sharded):
             self.release(units, stream)
 
     def begin_pass(self, kind: str, stream: Stream | None = None) -> None:
-        """Starts a "forward", "backward" or "evaluate" pass of the prefetcher. Collective."""
+        """Starts a "forward", "backward" or "evaluate" pass of the prefetcher."""
         check(lib.sw_prefetch_begin_pass(self._pointer, PASS[kind], pointer_of(stream)))
 
     def enter(self, unit: int, stream: Stream | None = None) -> None:
@@ -208,3 +208,7 @@ class Partition(Sharded):
 
     def end_pass(self, stream: Stream | None = None) -> None:
         check(lib.sw_prefetch_end_pass(self._pointer, pointer_of(stream)))
+
+    def join(self, stream: Stream | None = None, *, until: str = "all") -> None:
+        """Takes part in other ranks' passes, until "all" have joined or none wants a "forward"."""
+        check(lib.sw_prefetch_join(self._pointer, JOIN[until], pointer_of(stream)))

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from . import _abi
 from ._convert import DTYPE, OP, PASS, SYNC, TIER, integer, make_config, wire_code
 from ._handle import create
@@ -126,6 +128,12 @@ class Reducer(Sharded):
         number = integer(tensor, "tensor")
         check(lib.sw_reducer_shard(self._pointer, number, TIER["device"], None, used))
         return bool(used.value)
+
+    def norms(self, stream: Stream | None = None) -> np.ndarray[Any, Any]:
+        """After finishing: the norm of each tensor's gradient over all ranks. Collective."""
+        norms = (ctypes.c_double * len(self._tensors))()
+        check(lib.sw_reducer_norms(self._pointer, norms, pointer_of(stream)))
+        return np.array(norms)
 
     def clear(self, stream: Stream | None = None) -> None:
         """Discards all gradients. Every rank must do so at the same point."""

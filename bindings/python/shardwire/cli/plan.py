@@ -23,6 +23,15 @@ _BYTE_UNITS = {"": 1, "b": 1} | {
     for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
 }
 _STAGES = (1, 2, 3)
+# The optimizers that the library's kernels don't run.
+_RULES = {
+    "adagrad": shapes.Rule(1),
+    "lion": shapes.Rule(1),
+    "adam_uncorrected": shapes.Rule(2),
+    "amsgrad": shapes.Rule(3),
+    "lamb": shapes.Rule(2, whole=True),
+    "muon": shapes.Rule(1, whole=True, only_muon_tensors=True),
+}
 
 
 def _quantity(units: dict[str, int], limit: int, example: str) -> Callable[[str], int]:
@@ -95,13 +104,17 @@ def make_report(
     dtype = config.dtype or dtype or model.dtype or ("bfloat16" if left_open else "float32")
     steps = _accumulation_steps(config, ranks)
     sharding = config.sharding(dtype, max(model.blocks, default=0))
-    settings = OptimizerConfig(algorithm=_algorithm(config), follow_edits=True, **sharding)
-    description = model.model(dtype, settings.keep_bytes)
+    optimizer = _optimizer(config)
+    rule = _RULES.get(optimizer)
+    # Beside a rule, the algorithm serves only the tensors that Muon leaves.
+    algorithm = "adamw" if rule else optimizer
+    settings = OptimizerConfig(algorithm=algorithm, follow_edits=True, **sharding)
+    description = model.model(dtype, settings.keep_bytes, rule)
     report = {
         "parameters": model.parameters,
         "blocks": len(model.blocks),
         "dtype": dtype,
-        "optimizer": settings.algorithm,
+        "optimizer": optimizer,
         "ranks": ranks,
         "accumulation_steps": steps,
         **_plan(description, ranks, steps, settings),
@@ -134,11 +147,13 @@ def _accumulation_steps(config: Config, ranks: int) -> int:
         return int(config.get("gradient_accumulation_steps", 1))
 
 
-def _algorithm(config: Config) -> str:
+def _optimizer(config: Config) -> str:
     if config.optimizer is None:
         return "adamw"
     name, params = config.optimizer
-    return "sgd_momentum" if params.get("momentum") else name.lower()
+    if params.get("amsgrad"):
+        return "amsgrad"
+    return "sgd_momentum" if name == "SGD" and params.get("momentum") else name.lower()
 
 
 def _plan(model: Model, ranks: int, steps: int, settings: OptimizerConfig) -> dict[str, Any]:

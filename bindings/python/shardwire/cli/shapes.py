@@ -8,10 +8,11 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._sizes import is_large_block, is_large_end
 from .._weight_files import find_weight_files
+from ..dsconfig.config import takes_muon
 from ..errors import ArgumentError
 from ..model import Model
 
@@ -27,43 +28,64 @@ _EMBEDDING = re.compile(r"(emb[^.]*|wte|wpe|tok[^.]*)\.weight$")
 _VOCABULARY = 32_000
 
 
+class Tensor(NamedTuple):
+    size: int
+    takes_muon: bool = False
+
+
+class Rule(NamedTuple):
+    """An optimizer that is not fused, with the number of fp32 values that it keeps an element."""
+
+    values: int
+    whole: bool = False
+    only_muon_tensors: bool = False
+
+
 @dataclass(frozen=True)
 class Shapes:
-    """The sizes of each unit's tensors, and the type that the files hold, if there are files.
+    """Each unit's tensors, and the type that the files hold, if there are files.
 
     EMBEDDINGS and HEADS have those that are not tied, of which the small ones stay in the root.
     """
 
-    units: dict[str, list[int]]
+    units: dict[str, list[Tensor]]
     dtype: str | None = None
 
     @property
     def parameters(self) -> int:
-        return sum(map(sum, self.units.values()))
+        return sum(map(_total, self.units.values()))
 
     @property
     def blocks(self) -> list[int]:
         others = (ROOT, EMBEDDINGS, HEADS)
-        return [sum(sizes) for name, sizes in self.units.items() if name not in others]
+        return [_total(tensors) for name, tensors in self.units.items() if name not in others]
 
-    def model(self, dtype: str, keep_bytes: int | None) -> Model:
+    def model(self, dtype: str, keep_bytes: int | None, rule: Rule | None = None) -> Model:
         """In the units that the PyTorch adapter would choose."""
         largest = max(self.blocks, default=0)
         if not is_large_block(largest * (4 if dtype == "float32" else 2), keep_bytes):
             largest = 0
-        units: dict[str, list[int]] = {}
-        for name, sizes in self.units.items():
-            for size in sizes:
-                stays = name in (EMBEDDINGS, HEADS) and not is_large_end(size, largest)
-                units.setdefault(ROOT if stays else name, []).append(size)
+        units: dict[str, list[Tensor]] = {}
+        for name, tensors in self.units.items():
+            for tensor in tensors:
+                stays = name in (EMBEDDINGS, HEADS) and not is_large_end(tensor.size, largest)
+                units.setdefault(ROOT if stays else name, []).append(tensor)
         # Offload takes the last units, so their order is that of a model's modules.
         place = {EMBEDDINGS: 0, ROOT: 3 if EMBEDDINGS in units else 1, HEADS: 4}
         model = Model()
-        for name, sizes in sorted(units.items(), key=lambda unit: place.get(unit[0], 2)):
+        if rule:
+            state = {f"state{index}": "float32" for index in range(rule.values)}
+            model.add_rule("rule", [0], state, whole=rule.whole)
+        for name, tensors in sorted(units.items(), key=lambda unit: place.get(unit[0], 2)):
             unit = model.add_unit("unit", outer=name == ROOT)
-            for index, size in enumerate(sizes):
-                model.add_tensor(unit, f"{unit}.{index}", size, dtype)
+            for index, tensor in enumerate(tensors):
+                group = 1 if rule and rule.only_muon_tensors and not tensor.takes_muon else 0
+                model.add_tensor(unit, f"{unit}.{index}", tensor.size, dtype, group=group)
         return model
+
+
+def _total(tensors: list[Tensor]) -> int:
+    return sum(tensor.size for tensor in tensors)
 
 
 def transformer(parameters: int, layers: int | None = None) -> Shapes:
@@ -72,25 +94,30 @@ def transformer(parameters: int, layers: int | None = None) -> Shapes:
     layers = min(layers or max(1, round(width / 128)), parameters)
     embeddings = min(int(2 * _VOCABULARY * width), parameters // 4)
     block = (parameters - embeddings) // layers
-    blocks = {str(layer): [block] for layer in range(layers)}
+    # Attention has four square matrices, and the MLP two that are four times as large.
+    square = block // 12
+    sizes = [*[square] * 4, 4 * square, block - 8 * square]
+    blocks = {str(layer): [Tensor(size, True) for size in sizes if size] for layer in range(layers)}
     rest = parameters - block * layers
-    return Shapes({EMBEDDINGS: [rest // 2], **blocks, HEADS: [rest - rest // 2]})
+    return Shapes({EMBEDDINGS: [Tensor(rest // 2)], **blocks, HEADS: [Tensor(rest - rest // 2)]})
 
 
 def read_weights(path: Path) -> Shapes:
     """From the headers of a safetensors file, or of those in a model's folder."""
-    units: dict[str, list[int]] = {}
+    units: dict[str, list[Tensor]] = {}
     types: Counter[str] = Counter()
     for file in _weight_files(path):
-        for name, dtype, size in _tensors(file):
+        for name, dtype, shape in _tensors(file):
             if dtype in _FLOATS:
-                units.setdefault(_unit_of(name), []).append(size)
+                unit, size = _unit_of(name), math.prod(shape)
+                muon = unit != EMBEDDINGS and takes_muon(name, len(shape))
+                units.setdefault(unit, []).append(Tensor(size, muon))
                 types[_FLOATS[dtype]] += size
     if not types.total():
         raise ArgumentError(f"{path} holds no floating-point weights")
     # A tied weight is saved once, so without a head of its size an embedding may be the head too.
-    vocabulary = max(units.get(EMBEDDINGS, [0]))
-    if vocabulary and vocabulary not in units.get(HEADS, ()):
+    vocabulary = max(units.get(EMBEDDINGS, [Tensor(0)]))
+    if vocabulary.size and all(head.size != vocabulary.size for head in units.get(HEADS, ())):
         units[EMBEDDINGS].remove(vocabulary)
         units.setdefault(ROOT, []).append(vocabulary)
     return Shapes(units, types.most_common(1)[0][0])
@@ -111,11 +138,11 @@ def _weight_files(path: Path) -> list[Path]:
         raise ArgumentError(str(error)) from None
 
 
-def _tensors(file: Path) -> list[tuple[str, str, int]]:
+def _tensors(file: Path) -> list[tuple[str, str, list[int]]]:
     header = _json(file, 8, int.from_bytes(_read(file, 0, 8), "little"))
     try:
         return [
-            (name, str(entry["dtype"]), math.prod(map(int, entry["shape"])))
+            (name, str(entry["dtype"]), list(map(int, entry["shape"])))
             for name, entry in header.items()
             if name != "__metadata__"
         ]

@@ -66,13 +66,23 @@ class Config:
 
     @property
     def optimizer(self) -> Recipe | None:
-        """For torch.optim, whose defaults differ from DeepSpeed's."""
+        """With DeepSpeed's defaults where those of torch.optim differ."""
         if (name := self.get("optimizer.type")) is None:
             return None
-        params = {"lr": 1e-3, "weight_decay": 0.0} | self.settings.under("optimizer.params.")
-        if params.pop("adam_w_mode", True) and name == "Adam":
-            name = "AdamW"
-        return Recipe(name, params)
+        params = {"weight_decay": 0.0} | self.settings.under("optimizer.params.")
+        if name not in ("Adagrad", "Muon"):
+            params.setdefault("lr", 1e-3)
+        if name not in ("Adam", "AdamW"):
+            return Recipe(name, params)
+        decoupled = params.pop("adam_w_mode", True) or name == "AdamW"
+        if params.pop("bias_correction", True):
+            return Recipe("AdamW" if decoupled else "Adam", params)
+        for key in ("amsgrad", "maximize"):
+            if params.pop(key, False):
+                raise ConfigError(
+                    f"optimizer.params.{key}: Shardwire lacks it for Adam without bias correction"
+                )
+        return Recipe("Adam_uncorrected", params | {"adam_w_mode": decoupled})
 
     @property
     def scheduler(self) -> Recipe | None:
@@ -155,10 +165,21 @@ class Config:
             for key in ("fp16.loss_scale_window", "fp16.min_loss_scale"):
                 if self.get(key) == 0:
                     raise ConfigError(f"{key}: it must be above 0 for a dynamic loss scale")
+        if self.optimizer and self.optimizer.name == "Muon" and self.stage and self.clip_norm:
+            self.settings.warnings.append(
+                "gradient_clipping: Shardwire clips Muon's gradients, where DeepSpeed's ZeRO clips "
+                "its orthogonalized updates. So steps are longer here, and a rate that was tuned "
+                "there may be too high. With 0, both take the same steps"
+            )
         total = "scheduler.params.total_num_steps"
         decays = self.get("scheduler.type", "WarmupLR") != "WarmupLR"
         if decays and self.get(total) is None and total not in self.settings.auto:
             raise ConfigError(f"{total}: {self.get('scheduler.type')} needs it")
+
+
+def takes_muon(name: str, dimensions: int) -> bool:
+    """DeepSpeed's choice between Muon and Adam, for a parameter of this name."""
+    return dimensions >= 2 and "embed" not in name.lower() and "lm_head" not in name.lower()
 
 
 def _bytes(elements: int | None, dtype: str) -> int | None:

@@ -134,23 +134,49 @@ _ZERO: Block = {
     ),
 }
 
-_ANY_OPTIMIZER: Block = {
-    "lr": number(),
-    "weight_decay": number(),
-    "maximize": boolean,
-    **_no_effect("foreach fused"),
-}
+_ANY_OPTIMIZER: Block = {"lr": number(), "weight_decay": number()}
+_TORCH_OPTIMIZER: Block = {**_ANY_OPTIMIZER, "maximize": boolean, **_no_effect("foreach fused")}
+_FP32_STATE: Block = {"fp32_optimizer_states": Lacks(_HALF_STATE, off=(True,))}
+_MOMENTS: Block = {"betas": betas, "eps": number()}
 _ADAM: Block = {
-    **_ANY_OPTIMIZER,
-    "betas": betas,
-    "eps": number(),
+    **_TORCH_OPTIMIZER,
+    **_MOMENTS,
+    **_FP32_STATE,
     "adam_w_mode": boolean,
-    "bias_correction": Lacks("Adam without bias correction", off=(True,)),
-    "amsgrad": Lacks("AMSGrad"),
-    "fp32_optimizer_states": Lacks(_HALF_STATE, off=(True,)),
+    "bias_correction": boolean,
+    "amsgrad": boolean,
     **_no_effect("torch_adam set_grad_none"),
 }
-_SGD: Block = {**_ANY_OPTIMIZER, "momentum": number(), "dampening": number(), "nesterov": boolean}
+_SGD: Block = {**_TORCH_OPTIMIZER, "momentum": number(), "dampening": number(), "nesterov": boolean}
+_ADAGRAD: Block = {
+    **_TORCH_OPTIMIZER,
+    **_FP32_STATE,
+    "eps": number(),
+    "lr_decay": number(),
+    "initial_accumulator_value": number(),
+}
+_LION: Block = {**_ANY_OPTIMIZER, **_FP32_STATE, "betas": betas, **_no_effect("set_grad_none")}
+_LAMB: Block = {
+    **_ANY_OPTIMIZER,
+    **_MOMENTS,
+    "bias_correction": boolean,
+    "eps_inside_sqrt": boolean,
+    "max_coeff": number(),
+    "min_coeff": number(),
+    "amsgrad": Lacks("AMSGrad for Lamb"),
+}
+_MUON: Block = {
+    **_ANY_OPTIMIZER,
+    **_MOMENTS,
+    **_FP32_STATE,
+    "muon_lr": number(),
+    "adam_lr": number(),
+    "momentum": number(0, 1),
+    "ns_method": one_of("gram", "standard"),
+    "adam_w_mode": boolean,
+    "per_head_muon": Lacks("Muon for each attention head"),
+    **_no_effect("torch_adam foreach"),
+}
 
 _WARMUP: Block = {
     "warmup_num_steps": count(),
@@ -171,7 +197,17 @@ TOP_LEVEL: Block = {
     "dataloader_drop_last": boolean,
     "steps_per_print": count(),
     "zero_optimization": _ZERO,
-    "optimizer": Typed({"Adam": _ADAM, "AdamW": _ADAM, "SGD": _SGD}),
+    "optimizer": Typed(
+        {
+            "Adam": _ADAM,
+            "AdamW": _ADAM,
+            "SGD": _SGD,
+            "Adagrad": _ADAGRAD,
+            "Lion": _LION,
+            "Lamb": _LAMB,
+            "Muon": _MUON,
+        }
+    ),
     "scheduler": Typed(
         {
             "WarmupLR": _WARMUP | _RATES,

@@ -2,10 +2,12 @@
 
 from . import _distributed
 from ._checkpoint import load, read_extra, save
+from ._join import join
+from ._masters import load_master_shards, master_shards
 from ._optimizer import ShardedOptimizer
 from ._shard import shard
 from ._weights import load_weights
-from ._whole import full_state_dict, gathered
+from ._whole import full_grad, full_state_dict, gathered
 from .deepspeed import (
     DeepSpeedEngine,
     WarmupCosineLR,
@@ -34,15 +36,19 @@ __all__ = [
     "add_config_arguments",
     "checkpointing",
     "comm",
+    "full_grad",
     "full_state_dict",
     "gathered",
     "get_accelerator",
     "init_distributed",
     "initialize",
+    "join",
     "load",
+    "load_master_shards",
     "load_weights",
     "log_dist",
     "logger",
+    "master_shards",
     "ops",
     "read_extra",
     "runtime",

@@ -13,6 +13,7 @@ from ._private import is_alias_of, raw_data, storage_users
 
 # A prime, so that the rows of a weight don't line up in it.
 _COLUMNS = 1021
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def fold(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -22,6 +23,12 @@ def fold(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     sums = flat[rest:].view(-1, _COLUMNS).sum(0, dtype=dtype)
     sums[:rest] += flat[:rest]
     return sums
+
+
+def fold_bits(values: torch.Tensor) -> torch.Tensor:
+    """As fold, but exact."""
+    integers = _INTEGERS[values.element_size()]
+    return fold(values.view(-1).view(integers), integers)
 
 
 def on_storage(
@@ -86,13 +93,10 @@ class Leftover:
         self.accept()
 
     def accept(self) -> None:
-        self._sums = self._fold()
+        self._sums = fold_bits(self.exposure.tensor)
 
     def edited(self) -> bool:
-        return not self._fold().equal(self._sums)
-
-    def _fold(self) -> torch.Tensor:
-        return fold(self.exposure.tensor.view(-1).view(torch.uint8), torch.uint8)
+        return not fold_bits(self.exposure.tensor).equal(self._sums)
 
 
 class Leftovers:

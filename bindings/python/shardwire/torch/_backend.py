@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 
@@ -35,6 +36,8 @@ class Backend:
     caches = False
     # Whether SHARDWIRE_NCCL_REGISTER applies.
     registers = False
+    # Whether offloaded state has to be copied for the device to use it.
+    has_own_memory = False
 
     def __init__(self, comm: sw.Communicator) -> None:
         self.comm = comm
@@ -52,6 +55,20 @@ class Backend:
         """Blocks until the work so far has ended. Unlike PyTorch's waits, it sees a peer fail."""
         if (stream := self.stream()) is not None:
             stream.synchronize()
+
+    def exchange(self, numbers: Sequence[float]) -> torch.Tensor:
+        """Each rank's numbers, as a row of float64 on the CPU. Collective."""
+        mine = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        rows = mine.new_empty(self.comm.world_size, len(numbers))
+        self.comm.all_gather(rows, mine, stream=self.stream())
+        self.wait()
+        return rows.cpu()
+
+    def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device)
+
+    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.cpu()
 
     def allocate(self, storage: torch.UntypedStorage, size: int) -> None:
         storage.resize_(size)
@@ -74,6 +91,7 @@ class CudaBackend(Backend):
     recycles = False
     caches = True
     registers = True
+    has_own_memory = True
 
     def __init__(self, comm: sw.Communicator) -> None:
         super().__init__(comm)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,44 +12,29 @@ import shardwire as sw
 from shardwire import checkpoint
 
 from .._convert import text
-from . import _extra
+from . import _extra, _saved_rules
 from ._layout import persistent_buffers, plain_name
-from ._optimizer import ShardedOptimizer, push_groups
+from ._optimizer import ShardedOptimizer
 from ._state import State, state_of
+from ._transfer import failing_together
 
-_MESSAGE_BYTES = 1024
-
-
-@contextlib.contextmanager
-def _failing_together(state: State) -> Iterator[None]:
-    """Collective. An exception on one rank becomes an error on the others too."""
-
-    def exchange(message: str) -> list[str]:
-        padded = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
-        mine = torch.frombuffer(bytearray(padded), dtype=torch.uint8).to(state.backend.device)
-        everyone = mine.new_empty(state.comm.world_size, _MESSAGE_BYTES)
-        state.comm.all_gather(everyone, mine, stream=state.backend.stream())
-        state.backend.wait()
-        rows = everyone.cpu().numpy()
-        return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
-
-    try:
-        yield
-    except Exception as error:
-        with contextlib.suppress(sw.Error):
-            exchange(f"{type(error).__name__}: {error}")
-        raise
-    for rank, message in enumerate(exchange("")):
-        if message:
-            raise sw.Error(f"rank {rank} failed: {message}", sw.Status.PEER)
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 
-def _check(state: State, path: checkpoint.Path, model: nn.Module, optimizer: object) -> None:
-    text(path, "path")
-    if optimizer is not None and not (
-        isinstance(optimizer, ShardedOptimizer) and optimizer._state is state
-    ):
+def _in_order(state: State, given: Any) -> list[ShardedOptimizer]:
+    if given is None:
+        return []
+    optimizers = list(given) if isinstance(given, (list, tuple)) else [given]
+    if not all(isinstance(each, ShardedOptimizer) and each._state is state for each in optimizers):
         raise ValueError("the optimizer is not the one that shard() returned with this model")
+    optimizers.sort(key=lambda each: each._route.groups.start)
+    if not optimizers or [each._route for each in optimizers] != optimizers[0]._routes:
+        raise ValueError("give the list of all the optimizers that shard() returned, or None")
+    return optimizers
+
+
+def _check(state: State, path: checkpoint.Path, model: nn.Module) -> None:
+    text(path, "path")
     state.tree.refuse_replaced(state.members)
     names = {plain_name(name) for name, _ in model.named_parameters(remove_duplicate=False)}
     if odd := names ^ {name for member in state.members for name in member.names}:
@@ -84,15 +68,6 @@ def _modules_with_state(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def _options_of(group: dict[str, Any]) -> dict[str, Any]:
-    """Schedulers keep values here too. An object that code put here is left to that code."""
-    return {
-        key: value
-        for key, value in group.items()
-        if key not in ("params", "param_names") and _extra.can_encode(value)
-    }
-
-
 def _sections_of(data: bytes, path: checkpoint.Path) -> dict[str, Any]:
     try:
         sections = _extra.decode(data)
@@ -102,6 +77,7 @@ def _sections_of(data: bytes, path: checkpoint.Path) -> dict[str, Any]:
             and isinstance(sections.get("module_state", {}), dict)
             and isinstance(groups, list)
             and all(isinstance(group, dict) and "params" not in group for group in groups)
+            and _saved_rules.well_formed(sections)
         ):
             raise ValueError("the checkpoint's extra data is malformed: it has the wrong sections")
     except ValueError as error:
@@ -109,29 +85,19 @@ def _sections_of(data: bytes, path: checkpoint.Path) -> dict[str, Any]:
     return sections
 
 
-def _check_data(path: checkpoint.Path, rank: int) -> None:
+def _check_data(path: checkpoint.Path, rank: int, optimizers: list[ShardedOptimizer]) -> None:
     """The library loads bytes that it can't judge, so they are tried before anything changes."""
     try:
         data = checkpoint.read_data(path, rank)
     except sw.Error:
         return  # The load meets the same fault, and names it on every rank.
-    _sections_of(data, path)
-
-
-def _restore_groups(optimizer: ShardedOptimizer, saved: list[dict[str, Any]] | None) -> None:
-    for index, group in enumerate(optimizer.param_groups):
-        if saved is None or index >= len(saved):  # The checkpoint was saved through the C API.
-            settings = vars(optimizer._state.library.get_group(index))
-            settings = settings | {"betas": (settings["beta1"], settings["beta2"])}
-            group.update({key: value for key, value in settings.items() if key in group})
-        else:
-            group.update(saved[index])
+    _saved_rules.check(optimizers, _sections_of(data, path), path)
 
 
 def save(
     path: checkpoint.Path,
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     extra: Any = None,
     *,
     frozen: bool = True,
@@ -139,24 +105,24 @@ def save(
     """Writes a checkpoint to the folder `path`, which every rank must be able to reach. Collective.
 
     An earlier checkpoint there stays whole until this one is. With no optimizer, only weights and
-    buffers are saved; `frozen=False` leaves out the parameters that are not trained.
+    buffers are saved; several come as their list. `frozen=False` leaves out the parameters that are
+    not trained.
 
     `extra` is this rank's own data, such as a scheduler's state dict and RNG state: numbers, text,
     bytes, NumPy arrays and tensors, in lists, tuples, sets and dicts. Nothing is pickled.
     """
     state = state_of(model)
-    state.catch_up()
+    state.meet()
     with checkpoint.Extras() as extras:
-        with _failing_together(state):
-            _check(state, path, model, optimizer)
+        with failing_together(state.backend):
+            _check(state, path, model)
+            optimizers = _in_order(state, optimizer)
             modules = _modules_with_state(model).items()
             sections = {
                 "extra": {} if extra is None else extra,
                 "module_state": {name: module.get_extra_state() for name, module in modules},
             }
-            if isinstance(optimizer, ShardedOptimizer):
-                push_groups(optimizer, state.library)
-                sections["param_groups"] = [_options_of(group) for group in optimizer.param_groups]
+            sections |= _saved_rules.store(optimizers, extras)
             extras.data = _extra.encode(sections)
             _add_buffers(extras, persistent_buffers(model))
         flags = {"weights_only": optimizer is None, "partial": not frozen}
@@ -166,7 +132,7 @@ def save(
 def load(
     path: checkpoint.Path,
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     strict: bool = True,
 ) -> Any:
@@ -179,16 +145,18 @@ def load(
     A damaged or mismatched checkpoint raises shardwire.Error on every rank, and changes nothing.
     """
     state = state_of(model)
-    state.catch_up()
+    state.meet()
     buffers = persistent_buffers(model)
     with checkpoint.Extras() as extras:
-        with _failing_together(state):
-            _check(state, path, model, optimizer)
-            _check_data(path, state.comm.rank)
+        with failing_together(state.backend):
+            _check(state, path, model)
+            optimizers = _in_order(state, optimizer)
+            _check_data(path, state.comm.rank, optimizers)
             copies = _add_buffers(extras, buffers)
         flags = {"weights_only": optimizer is None, "partial": not strict}
         checkpoint.load(path, state.library, extras, stream=state.backend.stream(), **flags)
         sections = _sections_of(extras.data, path)
+        _saved_rules.restore(optimizers, sections, extras)
     state.gatherer.weights_changed(state.members)
     for name, buffer in buffers.items():
         if 0 not in buffer.stride():
@@ -199,9 +167,8 @@ def load(
     for name, module in _modules_with_state(model).items():
         if name in saved:
             module.set_extra_state(saved[name])
-    if isinstance(optimizer, ShardedOptimizer):
-        optimizer.zero_grad()
-        _restore_groups(optimizer, sections.get("param_groups"))
+    for each in optimizers:
+        each.zero_grad()
     return sections["extra"]
 
 

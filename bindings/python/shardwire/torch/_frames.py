@@ -1,11 +1,10 @@
 """What a module's calls need, and what a running one has entered.
 
 The model's ends, its large embeddings and heads, were they entered by their modules' calls, would
-miss a loss that only reads the weight, and would part ranks of which only some make such a call.
-So they are entered for *windows*, which depend only on what all ranks do alike. The embeddings'
-window lasts from the start of the *host*, the call that enters the root, to its first large block.
-The heads' lasts from the last block to the host's end. An end that is used outside its window is
-*kept* from then on, for the whole of the host's calls.
+miss a loss that only reads the weight. So they are entered for *windows*. The embeddings' window
+lasts from the start of the *host*, the call that enters the root, to its first large block. The
+heads' lasts from the last block, or from their use between blocks, to the next or the host's end.
+An end that is used anywhere else is *kept* from then on, for the whole of the host's calls.
 """
 
 from __future__ import annotations

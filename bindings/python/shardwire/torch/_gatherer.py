@@ -10,6 +10,7 @@ So wherever Ctrl-C arrives, no parameter is left pointing at memory that is gone
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,20 +18,12 @@ import torch
 
 import shardwire as sw
 
-from ._aliases import Leftovers
+from ._aliases import Leftovers, fold_bits
 from ._backend import Backend
 from ._memory import GatherMemory
-from ._private import in_backward, outside_func_transforms, unguarded
+from ._private import outside_func_transforms, unguarded, version_of
 from ._unit import Member, Unit, recall
-
-_SAME_UNITS = (
-    "At stage 3 all ranks must run the same units as often; if they may not, as in generate(), run"
-    " the model inside `with shardwire.torch.gathered(model):`"
-)
-_ENDS = (
-    "If ranks differ in where they use an embedding or a head, keep those whole for all of a pass"
-    " by giving shard() the class of the blocks as units="
-)
+from ._weak import WeakList
 
 
 @dataclass(eq=False)
@@ -38,6 +31,15 @@ class Hold:
     units: list[Unit]
     # Rank 0's edits are to reach every rank.
     writes: bool = False
+
+
+class _OnThisThread(threading.local):
+    def __init__(self) -> None:
+        # Those that have begun a pass.
+        self.gatherers = WeakList["Gatherer"]()
+
+
+_on_this_thread = _OnThisThread()
 
 
 class Gatherer:
@@ -57,35 +59,44 @@ class Gatherer:
         # The units that may have been gathered for a borrower, and whether it has had them.
         self._borrowed: list[Unit] = []
         self._lent = False
+        # For each member that it has had: PyTorch's count of edits, and the bits, at that time.
+        self._as_lent: dict[Member, tuple[int, torch.Tensor]] = {}
+        # Inside a pass, borrowed units are entered instead of held, which a rank may do alone.
+        self._entered_for_loan: list[Unit] | None = None
         # The units whose parameters may not yet follow their presence.
         self._changing: Sequence[Unit] = ()
         # Counts the times that something other than an edit has set weights.
         self.overwrites = 0
 
+    def begin_pass(self, kind: str, sync: str = "default") -> None:
+        self.give_back()  # A rank that only takes part in this pass has borrowed nothing.
+        if any(not (unit.resident or unit.presence.holds) for unit in self.units):
+            self._let_other_models_catch_up()
+        self._library.begin_pass(kind, self._backend.stream(), sync=sync)
+
+    def join_pass(self) -> None:
+        """Takes part in what other ranks need of the pass so far, if one is under way."""
+        with contextlib.suppress(sw.Error):  # The model's own next call reports it.
+            if self._library.phase.kind is not None:
+                self._partition.join(self._backend.stream())
+
     def enter(self, unit: Unit, recompute: bool) -> None:
-        """Collective."""
         if self._borrowed:
             self.give_back()
         enter = self._library.begin_recompute if recompute else self._library.enter
-        try:
-            enter(unit.index, self._backend.stream())
-        except sw.Error as error:
-            raise self.advised(error) from error.__cause__
+        enter(unit.index, self._backend.stream())
         self._entered.add(unit)
         self._count((unit,), 1)
 
     def leave(self, units: Sequence[Unit], recompute: bool) -> None:
         leave = self._library.end_recompute if recompute else self._library.leave
         try:
-            try:
-                self._write_back_edits(units)
-            finally:
-                # Every parameter lets go first: a failing library may still take its memory back.
-                self._count(units, -1)
-            for unit in units:
-                leave(unit.index, self._backend.stream())
-        except sw.Error as error:
-            raise self.advised(error) from error.__cause__
+            self._write_back_edits(units)
+        finally:
+            # Every parameter lets go first: a failing library may still take its memory back.
+            self._count(units, -1)
+        for unit in units:
+            leave(unit.index, self._backend.stream())
 
     def leave_all(self) -> None:
         """For a pass that is about to end, which leaves the units in the library."""
@@ -154,17 +165,23 @@ class Gatherer:
         _accept(units)
 
     def borrow(self, members: list[Member]) -> None:
-        """Gives the members their values until give_back(). Collective, unless they have them."""
+        """Gives the members their values until give_back(). Collective, between passes."""
         units = [self.units[index] for index in sorted({member.unit for member in members})]
         if not (self._lent and set(units) <= set(self._borrowed)):
             self.give_back()
             if self.leftovers.grown:
                 self.check_leftovers()
             self._borrowed = units
-            self._gather(units)
+            if self._library.phase.kind is None:
+                for unit in units:  # A rank that waits takes part in the gather of one at a time.
+                    self._gather([unit])
+            else:
+                self._enter_for_loan(units)
             self._lent = True
         with outside_func_transforms():
             for member in members:
+                if member not in self._as_lent:
+                    self._as_lent[member] = _condition(member)
                 self.units[member.unit].lend(member)
 
     def give_back(self) -> None:
@@ -172,7 +189,7 @@ class Gatherer:
             return
         try:
             if self._lent:
-                self._write_back([unit for unit in self._borrowed if not unit.presence.holds])
+                self._write_back(self._edited_loans())
         except Exception:
             self._end_loan()
             raise
@@ -207,20 +224,18 @@ class Gatherer:
             for member in members:
                 torch.autograd.graph.increment_version(member.parameter)
 
-    def advised(self, error: sw.Error) -> sw.Error:
-        """Gathers run ahead, so any call of a pass may be the one to find that ranks differ."""
-        advice = ""
-        if not (torch.is_grad_enabled() or in_backward()):
-            if error.status in (sw.Status.MISMATCH, sw.Status.PEER, sw.Status.TIMEOUT):
-                advice = _SAME_UNITS
-        elif error.status == sw.Status.MISMATCH and any(unit.is_end for unit in self.units):
-            advice = _ENDS
-        return sw.Error(f"{error}. {advice}", error.status) if advice else error
-
     def finish_change(self) -> None:
         for unit in self._changing:
             unit.show()
         self._changing = ()
+
+    def _let_other_models_catch_up(self) -> None:
+        """This pass may block, while a rank still needs this one for units that it has skipped."""
+        gatherers = _on_this_thread.gatherers.alive()
+        for other in gatherers:
+            other.join_pass()
+        if self not in gatherers:
+            _on_this_thread.gatherers.add(self)
 
     def _change(self, units: list[Unit]) -> None:
         if self._changing:
@@ -241,6 +256,24 @@ class Gatherer:
         self._write_back_edits([unit for unit in units if unit.presence.entries])
         absent = [unit.index for unit in units if not unit.presence.holds]
         self._partition.gather(absent, self._backend.stream())
+
+    def _edited_loans(self) -> list[Unit]:
+        """A rank that only read a weight must not differ from one that never borrowed it."""
+        edited = set()
+        with outside_func_transforms():
+            recall(member for member in self._as_lent if member.exposure)
+            for member, (version, bits) in self._as_lent.items():
+                version_now, bits_now = _condition(member)
+                if version_now != version or not bits_now.equal(bits):
+                    edited.add(member.unit)
+        return [u for u in self._borrowed if u.index in edited and not u.presence.holds]
+
+    def _enter_for_loan(self, units: list[Unit]) -> None:
+        self._write_back_edits([unit for unit in units if unit.presence.entries])
+        self._entered_for_loan = []
+        for unit in units:
+            self._library.begin_recompute(unit.index, self._backend.stream())
+            self._entered_for_loan.append(unit)
 
     def _release_unheld(self, units: list[Unit]) -> None:
         self.finish_change()
@@ -263,9 +296,14 @@ class Gatherer:
 
     def _end_loan(self) -> None:
         self._change(self._borrowed)
-        self._lent = False
-        self._release_unheld(self._borrowed)
-        self._borrowed = []
+        self._lent, self._as_lent = False, {}
+        if (entered := self._entered_for_loan) is None:
+            for unit in self._borrowed:
+                self._release_unheld([unit])
+        self.finish_change()
+        while entered:
+            self._library.end_recompute(entered.pop().index, self._backend.stream())
+        self._borrowed, self._entered_for_loan = [], None
 
     def _write_back_edits(self, entered: Sequence[Unit]) -> None:
         if edited := [u for u in entered if u.parts and not u.presence.holds and u.edited()]:
@@ -277,6 +315,11 @@ class Gatherer:
             recall(m for u in units for m in u.transient if u.presence.whole or m.exposure)
             self._partition.write_back(_indices(units), self._backend.stream())
             _accept(units)
+
+
+def _condition(member: Member) -> tuple[int, torch.Tensor]:
+    with unguarded():
+        return version_of(member.parameter), fold_bits(member.values())
 
 
 def _indices(units: list[Unit]) -> list[int]:

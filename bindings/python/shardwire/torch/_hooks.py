@@ -96,7 +96,7 @@ class ModuleHooks:
             return output
         finally:
             try:
-                self._passes.end_call(module)
+                self._passes.end_call(module, unwinding)
             except sw.Error:
                 if not unwinding:
                     raise

@@ -22,6 +22,13 @@ from ._weak import WeakList
 _RELEASED = "this weight is released; use it inside `with shardwire.torch.gathered(model):`"
 
 
+def as_tensor(values: object) -> torch.Tensor:
+    """The library's memory, with no copy."""
+    if isinstance(values, sw.Array) and values.itemsize == 1:  # Older DLPack has no 8-bit floats.
+        return torch.from_dlpack(values.view("uint8")).view(getattr(torch, values.dtype))  # type: ignore[attr-defined]
+    return torch.from_dlpack(values)  # type: ignore[attr-defined]
+
+
 def placeholder(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Stands in for released values, where code that gets past the guards must not find numbers.
 

@@ -1,8 +1,9 @@
-"""A torch.optim optimizer whose steps the library takes."""
+"""What shard() turns an optimizer into."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -11,86 +12,21 @@ import torch
 
 import shardwire as sw
 
+from . import _local_state
 from ._loss_scale import Scaling
-from ._private import seen_by_schedulers, tell_schedulers_of_step, wrap_step_in_hooks
+from ._own import OwnRoute
+from ._private import (
+    leave_unscaling_to_scalers,
+    never_compiled,
+    seen_by_schedulers,
+    tell_schedulers_of_step,
+    wrap_step_in_hooks,
+)
+from ._route import Route
 from ._state import State
-
-_ELSEWHERE = (
-    "the optimizer's state is sharded over the ranks; use shardwire.torch.save() and load()"
-)
-_NO_RESET = (
-    "the optimizer's state is sharded over the ranks, so it can't be reset here. Load a checkpoint"
-    " that was saved before the first step, and then the weights"
-)
-
-
-def algorithm_of(optimizer: torch.optim.Optimizer | None) -> str:
-    """The library's algorithm for an optimizer. Refuses what the library would not follow."""
-    if optimizer is None:
-        return "no_update"
-    if isinstance(optimizer, ShardedOptimizer):
-        raise ValueError("the optimizer is already sharded")
-    if type(optimizer) not in _SHARDED_CLASSES:
-        kind = type(optimizer)
-        raise NotImplementedError(
-            f"{kind.__module__}.{kind.__name__} is not supported; use torch.optim's"
-            " AdamW, Adam or SGD"
-        )
-    if any(optimizer.state.values()):
-        raise ValueError("the optimizer has state, which sharding would lose; give a new one")
-    groups = optimizer.param_groups
-    for group in groups:
-        group_settings(group)
-    if isinstance(optimizer, torch.optim.SGD):
-        return "sgd_momentum" if any(group["momentum"] for group in groups) else "sgd"
-    default = isinstance(optimizer, torch.optim.AdamW)
-    decoupled = {bool(group.get("decoupled_weight_decay", default)) for group in groups}
-    if len(decoupled) > 1:
-        raise NotImplementedError("decoupled_weight_decay must be the same in every group")
-    return "adamw" if decoupled.pop() else "adam"
-
-
-def group_settings(group: dict[str, Any]) -> sw.GroupSettings:
-    for option in ("amsgrad", "differentiable"):
-        if group.get(option):
-            raise NotImplementedError(f"the optimizer option {option}=True is not supported")
-    settings: dict[str, Any] = {"maximize": bool(group.get("maximize"))}
-    numbers = ["lr", "weight_decay"]
-    if "betas" in group:
-        settings["beta1"], settings["beta2"] = map(float, group["betas"])
-        numbers += ["eps"]
-    else:
-        settings["nesterov"] = bool(group["nesterov"])
-        numbers += ["momentum", "dampening"]
-    settings |= {key: float(group[key]) for key in numbers}
-    return sw.GroupSettings(**settings)
-
-
-def push_groups(optimizer: torch.optim.Optimizer, library: sw.Optimizer) -> None:
-    if len(optimizer.param_groups) != library.config.groups:
-        raise RuntimeError("parameter groups can't be added or removed after shard()")
-    for index, group in enumerate(optimizer.param_groups):
-        library.set_group(index, group_settings(group))
-
-
-class _NoState(dict[torch.Tensor, Any]):
-    """Emptying it would not reset the library's moments, so that raises once there are any."""
-
-    def __init__(self, state: State) -> None:
-        self._state = state
-
-    def __missing__(self, parameter: torch.Tensor) -> NoReturn:
-        raise RuntimeError(_ELSEWHERE)
-
-    def clear(self) -> None:
-        library = self._state.library
-        steps = (library.steps(member.tensor) for member in self._state.members if member.trained)
-        if library.config.algorithm != "sgd" and any(steps):
-            raise RuntimeError(_NO_RESET)
-
-    def pop(self, *arguments: Any) -> Any:
-        self.clear()
-        return super().pop(*arguments)
+from ._state_view import ELSEWHERE, StateView
+from ._trial import has_modes
+from ._twin import Common, method
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
@@ -103,46 +39,66 @@ class ShardedOptimizer(torch.optim.Optimizer):
     grad_norm: float | None
     step_skipped: bool
     _state: State
+    _route: Route
+    # These two belong to all the optimizers of the model.
+    _routes: list[Route]
     _scaling: Scaling
-    # The parameters of each group, as they were sharded.
-    _grouped: list[list[torch.Tensor]]
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Clips and applies all gradients since the last step, and clears them. Collective."""
+    def step(
+        self, closure: Callable[[], Any] | None = None, *arguments: Any, **options: Any
+    ) -> Any:
+        """Clips and applies its gradients since the last step, and clears them. Collective."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._take_step((None, *arguments) if arguments else (), options)
+        return loss
+
+    seen_by_schedulers(step)  # One that was made before shard() has marked the stock step.
+
+    @never_compiled
+    def _take_step(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         state = self._state
         state.tree.refuse_replaced(state.members)
         state.catch_up()
         state.gatherer.leftovers.refuse_outdated(state.tree.attributes())
         state.passes.forget_graphs()
-        if not self._scaling.applied and state.library.loss_scale != 1 and state.gradients.pending:
+        if (
+            not self._scaling.applied
+            and state.library.loss_scale != 1
+            and state.gradients.untouched
+        ):
             raise RuntimeError(
                 f"the step divides gradients by the loss scale, {state.library.loss_scale:g}, but"
                 " the loss was not scaled. Call optimizer.scale(loss).backward(), or give shard()"
                 " loss_scale=1 and loss_scale_window=0"
             )
-        push_groups(self, state.library)
+        self._route.push_groups(self)
         self._refuse_regrouping()
-        if not isinstance(self.state, _NoState):  # Replacing it is another way to empty it.
-            vars(self)["state"] = _NoState(state)
-            self.state.clear()
+        self._keep_state_view()
         tell_schedulers_of_step(self)
+        if state.gradients.were_cleared(self._route.trained) and not self._route.moves_idle:
+            return
+        scale = state.gradients.before_step(self._route.members)
         try:
-            result = state.library.step(state.backend.stream())
+            result = self._route.step(self, scale, *arguments, **options)
         except sw.Error as error:
             if error.status == sw.Status.NUMERIC:
                 self._finish_step(sw.StepResult(grad_norm=float("inf"), skipped=True))
             raise
-        self._finish_step(result)
-        return loss
+        factor = 1 if scale is None else abs(scale)
+        self._finish_step(sw.StepResult(result.grad_norm * factor, result.skipped))
 
-    seen_by_schedulers(step)  # One that was made before shard() has marked the stock step.
+    def _keep_state_view(self) -> None:
+        if not isinstance(self.state, StateView):  # Replacing it is another way to empty it.
+            vars(self)["state"] = StateView(self._route, {})
+            self.state.clear()
 
     def _refuse_regrouping(self) -> None:
-        for index, (group, before) in enumerate(zip(self.param_groups, self._grouped, strict=True)):
+        for index, (group, before) in enumerate(
+            zip(self.param_groups, self._route.grouped, strict=True)
+        ):
             now = group["params"]
             if len(now) == len(before) and all(map(operator.is_, now, before)):
                 continue
@@ -154,13 +110,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def _finish_step(self, result: sw.StepResult) -> None:
         self.grad_norm, self.step_skipped = result.grad_norm, result.skipped
+        self._state.gradients.after_step(self._route.members)
         self._scaling.applied = False
         if not result.skipped:
-            self._state.gatherer.weights_changed([m for m in self._state.members if m.trained])
+            self._state.gatherer.weights_changed(self._route.trained)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients that no step has used. Every rank must do so at the same point."""
-        self._state.zero_grad()
+        self._state.zero_grad(self._route.members)
 
     @property
     def loss_scale(self) -> float:
@@ -190,39 +147,52 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return no_sync(self._state)
 
     def stats(self) -> dict[str, int]:
-        """The library's counters, by key."""
-        return self._state.library.stats()
+        """The library's counters, by key. Their bytes include state in PyTorch's memory."""
+        counters = self._state.library.stats()
+        for route in self._routes:
+            near, far = route.rest_bytes() if isinstance(route, OwnRoute) else (0, 0)
+            counters["device_bytes"] += near
+            counters["host_bytes"] += far
+            counters["state_bytes"] += near + far
+        return counters
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
         raise RuntimeError("parameter groups can't be added after shard()")
 
-    def state_dict(self) -> NoReturn:
-        raise RuntimeError(_ELSEWHERE)
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's share of the state. Not collective."""
+        self._keep_state_view()
+        return _local_state.state_dict(self, self._route)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
-        raise RuntimeError(_ELSEWHERE)
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes what state_dict() gave on this rank, in the same layout. Not collective."""
+        self._keep_state_view()
+        _local_state.load_state_dict(self, self._route, state_dict)
 
     def __getstate__(self) -> NoReturn:
-        raise TypeError(_ELSEWHERE)
+        raise TypeError(ELSEWHERE)
 
 
-class ShardedAdamW(ShardedOptimizer, torch.optim.AdamW):
-    pass
+_OVERRIDING = {"__getstate__", *(name for name in vars(ShardedOptimizer) if name[:2] != "__")}
+# The attributes that an optimizer's own must make way for.
+RESERVED = frozenset([*_OVERRIDING, *ShardedOptimizer.__annotations__])
 
 
-class ShardedAdam(ShardedOptimizer, torch.optim.Adam):
-    pass
+def _mode_switch(name: str) -> Callable[..., None]:
+    def switch(self: ShardedOptimizer, *arguments: Any, **options: Any) -> None:
+        assert isinstance(self._route, OwnRoute)
+        if self._route.edit(self, method(name, *arguments, **options)):
+            self._state.gatherer.weights_changed(self._route.trained)
+
+    return switch
 
 
-class ShardedSGD(ShardedOptimizer, torch.optim.SGD):
-    pass
-
-
-_SHARDED_CLASSES: dict[type, type[ShardedOptimizer]] = {
-    torch.optim.AdamW: ShardedAdamW,
-    torch.optim.Adam: ShardedAdam,
-    torch.optim.SGD: ShardedSGD,
-}
+@functools.cache
+def _sharded_class(kind: type) -> type:
+    """`kind` is the first base, so that its objects can take on the class whatever its layout."""
+    ours = {name: value for name, value in vars(ShardedOptimizer).items() if name in _OVERRIDING}
+    ours |= {name: _mode_switch(name) for name in ("train", "eval") if has_modes(kind)}
+    return type(f"Sharded{kind.__name__}", (kind, ShardedOptimizer), ours)
 
 
 @contextlib.contextmanager
@@ -234,16 +204,20 @@ def no_sync(state: State) -> Iterator[None]:
         state.gradients.defers = before
 
 
-def take_over(optimizer: Any, state: State) -> ShardedOptimizer:
+def take_over(
+    optimizer: Any, route: Route, routes: list[Route], scaling: Scaling
+) -> ShardedOptimizer:
     """Converts an optimizer in place, so that schedulers and other references to it stay good."""
-    optimizer.__class__ = _SHARDED_CLASSES[type(optimizer)]
-    vars(optimizer).pop("step", None)  # A scheduler's wrapper of the stock step.
+    entries = Common.of(optimizer).entries
+    optimizer.__class__ = _sharded_class(optimizer.__class__)
+    for name in RESERVED:  # Among them is a scheduler's wrapper of the stock step.
+        vars(optimizer).pop(name, None)
     wrap_step_in_hooks(optimizer)
-    optimizer.state = _NoState(state)
+    leave_unscaling_to_scalers(optimizer)
+    optimizer.state = StateView(route, entries)
     optimizer.grad_norm = None
     optimizer.step_skipped = False
-    optimizer._state = state
-    optimizer._scaling = Scaling()
-    optimizer._grouped = [list(group["params"]) for group in optimizer.param_groups]
+    optimizer._state = route.state
+    optimizer._route, optimizer._routes, optimizer._scaling = route, routes, scaling
     assert isinstance(optimizer, ShardedOptimizer)
     return optimizer

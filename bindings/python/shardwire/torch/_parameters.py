@@ -16,17 +16,16 @@ import torch
 from torch import nn
 
 from ._memory import Part
-from ._private import compiler_is_looking, raw_data, unguarded
+from ._private import compiler_is_looking, never_compiled, raw_data, unguarded
 from ._weak import WeakList
 
 
 class Owner(Protocol):
     """What a parameter asks of the state that owns it. Tensors go by their numbers."""
 
-    def read_grad(self, tensor: int, reader: FrameType) -> None:
-        """Raises unless None is the right answer."""
+    def read_grad(self, tensor: int, reader: FrameType) -> torch.Tensor | None: ...
 
-    def drop_grad(self, tensor: int) -> None: ...
+    def write_grad(self, tensor: int, value: torch.Tensor | None) -> None: ...
 
     def keep(self, tensors: Sequence[int]) -> None:
         """In the model's forward, makes released embeddings and heads whole for the rest of it."""
@@ -76,17 +75,18 @@ class ShardedParameter(nn.Parameter):
     _tag: Tag
 
     @property
-    def grad(self) -> None:
-        if not compiler_is_looking() and (owner := self._tag.owner()) is not None:
-            owner.read_grad(self._tag.tensor, sys._getframe(1))
+    @never_compiled  # The compiler would trace the first branch, and so clip nothing.
+    def grad(self) -> torch.Tensor | None:
+        if compiler_is_looking() or (owner := self._tag.owner()) is None:
+            return None
+        return owner.read_grad(self._tag.tensor, sys._getframe(2))
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        tag = self._tag
-        if value is not None:
-            raise RuntimeError(f"the gradient of {tag.name!r} is sharded, so .grad can't be set")
-        if (owner := tag.owner()) is not None:
-            owner.drop_grad(tag.tensor)
+        if (owner := self._tag.owner()) is not None:
+            owner.write_grad(self._tag.tensor, value)
+        elif value is not None:
+            raise RuntimeError(f"{self._tag.name!r} belongs to a model that no longer exists")
 
     @grad.deleter
     def grad(self) -> None:

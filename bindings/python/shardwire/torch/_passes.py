@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 import weakref
@@ -56,6 +57,8 @@ class Passes:
         # It lives as long as the result of the last forward pass, until backward begins.
         self._result: Callable[[], object] | None = None
         self._builds_graph = False
+        # Set around an update by the caller's own optimizer class.
+        self.updating = False
         self._held_for_graph: dict[Unit, Hold] = {}
         # The one that ran the model last. Another can't tell whether a pass was cut short.
         self.thread = threading.get_ident()
@@ -74,6 +77,8 @@ class Passes:
 
         `starting` is a module whose call is only just beginning.
         """
+        if self.updating:
+            self.end_failed_update()
         self._gatherer.finish_change()
         if self._ending is not None and in_backward() and self._ending():
             return
@@ -82,6 +87,13 @@ class Passes:
             if self._suspended is not None and _still_run(self._suspended[1], starting):
                 self._resume()
             self._suspended = None
+
+    def end_failed_update(self) -> None:
+        """The other ranks still need this one's shards for their part of it."""
+        if self.updating:
+            with contextlib.suppress(sw.Error):
+                self._library.end_update(self._backend.stream())
+            self.updating = False
 
     def begin_call(self, module: nn.Module, needs: Needs, inputs: Sequence[object]) -> None:
         recomputed = in_backward()
@@ -92,7 +104,7 @@ class Passes:
             if not self.frames:
                 self.thread = threading.get_ident()
                 self._gatherer.check_leftovers()
-                self._begin("forward" if torch.is_grad_enabled() else "evaluate")
+                self._gatherer.begin_pass("forward" if torch.is_grad_enabled() else "evaluate")
         host = self._host() if needs.is_large_block or needs.may_host else None
         if host is not None and needs.is_large_block:
             self._close_windows(host, kept_too=False)
@@ -131,13 +143,15 @@ class Passes:
                 self._open_window(frame, needs.embeddings)
 
     def keep(self, units: list[Unit]) -> None:
-        """Enters those that are ends outside their windows, if a host is running. Collective."""
+        """Enters those that are ends outside their windows, if a host is running."""
         if (host := self._host()) is not None:
             for unit in units:
                 if unit.is_end and not (unit.resident or unit.presence.whole):
-                    if unit not in host.needs.kept:
+                    # A pass that has skipped the last block opens the heads' window only now.
+                    kept = self.inside_a_unit or unit is not host.needs.heads
+                    if kept and unit not in host.needs.kept:
                         host.needs.kept.append(unit)
-                    self._open_window(host, unit, kept=True)
+                    self._open_window(host, unit, kept)
 
     def current_call(self, module: nn.Module) -> Call | None:
         frame = self.frames[-1] if self.frames else None
@@ -153,15 +167,15 @@ class Passes:
                     result.grad_fn.metadata["shardwire"] = token  # type: ignore[index]
                     self._result = weakref.ref(token)
 
-    def end_call(self, module: nn.Module) -> None:
+    def end_call(self, module: nn.Module, failed: bool) -> None:
         # The frame is missing if an earlier hook raised. Those above it were interrupted.
         depth = len(self.frames) - 1
         while depth >= 0 and self.frames[depth].module_id != id(module):
             depth -= 1
         if depth >= 0:
             needs = self.frames[depth].needs
-            self._unwind(depth)
-            if needs.is_last_block and (host := self._host()) and host.needs.heads:
+            self._unwind(depth, failed)
+            if needs.is_last_block and not failed and (host := self._host()) and host.needs.heads:
                 self._open_window(host, host.needs.heads)
 
     def enter_backward(self, call: Call) -> None:
@@ -252,15 +266,6 @@ class Passes:
     def _in_use(self, unit: Unit) -> bool:
         return unit.presence.entries > self._lingering.count(unit)
 
-    def _advised(self, call: Callable[..., object], *arguments: object, **options: object) -> None:
-        try:
-            call(*arguments, **options)
-        except sw.Error as error:
-            raise self._gatherer.advised(error) from error.__cause__
-
-    def _begin(self, kind: str, sync: str = "default") -> None:
-        self._advised(self._library.begin_pass, kind, self._backend.stream(), sync=sync)
-
     def _end(self) -> None:
         """Ends whatever is left of a pass. It can be run again, and with no pass under way."""
         end = next(self._clock)
@@ -274,7 +279,7 @@ class Passes:
         if self._library.phase.kind is not None:
             self._gatherer.leave_all()
             self._gradients.flush()
-            self._advised(self._library.end_pass, self._backend.stream())
+            self._library.end_pass(self._backend.stream())
         self._ending = None
 
     def _enter(self, unit: Unit, recompute: bool) -> None:
@@ -292,13 +297,16 @@ class Passes:
         units, self._lingering = self._lingering, []
         self._gatherer.leave(units, True)
 
-    def _unwind(self, depth: int) -> None:
-        """Ends the calls from `depth` on, and with the outermost, a forward pass."""
+    def _unwind(self, depth: int, failed: bool = False) -> None:
+        """Ends the calls from `depth` on, and with the outermost, a forward pass.
+
+        That waits for the other ranks, which may never come. So recover() ends one that `failed`.
+        """
         try:
             while len(self.frames) > depth:
                 self._end_frame(self.frames.pop())
         finally:
-            if depth == 0 and self._ending is None:
+            if depth == 0 and self._ending is None and not failed:
                 self._end()
 
     def _end_frame(self, frame: Frame) -> None:
@@ -333,7 +341,7 @@ class Passes:
             self._end_backward()
 
         self._ending = weakref.ref(ending)
-        self._begin("backward", sync)
+        self._gatherer.begin_pass("backward", sync)
         after_this_backward(ending)
 
     def _end_backward(self) -> None:
@@ -359,7 +367,7 @@ class Passes:
     def _resume(self) -> None:
         if self._suspended is not None:
             (kind, frames), self._suspended = self._suspended, None
-            self._begin(kind)
+            self._gatherer.begin_pass(kind)
             for frame in frames:
                 for unit, weights_only in frame.entries():
                     self._enter(unit, recompute=weights_only)

@@ -62,6 +62,18 @@ def swap_tensors(tensor: torch.Tensor, other: torch.Tensor) -> None:
     _C._swap_tensor_impl(tensor, other)
 
 
+# Sharded gradients.
+
+# How the functions on lists of tensors are named, and the one that GradScaler calls.
+FOREACH_PREFIX = "_foreach_"
+UNSCALE_NAME = "_amp_foreach_non_finite_check_and_unscale_"
+
+
+def tensor_without_memory(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a subclass that has a __torch_dispatch__."""
+    return kind._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
 # Storages.
 
 swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
@@ -272,6 +284,33 @@ def run_forward_hook_last(module: Any, hook_id: int) -> None:
 
 def wrap_step_in_hooks(optimizer: Any) -> None:
     optimizer._patch_step_function()
+
+
+def without_hooks(step: Any) -> Any:
+    """A method of an optimizer class, as it was before wrap_step_in_hooks()."""
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+def optimizer_hooks(optimizer: Any) -> dict[str, dict[int, Any]]:
+    """The attributes that hold an optimizer's hooks."""
+    attributes = vars(optimizer).items()
+    return {k: v for k, v in attributes if k.startswith("_optimizer_") and k.endswith("_hooks")}
+
+
+def hooks_around(optimizer: Any, method: str, side: str) -> list[Any]:
+    return list(getattr(optimizer, f"_optimizer_{method}_{side}_hooks").values())
+
+
+def leave_unscaling_to_scalers(optimizer: Any) -> None:
+    """Otherwise a GradScaler expects the step of an optimizer with fused=True to unscale."""
+    optimizer._step_supports_amp_scaling = False
+
+
+TorchDispatchMode: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+
+def is_collective(operator: Any) -> bool:
+    return operator.namespace in ("c10d", "_c10d_functional")
 
 
 def seen_by_schedulers(step: Any) -> None:

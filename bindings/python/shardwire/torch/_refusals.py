@@ -32,6 +32,14 @@ def check_modules(model: nn.Module, trained: Container[torch.Tensor]) -> None:
             raise NotImplementedError(f"{name!r} has sparse gradients; build it with sparse=False")
 
 
+def check_initialized(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise NotImplementedError(
+                f"{name!r} is an UninitializedParameter; run the model once before shard()"
+            )
+
+
 def check_for_several_ranks(model: nn.Module) -> None:
     for name, module in model.named_modules():
         is_embedding = isinstance(module, (nn.Embedding, nn.EmbeddingBag))

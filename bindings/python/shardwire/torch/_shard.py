@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar, overload
 
@@ -14,11 +14,13 @@ import shardwire as sw
 from . import _refusals
 from ._backend import return_freed_memory
 from ._buffers import compute_meta_buffers, place_buffers
+from ._choice import Choice
 from ._compiled import watch_compiled_graphs
 from ._connect import connect
 from ._hooks import ModuleHooks, hook_gradient
+from ._join import Generation
 from ._layout import ROOT, Layout, UnitChoice, dtype_of, lay_out
-from ._optimizer import ShardedOptimizer, algorithm_of, no_sync, push_groups, take_over
+from ._optimizer import ShardedOptimizer, no_sync
 from ._private import self_test
 from ._sources import Weights
 from ._state import State
@@ -36,12 +38,18 @@ def shard(
 
 
 @overload
+def shard(
+    model: Model, optimizer: Sequence[torch.optim.Optimizer], **options: Any
+) -> tuple[Model, list[ShardedOptimizer]]: ...
+
+
+@overload
 def shard(model: Model, optimizer: None = None, **options: Any) -> tuple[Model, None]: ...
 
 
 def shard(  # type: ignore[misc]
     model: Model,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     *,
     stage: int = 3,
     units: UnitChoice | Iterable[UnitChoice] | None = None,
@@ -66,11 +74,13 @@ def shard(  # type: ignore[misc]
     hysteresis: int | None = None,
     consecutive_hysteresis: bool = False,
     min_loss_scale: float | None = None,
-) -> tuple[Model, ShardedOptimizer | None]:
+    elementwise: bool | Sequence[bool | None] | None = None,
+) -> tuple[Model, ShardedOptimizer | list[ShardedOptimizer] | None]:
     """Shards a model and its optimizer in place, from rank 0's weights. Collective.
 
     Args:
-        optimizer: torch.optim.AdamW, Adam or SGD, or None for a model that is only run.
+        optimizer: Any torch.optim.Optimizer, or None for a model that is only run. A list of them,
+            for different parameters, gives a list back.
         stage: 1 shards optimizer state, 2 also gradients, and 3 also parameters.
         units: The modules, or classes of modules, that are gathered together. None picks the
             repeated blocks, and large embeddings and heads that are not tied. The rest of the
@@ -84,6 +94,8 @@ def shard(  # type: ignore[misc]
         comm: The ranks to shard over. None: those of the process group, or else of the launcher.
         timeout: Seconds to wait for an absent rank.
         device: Where to train. None: where the parameters are; from the meta device, CUDA if any.
+        elementwise: Whether the optimizer treats each element apart, so that it can run on shards.
+            Otherwise it gets whole tensors. None: only if it is known to. A list has one for each.
 
     The other settings are those of shardwire.OptimizerConfig.
     """
@@ -101,10 +113,14 @@ def shard(  # type: ignore[misc]
         )
     if comm is not None and timeout is not None:
         raise ValueError("timeout is a setting of the communicator; give either comm or timeout")
+    several = isinstance(optimizer, (list, tuple))
+    optimizers: Any = optimizer if several else [] if optimizer is None else [optimizer]
+    _refusals.check_initialized(model)
+    choice = Choice(model, optimizers, elementwise)
     config = sw.OptimizerConfig(
         stage=stage,
-        algorithm=algorithm_of(optimizer),
-        groups=None if optimizer is None else len(optimizer.param_groups),
+        algorithm=choice.algorithm,
+        groups=choice.group_count,
         clip_norm=clip_norm,
         bucket_bytes=bucket_bytes,
         prefetch_bytes=prefetch_bytes,
@@ -123,10 +139,10 @@ def shard(  # type: ignore[misc]
         follow_edits=True,
     )
     layout = lay_out(model, units, dtype, keep_bytes)
-    groups = _groups(model, optimizer)
+    groups = choice.groups
     trained = {parameter: group for parameter, group in groups.items() if parameter.requires_grad}
     _refusals.check_modules(model, trained)
-    description = _describe(layout, trained, dtype)
+    _check_parameters(layout, trained, dtype)
     _refusals.check_shared_memory(model, layout, trained)
     device = _choose_device(layout, device, comm)
     if weights is not None:
@@ -136,10 +152,12 @@ def shard(  # type: ignore[misc]
     comm = comm or connect(device, timeout)
     if comm.world_size > 1:
         _refusals.check_for_several_ranks(model)
+    description = sw.Model()
+    choice.add_rules(description, torch.device(comm.device))
+    _describe(description, layout, trained, dtype)
     state = State(model, layout, comm, description, config)
     state.gradients.accumulation_steps = accumulation_steps
-    if optimizer is not None:
-        push_groups(optimizer, state.library)
+    choice.check(state)
     broadcaster = Broadcaster(state.backend)
     loader = None
     if broadcaster.decision(lambda: _has_source(model, weights)):
@@ -168,10 +186,13 @@ def shard(  # type: ignore[misc]
         watch_compiled_graphs()
     for site in layout.sites:
         ModuleHooks(state, layout, site)
+    Generation(state, model)
     vars(model)["zero_grad"] = state.zero_model_grad
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = partial(no_sync, state)
-    return model, None if optimizer is None else take_over(optimizer, state)
+    with torch.inference_mode(False):
+        sharded = choice.take_over(state)
+    return model, sharded if several else next(iter(sharded), None)
 
 
 def _layer_weights(model: nn.Module) -> set[nn.Parameter]:
@@ -185,37 +206,31 @@ def _layer_weights(model: nn.Module) -> set[nn.Parameter]:
     }
 
 
-def _groups(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[nn.Parameter, int]:
-    """The optimizer's parameters, with their groups."""
-    known = set(model.parameters())
-    groups = {}
-    for index, group in enumerate([] if optimizer is None else optimizer.param_groups):
-        for parameter in group["params"]:
-            if parameter not in known:
-                raise ValueError(
-                    f"the optimizer's group {index} has a tensor of shape {tuple(parameter.shape)}"
-                    " that is not a parameter of the model"
-                )
-            groups[parameter] = index
-    return groups
+def _check_parameters(
+    layout: Layout, trained: dict[nn.Parameter, int], dtype: torch.dtype | None
+) -> None:
+    if not layout.placements:
+        raise ValueError("the model has no parameters")
+    for placement in layout.placements:
+        parameter, name = placement.parameter, placement.names[0]
+        element = dtype_of(parameter, dtype)
+        _refusals.check_parameter(parameter, name, element, trained=parameter in trained)
 
 
 def _describe(
-    layout: Layout, groups: dict[nn.Parameter, int], dtype: torch.dtype | None
-) -> sw.Model:
-    if not layout.placements:
-        raise ValueError("the model has no parameters")
-    description = sw.Model()
+    description: sw.Model,
+    layout: Layout,
+    groups: dict[nn.Parameter, int],
+    dtype: torch.dtype | None,
+) -> None:
     for index, name in enumerate(layout.unit_names):
         description.add_unit(name, outer=index == ROOT)
     for placement in layout.placements:
         parameter, (name, *aliases) = placement.parameter, placement.names
         group, element = groups.get(parameter), dtype_of(parameter, dtype)
-        _refusals.check_parameter(parameter, name, element, trained=group is not None)
         tensor = description.add_tensor(placement.unit, name, parameter.shape, element, group=group)
         for alias in aliases:
             description.add_alias(tensor, alias)
-    return description
 
 
 def _choose_device(

@@ -15,10 +15,12 @@ import shardwire as sw
 from ._backend import backend_for
 from ._gatherer import Gatherer
 from ._gradient_memory import GradientMemory
+from ._gradient_shards import GradientShards
+from ._gradient_tensor import GradientTensor, Source
 from ._gradients import Gradients
 from ._guards import ReleasedParameter
 from ._layout import Layout, Placement
-from ._memory import GatherMemory, placeholder
+from ._memory import GatherMemory, as_tensor, placeholder
 from ._parameters import ShardedParameter, Tag
 from ._passes import Passes
 from ._private import (
@@ -42,6 +44,9 @@ _WHOLE_MODEL_CODE = {
     id(nn.Module.load_state_dict.__code__),
     id(CONVERT_CODE),
 }
+
+# Every rank reads gradients in these modules, also one that has made no backward pass.
+_READERS_ON_ALL_RANKS = {torch.nn.utils.clip_grad_norm_.__module__, torch.amp.GradScaler.__module__}
 
 
 class State:
@@ -82,7 +87,7 @@ class State:
         if like.numel() == 0:
             values = torch.empty_like(like, device=self.backend.device)
         elif info.resident:
-            values = _as_tensor(self.library.partition.data(tensor), like.dtype)
+            values = as_tensor(self.library.partition.data(tensor))
         else:
             values, part = placeholder(like, self.backend.device), self.memory.part(info.buffer)
         if parameter.is_meta:
@@ -111,29 +116,103 @@ class State:
             self.gradients.apply_drops()
             self.gatherer.catch_up()
 
-    def zero_grad(self) -> None:
+    def join(self, until: str = "all") -> None:
+        """Takes part in the other ranks' passes, or in the rest of this one so far. Collective."""
         self.passes.recover()
-        self.gradients.clear()
+        self.gatherer.give_back()
+        if until == "all" and self.library.phase.kind is None:
+            self.gradients.join()
+        else:
+            self.library.partition.join(self.backend.stream(), until=until)
+
+    def meet(self) -> None:
+        """As catch_up(), after a join."""
+        self.join()
+        self.catch_up()
+
+    def ask_for_gradient(self, tensor: int) -> None:
+        """Collective, on a rank that has none."""
+        if tensor in self.gradients.shown or not self.members[tensor].trained:
+            return
+        if self.library.phase.kind is None:
+            self.gatherer.give_back()
+            self.gradients.ask_other_ranks()
+
+    def zero_grad(self, members: list[Member]) -> None:
+        """One optimizer clears the gradients of its parameters."""
+        self.passes.recover()
+        self.gradients.zero_grad(members)
 
     def zero_model_grad(self, set_to_none: bool = True) -> None:
         self.passes.recover()
         self.gradients.clear(discarded_too=True)
 
+    def gradient(self, tensor: int) -> GradientTensor | None:
+        """What `p.grad` is. Collective, at the first use of a gradient after a backward pass."""
+        gradients, member = self.gradients, self.members[tensor]
+        if (shown := gradients.shown.get(tensor)) is not None:
+            return shown
+        if (refusal := gradients.refusal(member)) is not None:
+            raise RuntimeError(refusal)
+        if not gradients.may_have(member) or (shards := self._gradient_shards()) is None:
+            return None
+        if tensor not in shards.used or tensor in shards.emptied:
+            return None
+        source = Source(tensor, member.names[0], weakref.ref(self))
+        shown = GradientTensor.of(source, member.shape, member.resting.dtype, member.device)
+        gradients.shown[tensor] = shown
+        return shown
+
+    def shards_behind(self, source: Source) -> GradientShards:
+        shown = self.gradients.shown.get(source.tensor)
+        if shown is not None and shown.source is source and (shards := self._gradient_shards()):
+            return shards
+        raise RuntimeError(
+            f"this gradient of {source.name!r} was kept past its step or zero_grad(). To keep the"
+            " values, call shardwire.torch.full_grad() before that"
+        )
+
+    def _gradient_shards(self) -> GradientShards | None:
+        phase = self.library.phase  # Asking is dear, and clipping comes here for each tensor.
+        if not phase.backward_passes:
+            return None
+        if phase.kind is not None and not in_backward():
+            self.passes.recover()
+        if phase.kind is not None and (kind := self.library.phase.kind) is not None:
+            raise RuntimeError(
+                f"sharded gradients can't be used during a pass ({kind}), since they are summed"
+                " over the ranks only afterwards. Use .grad or full_grad() after backward(), or"
+                " see this rank's share with parameter.register_hook()"
+            )
+        return self.gradients.shards()
+
     # What parameters ask of their owner.
 
-    def read_grad(self, tensor: int, reader: FrameType) -> None:
-        refusal = self.gradients.refusal(self.members[tensor])
-        if refusal is None or reader.f_code is CONVERT_CODE:
-            return
-        # A module around the model clears gradients one by one, after it has looked at each.
-        clears = reader.f_code is nn.Module.zero_grad.__code__
-        model = self.tree.model()
-        if not (clears and model is not None and self.tree.lies_in(reader.f_locals["self"])):
-            raise RuntimeError(refusal)
-        vars(model)["zero_grad"]()
+    def read_grad(self, tensor: int, reader: FrameType) -> torch.Tensor | None:
+        # These two look at each gradient only to convert or clear it, which needs no other rank.
+        if reader.f_code is CONVERT_CODE:
+            return None
+        if reader.f_code is not nn.Module.zero_grad.__code__:
+            if reader.f_globals.get("__name__") in _READERS_ON_ALL_RANKS:
+                self.ask_for_gradient(tensor)
+            return self.gradient(tensor)
+        gradients, member, model = self.gradients, self.members[tensor], self.tree.model()
+        if gradients.refusal(member) or gradients.may_have(member):
+            if model is not None and self.tree.lies_in(reader.f_locals["self"]):
+                vars(model)["zero_grad"]()
+            else:
+                gradients.drop(tensor)
+        return None
 
-    def drop_grad(self, tensor: int) -> None:
-        self.gradients.drop(tensor)
+    def write_grad(self, tensor: int, value: torch.Tensor | None) -> None:
+        if value is None:
+            self.gradients.drop(tensor)
+        elif value is not self.gradients.shown.get(tensor):  # As it is in `p.grad /= n`.
+            raise RuntimeError(
+                f"the gradient of {self.members[tensor].names[0]!r} is sharded, so .grad can't be"
+                " set. Change it in place, with mul_, div_ or clamp_, and read it with"
+                " shardwire.torch.full_grad()"
+            )
 
     def keep(self, tensors: Sequence[int]) -> None:
         passes = self.passes
@@ -144,7 +223,7 @@ class State:
             passes.keep(units)
 
     def borrow(self, tensors: Sequence[int]) -> bool:
-        allowed = in_backward() or self._runs_in_step()
+        allowed = in_backward() or self._runs_in_model()
         if allowed:
             self.gatherer.borrow([self.members[tensor] for tensor in tensors])
         return allowed
@@ -155,10 +234,10 @@ class State:
     def before_reading(self) -> None:
         self.backend.reading_stream()
 
-    def _runs_in_step(self) -> bool:
-        """Whether the running code belongs to the model or its loss, which all ranks run alike.
+    def _runs_in_model(self) -> bool:
+        """Whether the running code belongs to the model or its loss.
 
-        Inside a unit ranks may take different paths, and a second unit would not fit the plan.
+        Inside a unit, a second one would not fit the plan.
         """
         passes = self.passes
         if passes.thread != threading.get_ident():
@@ -168,12 +247,6 @@ class State:
             return False
         in_loss = passes.awaits_backward and (torch.is_grad_enabled() or in_custom_forward())
         return bool(passes.frames) or in_loss or self.tree.in_own_method()
-
-
-def _as_tensor(values: object, dtype: torch.dtype) -> torch.Tensor:
-    if dtype.itemsize == 1 and isinstance(values, sw.Array):
-        values = values.view("uint8")  # Older DLPack has no 8-bit floats.
-    return torch.from_dlpack(values).view(dtype)  # type: ignore[attr-defined]
 
 
 def _let_go(units: list[Unit]) -> None:

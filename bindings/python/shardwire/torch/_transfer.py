@@ -1,17 +1,21 @@
-"""Sends what rank 0 has to every rank."""
+"""Sends what rank 0 has to every rank, and any rank's failure to the others."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+import shardwire as sw
+
 from ._backend import Backend
 
 # On the CPU a piece stays in the cache. On a GPU each one costs a wait for the stream.
 _CHUNK_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
+_MESSAGE_BYTES = 1024
 _SHARED_ERRORS = (FileNotFoundError, OSError, TypeError, ValueError, RuntimeError)
 
 
@@ -71,3 +75,27 @@ class Broadcaster:
             self._backend.wait()
             pieces.append(chunk.to("cpu", copy=True))
         return torch.cat(pieces)
+
+
+@contextlib.contextmanager
+def failing_together(backend: Backend) -> Iterator[None]:
+    """Collective. An exception on one rank becomes an error on the others too."""
+
+    def exchange(message: str) -> list[str]:
+        padded = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
+        mine = torch.frombuffer(bytearray(padded), dtype=torch.uint8).to(backend.device)
+        everyone = mine.new_empty(backend.comm.world_size, _MESSAGE_BYTES)
+        backend.comm.all_gather(everyone, mine, stream=backend.stream())
+        backend.wait()
+        rows = everyone.cpu().numpy()
+        return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
+
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(sw.Error):
+            exchange(f"{type(error).__name__}: {error}")
+        raise
+    for rank, message in enumerate(exchange("")):
+        if message:
+            raise sw.Error(f"rank {rank} failed: {message}", sw.Status.PEER)

@@ -174,7 +174,7 @@ def load_weights(model: nn.Module, weights: Weights | None, *, strict: bool = Tr
     state dict must have no others. Optimizer moments are left as they are.
     """
     state = state_of(model)
-    state.catch_up()
+    state.meet()
     broadcaster = Broadcaster(state.backend)
     loader = Loader(broadcaster, model, weights, required=lambda _: strict, refuse_unused=strict)
     written: set[Member] = set()

@@ -1,4 +1,4 @@
-"""Whole weights of a sharded model: in place for a while, or as a copy."""
+"""Whole weights and gradients of a sharded model: in place for a while, or as a copy."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from torch import nn
 
 from ._aliases import fold
 from ._gatherer import Hold
+from ._gradient_tensor import GradientTensor
 from ._parameters import ShardedParameter
 from ._private import unguarded
 from ._refusals import TRAINED_DTYPES
-from ._state import State, state_of, states_of
+from ._state import State, by_state, state_of, states_of
 from ._unit import Member
 from ._weights import listing
 
@@ -26,7 +27,7 @@ _LEAST_EDIT = 1e-4
 def gathered(model: nn.Module, write: bool = False) -> Iterator[None]:
     """Makes the parameters of a sharded model, or of a module in or around one, whole. Collective.
 
-    While the whole model is gathered, ranks may run it under no_grad as often as each likes. With
+    While the whole model is gathered, a rank runs it under no_grad without the others. With
     `write`, rank 0's parameters are the value on every rank afterwards.
     """
     with gathered_members(states_of(model), write):
@@ -47,6 +48,8 @@ def _held(state: State, members: list[Member], write: bool) -> Iterator[None]:
     gatherer = state.gatherer
     hold = Hold([state.units[index] for index in sorted({m.unit for m in members})], write)
     state.passes.recover()
+    if any(not (unit.resident or unit.presence.whole) for unit in hold.units):
+        state.join()
     # After an exception nothing collective can follow, since peers may not have failed.
     with gatherer.holding(hold):
         if write:
@@ -95,7 +98,7 @@ def full_state_dict(
     memory for it. With `trained_only`, frozen parameters and buffers are left out.
     """
     state = state_of(model)
-    state.catch_up()
+    state.meet()
     partition, stream = state.library.partition, state.backend.stream
     state.library.compare_weights(stream())
     wanted = not rank0_only or state.comm.rank == 0
@@ -121,3 +124,17 @@ def full_state_dict(
                 partition.read(member.tensor, copy, stream=stream())
                 result.update(dict.fromkeys(names[member], copy))
     return result if wanted else {}
+
+
+def full_grad(parameter: torch.Tensor) -> torch.Tensor | None:
+    """A copy of what parameter.grad would be unsharded, or None. Collective.
+
+    It is the average over the ranks, with any clipping so far and without the loss scale.
+    """
+    if not isinstance(parameter, torch.Tensor) or isinstance(parameter, GradientTensor):
+        raise TypeError(f"full_grad() takes a parameter, not a {type(parameter).__name__}")
+    for state, (member,) in by_state([parameter]).items():
+        state.ask_for_gradient(member.tensor)
+        gradient = state.gradient(member.tensor)
+        return None if gradient is None else gradient.shards().whole(member.tensor)
+    return None if parameter.grad is None else parameter.grad.detach().clone()

@@ -16,6 +16,7 @@ from .. import _checkpoint
 from .._state import state_of
 from .._transfer import Broadcaster
 from .._whole import full_state_dict
+from .optimizers import parts_of
 
 Folder = str | os.PathLike[str]
 
@@ -43,7 +44,7 @@ def save(
         "client_state": client_state,
     }
     path = os.path.join(folder, tag)
-    _checkpoint.save(path, engine.module, engine.optimizer, extra, frozen=frozen)
+    _checkpoint.save(path, engine.module, parts_of(engine.optimizer), extra, frozen=frozen)
 
 
 def load(
@@ -62,7 +63,7 @@ def load(
             "give the result to shardwire.torch.load_weights()",
             Status.CHECKPOINT,
         )
-    target = engine.optimizer if optimizer else None
+    target = parts_of(engine.optimizer) if optimizer else None
     extra = _checkpoint.load(path, engine.module, target, strict=strict)
     if not (isinstance(extra, dict) and "client_state" in extra):
         return extra or {}  # It was written by shardwire.torch.save().

@@ -17,6 +17,7 @@ from ...dsconfig import Batch, Config, ConfigError, ConfigWarning, auto, read_co
 from .._connect import connect
 from .._layout import ROOT, lay_out
 from .._shard import shard
+from . import optimizers
 from .comm import init_distributed, local_device
 from .engine import DeepSpeedEngine
 from .runtime import lr_schedules
@@ -53,6 +54,10 @@ def initialize(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(lr_scheduler, (list, tuple)):
+        raise TypeError(
+            "lr_scheduler must be one scheduler, or a function that makes one for the optimizer"
+        )
     if mpu is not None or mesh_param is not None:
         raise NotImplementedError("mpu, mesh_param: Shardwire lacks model parallelism")
     settings = read_config(_config_source(args, config, config_params), args)
@@ -72,7 +77,7 @@ def initialize(
     dtype = _convert(model, settings)
     options = settings.sharding(dtype, _largest_unit(model, shard_options.get("units")))
     options["accumulation_steps"] = batch.accumulation_steps
-    _, optimizer = shard(model, optimizer, comm=comm, **(options | shard_options))
+    shard(model, optimizers.parts_of(optimizer), comm=comm, **(options | shard_options))
 
     engine = DeepSpeedEngine(model, optimizer, scheduler, settings, batch, collate_fn)
     if hasattr(args, "local_rank") and args.local_rank != engine.local_rank:
@@ -95,12 +100,12 @@ def _config_source(args: Any, config: Any, config_params: Any) -> Any:
 def _make_optimizer(config: Config, model: nn.Module, given: Any, parameters: Any) -> Any:
     parameters = list(model.parameters() if parameters is None else parameters)
     if given is not None:
-        return given(parameters) if callable(given) else given
+        made = given(parameters) if callable(given) else given
+        return optimizers.Combined(list(made)) if isinstance(made, list | tuple) else made
     if config.optimizer is None:
         return None
-    name, params = config.optimizer
     try:
-        return getattr(torch.optim, name)(parameters, **params)
+        return optimizers.make(config.optimizer, model, parameters)
     except ValueError as error:
         raise ConfigError(f"{config.origin}: optimizer.params: {error}") from None
 

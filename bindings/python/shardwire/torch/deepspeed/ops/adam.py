@@ -1,10 +1,38 @@
-"""Each gives the torch.optim optimizer of the same formula; the library has its own kernels."""
+"""Each gives torch.optim's optimizer where that has the same formula."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+
+from . import _base
+
+
+class _UncorrectedAdam(_base.PerTensor):
+    """Adam without bias correction."""
+
+    elementwise = True
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        adam_w_mode: bool = True,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"adam_w_mode": adam_w_mode})
+
+    def _update(self, weight: torch.Tensor, gradient: torch.Tensor, group: _base.Group) -> None:
+        if group["adam_w_mode"]:
+            _base.decay(weight, group)
+        elif group["weight_decay"]:
+            gradient = gradient.add(weight, alpha=group["weight_decay"])
+        mean, square = self._advance_moments(weight, gradient, group)
+        weight.addcdiv_(mean, square.sqrt().add_(group["eps"]), value=-group["lr"])
 
 
 def FusedAdam(
@@ -19,7 +47,9 @@ def FusedAdam(
     set_grad_none: bool = True,
 ) -> torch.optim.Optimizer:
     if not bias_correction:
-        raise NotImplementedError("Shardwire lacks Adam without bias correction")
+        if amsgrad:
+            raise NotImplementedError("Shardwire lacks amsgrad without bias correction")
+        return _UncorrectedAdam(params, lr, betas, eps, weight_decay, adam_w_mode)
     kind = torch.optim.AdamW if adam_w_mode else torch.optim.Adam
     return kind(params, lr, betas, eps, weight_decay, amsgrad)
 
@@ -35,8 +65,7 @@ def DeepSpeedCPUAdam(
     adamw_mode: bool = True,
     fp32_optimizer_states: bool = True,
 ) -> torch.optim.Optimizer:
-    if not fp32_optimizer_states:
-        raise NotImplementedError("Shardwire lacks 16-bit optimizer state")
+    _base.require_fp32_state(fp32_optimizer_states)
     return FusedAdam(
         model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad
     )

@@ -1,0 +1,90 @@
+"""This rank's shards of the fp32 master weights, as for keeping an average with no gather."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from ._route import windows
+from ._state import State, states_of
+from ._transfer import failing_together
+from ._unit import Member
+from ._weights import listing
+
+_OWN = "Each rank must give its own, from the same layout"
+
+
+def catch_up_alone(state: State, call: str) -> None:
+    """Outside gathered(), the library can take up the caller's edits with no other rank."""
+    if any(unit.presence.holds for unit in state.units):
+        raise RuntimeError(f"{call} works on shards, so it can't be called inside gathered()")
+    state.passes.recover()
+    if state.library.phase.kind is None:
+        state.gatherer.catch_up()
+
+
+def read_master(state: State, member: Member) -> torch.Tensor:
+    """A flat copy, which is on the host if any of it is offloaded."""
+    found = windows(state, member, "master") or [torch.empty(0, device=member.device)]
+    return torch.cat([window.to(found[-1].device, torch.float32) for window in found])
+
+
+def write_master(state: State, member: Member, values: torch.Tensor) -> None:
+    flat = values.detach().to(state.backend.device, torch.float32).contiguous()
+    state.library.write_state(member.tensor, "master", flat, state.backend.stream())
+
+
+def _trained(model: nn.Module, call: str) -> dict[str, tuple[State, Member]]:
+    owners: dict[nn.Parameter, tuple[State, Member]] = {}
+    for state, members in states_of(model).items():
+        catch_up_alone(state, call)
+        owners |= {member.parameter: (state, member) for member in members if member.trained}
+    return {name: owners[p] for name, p in model.named_parameters() if p in owners}
+
+
+def master_shards(model: nn.Module) -> dict[str, torch.Tensor]:
+    """A copy of this rank's fp32 elements of each trained parameter, by name. Not collective.
+
+    Each is flat, and may be empty. In the order of the ranks, they make up the parameter.
+    """
+    return {name: read_master(*own) for name, own in _trained(model, "master_shards()").items()}
+
+
+def _check(known: dict[str, tuple[State, Member]], shards: Mapping[str, torch.Tensor]) -> None:
+    if unknown := [name for name in shards if name not in known]:
+        raise ValueError(f"{listing(unknown)}: the model trains no parameter of that name")
+    for name, values in shards.items():
+        state, member = known[name]
+        count = state.library.partition.tensor_info(member.tensor).shard_count
+        if values.shape != (count,):
+            raise ValueError(
+                f"this rank's shard of {name!r} has shape ({count},), not {tuple(values.shape)}."
+                f" {_OWN}"
+            )
+
+
+def _refuse_copies(state: State, shards: Mapping[str, torch.Tensor]) -> None:
+    """Collective. Ranks hold different elements, so values that vary can't be the same on two."""
+    spreads = [values.detach().float().std() for values in shards.values() if len(values) > 1]
+    found = state.backend.exchange([sum(map(float, spreads))])
+    varying = found[found > 0].tolist()
+    if len(set(varying)) < len(varying):
+        raise ValueError(f"several ranks gave the same shards. {_OWN}")
+
+
+def load_master_shards(model: nn.Module, shards: Mapping[str, torch.Tensor]) -> None:
+    """Sets some parameters, or all, from tensors like those of master_shards(). Collective."""
+    known = _trained(model, "load_master_shards()")
+    for state in states_of(model):
+        with failing_together(state.backend):
+            _check(known, shards)
+        _refuse_copies(state, shards)
+    for name, values in shards.items():
+        write_master(*known[name], values)
+    for state in states_of(model):
+        state.library.partition.publish(state.backend.stream())
+        state.gatherer.weights_changed(
+            [known[name][1] for name in shards if known[name][0] is state]
+        )
