@@ -1,6 +1,8 @@
 pkg_check_modules(bare_hwy REQUIRED IMPORTED_TARGET libhwy)
 add_library(perf_bare_loop STATIC bare_loop.cpp)
 target_compile_options(perf_bare_loop PRIVATE -O3 -march=native)
+# Highway 1.0 can't dispatch from a baseline as new as Zen 4's or Ice Lake's.
+target_compile_definitions(perf_bare_loop PRIVATE HWY_COMPILE_ONLY_STATIC)
 target_link_libraries(perf_bare_loop PUBLIC perf_bench PRIVATE PkgConfig::bare_hwy)
 
 # FindMPI knows one MPI at a time, and the comparison wants all three.

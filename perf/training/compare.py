@@ -220,6 +220,7 @@ def main() -> None:
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     os.environ |= {"DS_ACCELERATOR": a.device, "OMP_NUM_THREADS": str(a.threads)}
     # Before the fork, so that contenders share these imports as they do the others.
+    importlib.import_module("shardwire.torch")
     if a.deepspeed and a.device == "cpu":
         importlib.import_module("deepspeed")
     if a.device == "cpu" and any("compiled" in mode for mode in a.modes):

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,6 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.nn.parallel import DistributedDataParallel
-
-import shardwire.torch as swt
 
 DECAY, CLIP = 0.01, 1.0
 
@@ -35,6 +33,12 @@ class Setting:
     passes: int
     dtype: torch.dtype  # Of the passes. Master weights and moments are always float32.
     offload: bool
+    # What a contender measures within a step, by name.
+    measures: dict[str, float] = field(default_factory=dict)
+
+
+# Makes the optimizer of these parameters, and returns what follows a step's last backward pass.
+Updater = Callable[[list[torch.Tensor], Setting], Callable[[], object]]
 
 
 def adamw(parameters: Iterable[torch.Tensor], setting: Setting) -> torch.optim.AdamW:
@@ -98,9 +102,9 @@ def alone(model: Any, setting: Setting) -> Step:
     return plain_loop(model, lambda: None)
 
 
-def ddp(model: Any, setting: Setting) -> Step:
+def ddp(model: Any, setting: Setting, updater: Updater | None = None) -> Step:
     """On one rank, plain PyTorch with no wrapper."""
-    updater = clip_and_step if setting.dtype == torch.float32 else step_on_masters
+    updater = updater or (clip_and_step if setting.dtype == torch.float32 else step_on_masters)
     update = updater(list(model.to(setting.dtype).parameters()), setting)
     if dist.get_world_size() == 1:
         return plain_loop(model, update)
@@ -108,7 +112,9 @@ def ddp(model: Any, setting: Setting) -> Step:
     return plain_loop(wrapped, update, wrapped.no_sync)
 
 
-def fsdp2(model: Any, setting: Setting, mesh: DeviceMesh | None = None) -> Step:
+def fsdp2(
+    model: Any, setting: Setting, mesh: DeviceMesh | None = None, updater: Updater = clip_and_step
+) -> Step:
     mesh = mesh or init_device_mesh(setting.device.type, (dist.get_world_size(),))
     precision = MixedPrecisionPolicy(param_dtype=setting.dtype, reduce_dtype=torch.float32)
     on_gpu = setting.device.type == "cuda"
@@ -122,7 +128,7 @@ def fsdp2(model: Any, setting: Setting, mesh: DeviceMesh | None = None) -> Step:
         yield
         model.set_requires_gradient_sync(True)
 
-    return plain_loop(model, clip_and_step(list(model.parameters()), setting), no_sync)
+    return plain_loop(model, updater(list(model.parameters()), setting), no_sync)
 
 
 def deepspeed(stage: int, model: Any, setting: Setting) -> Step:
@@ -164,6 +170,8 @@ def deepspeed(stage: int, model: Any, setting: Setting) -> Step:
 
 
 def shardwire(stage: int, model: Any, setting: Setting) -> Step:
+    import shardwire.torch as swt  # Only in the ranks, so that they may run different builds.
+
     model, optimizer = swt.shard(
         model,
         adamw(model.parameters(), setting),

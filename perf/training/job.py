@@ -103,4 +103,6 @@ def combine(ranks: list[Result]) -> Result:
     """The slowest rank's time for each step, rank 0's losses, and the largest rank's counts."""
     seconds = [max(step) for step in zip(*(rank.seconds for rank in ranks), strict=True)]
     largest = max(ranks, key=lambda rank: rank.peak_bytes)
-    return replace(largest, seconds=seconds, losses=ranks[0].losses)
+    steps = zip(*(rank.measures for rank in ranks), strict=True)
+    measures = [[own for (own,) in step] for step in steps]
+    return replace(largest, seconds=seconds, losses=ranks[0].losses, measures=measures)

@@ -41,6 +41,7 @@ class Result:
     seconds: list[float] = field(default_factory=list)
     page_faults: list[int] = field(default_factory=list)
     cpu_seconds_before: list[float] = field(default_factory=list)  # While it was another's turn.
+    measures: list[list[dict[str, float]]] = field(default_factory=list)  # By step, then by rank.
     peak_bytes: int = 0
     # What PyTorch's own allocator has given out and held at most, on a GPU.
     peak_allocated_bytes: int = 0
@@ -101,6 +102,7 @@ class Trainer:
         dtype = torch.bfloat16 if work.bf16 else torch.float32
         offload = "offload" in work.mode
         setting = Setting(device, model.blocks, model.rate, work.batch, work.passes, dtype, offload)
+        self._measures = setting.measures
         self._step = CONTENDERS[name][1](model.module, setting)
         self._random = torch.Generator().manual_seed(rank)
         self._result = Result()
@@ -108,6 +110,7 @@ class Trainer:
     def _train(self, tokens: int) -> float:
         shape = (self._work.passes, self._work.batch, tokens)
         batches = torch.randint(self._tokens_in_use, shape, generator=self._random).to(self._device)
+        self._measures.clear()
         barrier()
         start = time.perf_counter()
         self._result.losses.append(self._step(list(batches)).item())
@@ -133,6 +136,7 @@ class Trainer:
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         self._result.seconds.append(self._train(self._work.tokens))
         self._result.page_faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults)
+        self._result.measures.append([dict(self._measures)])
 
     def take_result(self) -> Result:
         """All losses, and the steps since the last call."""
