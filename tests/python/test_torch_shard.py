@@ -104,7 +104,7 @@ def test_what_is_not_supported_is_refused_by_name_and_leaves_the_model_alone():
             swt.full_state_dict(model)
         model, optimizer = swt.shard(model, sgd(model), units=model.blocks)
         with pytest.raises(ValueError, match="already sharded"):
-            swt.shard(model)
+            swt.shard(model, optimizer)
         assert_trains_like(build(), model, optimizer)
 
     run_ranks(2, body)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 import shardwire as sw
 
@@ -56,10 +57,15 @@ class ModuleHooks:
         self._passes = state.passes
         self._needs = Needs(state.units, layout, site)
         module = site.module
-        module.register_forward_pre_hook(_Hook(self._before), prepend=True, with_kwargs=True)
-        self._after_id = module.register_forward_hook(_Hook(self._after), always_call=True).id
+        before = module.register_forward_pre_hook(
+            _Hook(self._before), prepend=True, with_kwargs=True
+        )
+        after = module.register_forward_hook(_Hook(self._after), always_call=True)
+        self._after_id = after.id
+        state.hooks += [before, after]
         if site.unit == ROOT:
-            module.register_state_dict_pre_hook(_Hook(self._before_state_dict))  # type: ignore[no-untyped-call]
+            hook = _Hook(self._before_state_dict)
+            state.hooks.append(module.register_state_dict_pre_hook(hook))  # type: ignore[no-untyped-call]
 
     def _before_state_dict(self, *_: Any) -> None:
         # A step only queues the gather of new weights, and a peer's failure cuts that short.
@@ -121,13 +127,15 @@ def _tensors_in(value: Any, depth: int) -> Iterator[torch.Tensor]:
         yield from _tensors_in(part, depth - 1)
 
 
-def hook_gradient(parameter: ShardedParameter) -> None:
+def hook_gradient(parameter: ShardedParameter) -> list[RemovableHandle]:
     """A frozen parameter gets the hook too, since the caller may unfreeze it."""
     with unguarded():
-        if parameter.is_floating_point():
-            required, parameter.requires_grad = parameter.requires_grad, True
-            parameter.register_post_accumulate_grad_hook(_hand_over)  # type: ignore[no-untyped-call]
-            parameter.requires_grad = required
+        if not parameter.is_floating_point():
+            return []
+        required, parameter.requires_grad = parameter.requires_grad, True
+        hook = parameter.register_post_accumulate_grad_hook(_hand_over)  # type: ignore[no-untyped-call]
+        parameter.requires_grad = required
+    return [hook]
 
 
 def _hand_over(parameter: ShardedParameter) -> None:

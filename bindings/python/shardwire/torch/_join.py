@@ -47,7 +47,7 @@ class Generation:
             if (module := owner()) is None:
                 raise RuntimeError("generate belongs to a sharded model that no longer exists")
             method = custom or types.MethodType(type(module).generate, module)
-            if self._running:
+            if self._running or self._state.library.closed:  # The model was sharded again.
                 return method(*arguments, **options)
             gathers, self._running = self._gathers(), True
             try:

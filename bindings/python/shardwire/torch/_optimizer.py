@@ -60,6 +60,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     @never_compiled
     def _take_step(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         state = self._state
+        self._refuse_if_replaced()
         state.tree.refuse_replaced(state.members)
         state.catch_up()
         state.gatherer.leftovers.refuse_outdated(state.tree.attributes())
@@ -90,7 +91,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
         factor = 1 if scale is None else abs(scale)
         self._finish_step(sw.StepResult(result.grad_norm * factor, result.skipped))
 
+    def _refuse_if_replaced(self) -> None:
+        if self._state.library.closed:
+            raise RuntimeError("this optimizer ended when its model was sharded again")
+
     def _keep_state_view(self) -> None:
+        self._refuse_if_replaced()
         if not isinstance(self.state, StateView):  # Replacing it is another way to empty it.
             vars(self)["state"] = StateView(self._route, {})
             self.state.clear()
@@ -117,6 +123,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients that no step has used. Every rank must do so at the same point."""
+        self._refuse_if_replaced()
         self._state.zero_grad(self._route.members)
 
     @property

@@ -53,14 +53,13 @@ def check_for_several_ranks(model: nn.Module) -> None:
 
 def check_parameter(parameter: nn.Parameter, name: str, dtype: torch.dtype, trained: bool) -> None:
     """`dtype` is the type that it will have."""
-    if isinstance(parameter, ShardedParameter):
-        raise ValueError(f"{name!r} is already sharded")
     if hasattr(parameter, "ds_id") or is_flattened_by_fsdp(parameter):
         other = "DeepSpeed" if hasattr(parameter, "ds_id") else "FSDP"
         raise NotImplementedError(
             f"{name!r} is already partitioned by {other}; build the model without it"
         )
-    if type(parameter) is not nn.Parameter or parameter.layout is not torch.strided:
+    is_plain = type(parameter) is nn.Parameter or isinstance(parameter, ShardedParameter)
+    if not is_plain or parameter.layout is not torch.strided:
         kind = f"{type(parameter).__name__} of layout {parameter.layout}"
         raise NotImplementedError(f"{name!r} is a {kind}; only plain parameters can be sharded")
     if dtype not in (TRAINED_DTYPES if trained else _FROZEN_DTYPES):
@@ -72,7 +71,8 @@ def check_shared_memory(model: nn.Module, layout: Layout, trained: Container[tor
     """Each parameter is about to get memory of its own, which would undo such a tie."""
     owners: dict[int, Placement] = {}
     for placement in layout.placements:
-        parameter = placement.parameter
+        if isinstance(parameter := placement.parameter, ShardedParameter):
+            continue
         first = owners.setdefault(parameter.data_ptr(), placement)
         changes = parameter in trained or first.parameter in trained
         if first is not placement and parameter.data_ptr() and changes:

@@ -17,6 +17,7 @@ from ._buffers import compute_meta_buffers, place_buffers
 from ._choice import Choice
 from ._compiled import watch_compiled_graphs
 from ._connect import connect
+from ._former import Former
 from ._hooks import ModuleHooks, hook_gradient
 from ._join import Generation
 from ._layout import ROOT, Layout, UnitChoice, dtype_of, lay_out
@@ -77,6 +78,8 @@ def shard(  # type: ignore[misc]
     elementwise: bool | Sequence[bool | None] | None = None,
 ) -> tuple[Model, ShardedOptimizer | list[ShardedOptimizer] | None]:
     """Shards a model and its optimizer in place, from rank 0's weights. Collective.
+
+    A model that is sharded already keeps its weights, and its former optimizer ends.
 
     Args:
         optimizer: Any torch.optim.Optimizer, or None for a model that is only run. A list of them,
@@ -145,6 +148,7 @@ def shard(  # type: ignore[misc]
     _check_parameters(layout, trained, dtype)
     _refusals.check_shared_memory(model, layout, trained)
     device = _choose_device(layout, device, comm)
+    former = Former(model)
     if weights is not None:
         compute_meta_buffers(model)
 
@@ -171,25 +175,29 @@ def shard(  # type: ignore[misc]
         for tensor, placement in enumerate(layout.placements):
             parameter = placement.parameter
             like = torch.empty(parameter.shape, dtype=dtype_of(parameter, dtype), device="meta")
-            source = loader.read(parameter) if loader and loader.has(parameter) else parameter
+            values = former.take(parameter)
+            source = loader.read(parameter) if loader and loader.has(parameter) else values
             write_tensor(state, broadcaster, tensor, like, source)
             member = state.adopt(placement, like, trained=parameter in trained)
-            hook_gradient(member.parameter)
+            state.hooks += hook_gradient(member.parameter)
             if parameter in layer_weights:
                 state.gradients.layer_weights.add(tensor)
             if parameter in groups and not member.trained:
                 state.gradients.stateless.add(tensor)
+        former.end()
         place_buffers(model, broadcaster, loader, state.backend.device, dtype)
     return_freed_memory(device)
-    hook_tied_heads(model)
+    state.hooks += hook_tied_heads(model)
     if not all(unit.resident for unit in state.units):
         watch_compiled_graphs()
     for site in layout.sites:
         ModuleHooks(state, layout, site)
     Generation(state, model)
-    vars(model)["zero_grad"] = state.zero_model_grad
+    methods: dict[str, Any] = {"zero_grad": state.zero_model_grad}
     if not hasattr(model, "no_sync"):
-        vars(model)["no_sync"] = partial(no_sync, state)
+        methods["no_sync"] = partial(no_sync, state)
+    vars(model).update(methods)
+    state.methods = list(methods)
     with torch.inference_mode(False):
         sharded = choice.take_over(state)
     return model, sharded if several else next(iter(sharded), None)

@@ -9,6 +9,7 @@ from types import FrameType
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 import shardwire as sw
 
@@ -77,6 +78,9 @@ class State:
             unit.is_end = unit.index in (layout.embeddings, layout.heads)
         self.gradients = Gradients(library, backend, self.members)
         self.passes = Passes(library, backend, self.gatherer, self.gradients)
+        # What shard() has added to the model.
+        self.hooks: list[RemovableHandle] = []
+        self.methods: list[str] = []
         weakref.finalize(self, _let_go, self.units).atexit = False
 
     def adopt(self, placement: Placement, like: torch.Tensor, trained: bool) -> Member:

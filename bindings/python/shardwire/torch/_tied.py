@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from ._parameters import ShardedParameter
 from ._private import has_gradient_hooks, is_transpose, unguarded, will_run
@@ -21,11 +22,13 @@ from ._state import State
 _DEPTH = 4
 
 
-def hook_tied_heads(model: nn.Module) -> None:
+def hook_tied_heads(model: nn.Module) -> list[RemovableHandle]:
     embeddings = {module.weight for module in model.modules() if type(module) is nn.Embedding}
-    for module in model.modules():
-        if type(module) is nn.Linear and module.weight in embeddings:
-            module.register_forward_hook(_find_transpose)
+    return [
+        module.register_forward_hook(_find_transpose)
+        for module in model.modules()
+        if type(module) is nn.Linear and module.weight in embeddings
+    ]
 
 
 def _find_transpose(module: nn.Module, _inputs: Any, output: Any) -> None:

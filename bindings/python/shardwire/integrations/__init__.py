@@ -1,0 +1,1 @@
+"""Runs training frameworks on Shardwire. Each module imports only its own framework."""
