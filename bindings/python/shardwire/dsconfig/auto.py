@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .values import is_auto
@@ -39,6 +39,16 @@ def fill(block: dict[str, Any], args: object, prefix: str = "") -> None:
             block[key] = [_argument(args, name, default=beta) for name, beta in defaults.items()]
         elif path in _ARGUMENT_NAMES:
             block[key] = _argument(args, _ARGUMENT_NAMES[path], default=value)
+
+
+def disagreements(values: Mapping[str, Any], args: object) -> Iterator[str]:
+    """Where a config's values, by dotted path, are not those that "auto" would have found."""
+    names = _ARGUMENT_NAMES | {"optimizer.params.betas": "adam_beta1, adam_beta2"}
+    for path, name in names.items():
+        theirs = [_argument(args, each) for each in name.split(", ")]
+        ours = values.get(path, theirs)
+        if (list(ours) if isinstance(ours, list | tuple) else [ours]) != theirs:
+            yield f"{path} is {ours}, but {name} is {', '.join(map(str, theirs))}"
 
 
 def total_steps(args: object, steps_per_epoch: float | None) -> int | None:

@@ -17,6 +17,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ._frameworks import framework_advice
 from ._gradient_shards import GradientShards
 from ._private import (
     FOREACH_PREFIX,
@@ -112,7 +113,7 @@ def _refusal(operation: str, arguments: Any) -> RuntimeError:
         f"the gradient of {names[0] if names else 'a parameter'!r} is sharded over the ranks, and"
         f" does not support this use of {operation}. It has norms and other totals, and can be"
         " scaled or clamped in place. For its values, call shardwire.torch.full_grad(parameter)"
-        " on every rank. An optimizer works only if shard() was given it"
+        " on every rank. An optimizer works only if shard() was given it" + framework_advice()
     )
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ._frameworks import framework_advice
 from ._parameters import Owner, Presence, ShardedParameter, Tag, require_like
 from ._private import (
     DESCRIBING,
@@ -32,7 +33,7 @@ def _released_message(tag: Tag) -> str:
         f"{tag.name!r} is released: at stage 3 it has values only while its unit"
         f" {tag.presence.name!r} runs. Use it inside `with shardwire.torch.gathered(model):`, or"
         " through full_state_dict() and load_weights(). If another module needs it in forward,"
-        " choose units= so that one unit holds both"
+        " choose units= so that one unit holds both" + framework_advice()
     )
 
 

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 import shardwire as sw
 
 from ._frames import Needs
+from ._frameworks import framework_advice
 from ._guards import Guarded
 from ._layout import ROOT, Layout, Site
 from ._parameters import ShardedParameter
@@ -82,7 +83,8 @@ class ModuleHooks:
     def _refuse_reduction_by(self, wrapper: nn.Module) -> None:
         for parameter in wrapper.parameters():
             if isinstance(parameter, ShardedParameter) and parameter.requires_grad:
-                raise NotImplementedError(f"{parameter._tag.name!r} {DDP_ADVICE}")
+                advice = DDP_ADVICE + framework_advice()
+                raise NotImplementedError(f"{parameter._tag.name!r} {advice}")
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
         # While an exception unwinds, PyTorch would print a failed library's error at every module.

@@ -19,7 +19,8 @@ _FROZEN_DTYPES = (
 )
 DDP_ADVICE = (
     "is inside DistributedDataParallel, which would reduce its gradients a second time."
-    " shard() takes that wrapper's place, so leave it out"
+    " shard() takes that wrapper's place, so leave it out. If a framework has added it, as"
+    " Accelerate and Lightning do, use that framework's module in shardwire.integrations"
 )
 
 

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 import shardwire as sw
 
 from ._backend import backend_for
+from ._frameworks import framework_advice
 from ._gatherer import Gatherer
 from ._gradient_memory import GradientMemory
 from ._gradient_shards import GradientShards
@@ -157,7 +158,7 @@ class State:
         if (shown := gradients.shown.get(tensor)) is not None:
             return shown
         if (refusal := gradients.refusal(member)) is not None:
-            raise RuntimeError(refusal)
+            raise RuntimeError(refusal + framework_advice())
         if not gradients.may_have(member) or (shards := self._gradient_shards()) is None:
             return None
         if tensor not in shards.used or tensor in shards.emptied:

@@ -1,0 +1,195 @@
+"""Makes a Trainer class of Transformers or TRL train a sharded model."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+import transformers
+from torch import nn
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from .. import torch as swt
+from ..torch._state import state_of
+from ._config import TrainerConfig
+from ._hooks import require_hooks
+from ._trl import mixins_for
+from .accelerate import CHECKPOINT, Accelerator, _parts, settings_for
+
+__all__ = ["sharded"]
+
+TrainerClass = TypeVar("TrainerClass", bound=type)
+
+# The training arguments that must be off, and what to do instead.
+_REFUSED = {
+    "deepspeed": "give the config to sharded(config=...)",
+    "fsdp": "Shardwire takes its place",
+    "auto_find_batch_size": "ranks run out of memory one by one, so set the batch size",
+    "fp16_full_eval": "give sharded() dtype=torch.float16",
+    "bf16_full_eval": "give sharded() dtype=torch.bfloat16",
+    "save_on_each_node": "a checkpoint needs a folder that all ranks share",
+    "use_transformers_continuous_batching": "it converts the model, so generate without it",
+    "use_transformers_paged": "it converts the model, so generate without it",
+}
+# What Trainer's checkpoints have of the optimizer under DDP, FSDP and DeepSpeed.
+_OTHERS_STATE = (OPTIMIZER_NAME, "optimizer.bin", "optimizer_0", "global_step*")
+
+
+def sharded(trainer: TrainerClass, *, config: Any = None, **settings: Any) -> TrainerClass:
+    """A subclass of `trainer`, which is Transformers' Trainer or any subclass of it.
+
+    `config` is a DeepSpeed config, as a path or a dict. Its "auto" values come from the training
+    arguments. Other keywords go to shardwire.torch.shard(), and override the config.
+    """
+    if not (isinstance(trainer, type) and issubclass(trainer, transformers.Trainer)):
+        raise TypeError(f"expected the class Trainer or a subclass of it, not {trainer!r}")
+    if issubclass(trainer, _Trainer):
+        raise TypeError(f"{trainer.__name__} is already a class from sharded()")
+    inspect.signature(swt.shard).bind(None, None, **settings)
+    # Ours come after the class's own overrides, which reach them through super().
+    bases = (_Trainer,) if trainer is transformers.Trainer else (trainer, _Trainer)
+    members = {"_config_source": config, "_shard_settings": settings, "__module__": __name__}
+    return type(trainer.__name__, (*mixins_for(trainer), *bases), members)  # type: ignore[return-value]
+
+
+class _Trainer(transformers.Trainer):
+    _config_source: ClassVar[Any]
+    _shard_settings: ClassVar[dict[str, Any]]
+
+    def create_accelerator_and_postprocess(self: Any) -> None:
+        for name, advice in _REFUSED.items():
+            if getattr(self.args, name, None):
+                raise ValueError(f"the training argument {name} can't be used here: {advice}")
+        if self.args.n_gpu > 1:
+            raise ValueError("Shardwire needs a process for each GPU: start it with torchrun")
+        super().create_accelerator_and_postprocess()
+        source = self._config_source
+        self._config = None if source is None else TrainerConfig(source, self.args)
+        stage = self._shard_settings.get("stage", self._config.stage if self._config else 3)
+        if stage == 3 and getattr(self.args, "use_vllm", False):
+            raise ValueError("the training argument use_vllm needs whole weights: use stage 1 or 2")
+        self.accelerator.__class__ = Accelerator
+        self.accelerator._start(self._settings_for)
+
+    def _settings_for(self: Any, model: nn.Module) -> dict[str, Any]:
+        settings = settings_for(model, self._shard_settings, is_main=model is self.model)
+        if self._config is not None:
+            settings = self._config.adapt(model, settings.get("units")) | settings
+        return settings
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """Sharding moves it, a tensor at a time."""
+
+    def create_optimizer(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is None and self._config is not None:
+            self.optimizer = self._config.make_optimizer(self.model)
+        return super().create_optimizer(*args, **kwargs)
+
+    def create_scheduler(self: Any, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self.lr_scheduler is None and self._config is not None:
+            optimizer = optimizer or self.optimizer
+            self.lr_scheduler = self._config.make_scheduler(optimizer, num_training_steps)
+            self._created_lr_scheduler = True
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def evaluation_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator._shard([self.model], [])  # The base leaves it out beside another model.
+        return super().evaluation_loop(*args, **kwargs)
+
+    def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Collective. No rank holds the whole model, unless a subclass has its own `_save`."""
+        folder = self.args.output_dir if output_dir is None else output_dir
+        self.accelerator._shard([self.model], [])
+        if type(self)._save is not transformers.Trainer._save:
+            weights = swt.full_state_dict(self.model, rank0_only=True)
+            if self.args.should_save:
+                self._save(folder, state_dict=weights)
+        else:
+            swt.save_pretrained(self.model, folder)
+            if self.args.should_save:
+                self._save_companions(folder)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_companions(self: Any, folder: str) -> None:
+        for tokenizer in (self.processing_class, getattr(self.data_collator, "tokenizer", None)):
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+                break
+        torch.save(self.args, Path(folder, TRAINING_ARGS_NAME))
+
+    def _save_checkpoint(self: Any, model: nn.Module, trial: Any) -> None:
+        if self.args.save_only_model and self._has_adapters():  # For _load_weights().
+            name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+            self._write(Path(self._get_output_dir(trial), name), None)
+        super()._save_checkpoint(model, trial)
+
+    def _save_optimizer_and_scheduler(self: Any, output_dir: str) -> None:
+        self._write(output_dir, _parts(self.optimizer))
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
+        """In train(), the weights come later, with the optimizer's state."""
+        if not self.is_in_train:
+            self._load_weights(resume_from_checkpoint)
+            return
+        folder = Path(resume_from_checkpoint)
+        others = [path.name for name in _OTHERS_STATE for path in folder.glob(name)]
+        if others and not (folder / CHECKPOINT).is_dir():
+            raise ValueError(
+                f"{folder} has the optimizer state of another engine ({others[0]}), which Shardwire"
+                " can't resume. To go on from its weights alone, load them with from_pretrained()"
+            )
+
+    def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        if (schedule := Path(checkpoint, SCHEDULER_NAME)).exists():
+            self._read(checkpoint, _parts(self.optimizer))
+            self.lr_scheduler.load_state_dict(torch.load(schedule, weights_only=True))
+        else:
+            warnings.warn(f"{checkpoint} has weights only; the optimizer starts anew", stacklevel=2)
+            self._load_weights(checkpoint)
+
+    def _load_best_model(self: Any) -> None:
+        self._load_weights(self.state.best_model_checkpoint)
+
+    def _load_weights(self: Any, folder: str) -> None:
+        self.accelerator._shard([self.model], [])
+        if Path(folder, CHECKPOINT).is_dir():
+            self._read(folder, None)
+        else:
+            swt.load_weights(self.model, folder)
+
+    def _has_adapters(self: Any) -> bool:
+        """Its checkpoints then leave the frozen weights out, as PEFT's own do."""
+        return bool(getattr(self.model, "peft_config", None))
+
+    def _trained(self: Any) -> list[str]:
+        return [member.names[0] for member in state_of(self.model).members if member.trained]
+
+    def _write(self: Any, folder: str | Path, optimizers: Any) -> None:
+        whole = not self._has_adapters()
+        extra = {} if whole else {"trained": self._trained()}
+        swt.save(Path(folder, CHECKPOINT), self.model, optimizers, extra, frozen=whole)
+
+    def _read(self: Any, folder: str, optimizers: Any) -> None:
+        path = Path(folder, CHECKPOINT)
+        trained = swt.read_extra(path).get("trained")
+        if trained is not None and (odd := set(trained) ^ set(self._trained())):
+            raise ValueError(f"{folder} is of a model that trains other weights: {min(odd)!r}")
+        swt.load(path, self.model, optimizers, strict=trained is None)
+
+
+require_hooks(
+    "transformers",
+    transformers.Trainer,
+    *("create_accelerator_and_postprocess", "_move_model_to_device", "_get_output_dir", "_save"),
+    *("_save_checkpoint", "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
+    *("_load_from_checkpoint", "_load_best_model"),
+)

@@ -1,0 +1,199 @@
+"""The Accelerator, against Accelerate's own under DistributedDataParallel."""
+
+import accelerate
+import pytest
+import torch
+from accelerate.utils import ProjectConfiguration
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.data import DataLoader
+
+import shardwire.torch as swt
+from ranks import DEVICE, host_only, run_ranks
+from shardwire.integrations.accelerate import Accelerator
+from unsharded import RELEASING, Net, adamw, assert_same_weights, batch, build, ranks, run, sgd
+
+ON_DEVICE = {"cpu": DEVICE == "cpu"}
+
+
+def start(stage, settings=None, **options):
+    """Stage 0 is the stock class."""
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    if not stage:
+        return accelerate.Accelerator(**ON_DEVICE, **options)
+    return Accelerator(shard=RELEASING | {"stage": stage} | (settings or {}), **ON_DEVICE, **options)
+
+
+class Job:
+    """A loop as Accelerate's manual has it."""
+
+    def __init__(self, stage, make=Net, apart=False, **options):
+        options['dataloader_config'] = accelerate.DataLoaderConfiguration(split_batches=True)
+        self.accelerator = start(stage, gradient_accumulation_steps=2, **options)
+        model = build(make)
+        if apart:
+            model = self.accelerator.prepare(model)
+        optimizer = adamw(model)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        rows = batch(0, shape=(30, 6)).cpu()
+        loader = DataLoader(rows, batch_size=6)
+        prepared = self.accelerator.prepare(*[model][apart:], optimizer, schedule, loader)
+        self.model, self.optimizer, self.schedule, self.loader = (*[model][:apart], *prepared)
+        self.norms = []
+
+    def epoch(self, factor=1.0):
+        accelerator = self.accelerator
+        for rows in self.loader:
+            with accelerator.accumulate(self.model):
+                accelerator.backward(self.model(rows).float().square().mean() * factor)
+                if accelerator.sync_gradients:
+                    norm = accelerator.clip_grad_norm_(self.model.parameters(), 0.7)
+                    self.norms.append(float(norm))
+                self.optimizer.step()
+                self.schedule.step()
+                self.optimizer.zero_grad()
+        return self
+
+    def weights(self):
+        return self.accelerator.unwrap_model(self.model).state_dict()
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_it_trains_like_ddp_and_resumes(world_size, tmp_path):
+    def body():
+        reference = Job(0).epoch().epoch()
+        for stage in (1, 2, 3):
+            project = ProjectConfiguration(str(tmp_path / str(stage)), None, True, total_limit=1)
+            job = Job(stage, apart=stage == 2, project_config=project)
+            job.accelerator.save_state()
+            job.epoch().accelerator.save_state()
+            assert_same_weights(job.epoch().model, reference.weights())
+            assert job.norms == pytest.approx(reference.norms, rel=1e-4)
+            assert [path.name for path in tmp_path.glob(f"{stage}/*/*")] == ["checkpoint_1"]
+            assert job.optimizer.optimizer.stats()["spill_bytes"] == 0
+            resumed = Job(stage, project_config=project)
+            resumed.accelerator.load_state()
+            assert_same_weights(resumed.epoch().model, swt.full_state_dict(job.model), 0)
+
+    run(world_size, body)
+
+
+def test_it_resumes_on_other_ranks_and_saves_a_model(tmp_path):
+    def first(_rank):
+        (job := Job(3)).epoch().accelerator.save_state(tmp_path / "state")
+        job.epoch().accelerator.save_model(job.model, tmp_path / "model")
+
+    def second(_rank):
+        (job := Job(2)).accelerator.load_state(tmp_path / "state")
+        torch.testing.assert_close(
+            dict(job.epoch().accelerator.get_state_dict(job.model)),
+            load_file(tmp_path / "model/model.safetensors"),
+            check_device=False,
+        )
+
+    run_ranks(2, first)
+    run_ranks(3, second)
+
+
+def test_accumulation_keeps_no_whole_gradients_but_at_stage_1():
+    def body():
+        for stage, reductions in [(1, 1), (2, 2), (3, 2)]:
+            job, sent = Job(stage, settings={"bucket_bytes": None}), []
+            for rows in list(job.loader)[:2]:
+                with job.accelerator.accumulate(job.model):
+                    job.accelerator.backward(job.model(rows).sum())
+                    sent.append(job.optimizer.optimizer.stats()["reductions"])
+            assert sum(after > before for before, after in zip([0, *sent], sent)) == reductions
+
+    run(2, body)
+
+
+@host_only
+def test_a_step_that_overflows_holds_the_schedule():
+    def with_scaler(self, *arguments, **options):
+        """Accelerate makes one only on a GPU."""
+        construct(self, *arguments, **options)
+        self.scaler, self.native_amp = torch.amp.GradScaler("cpu", init_scale=256), True
+
+    def body():
+        reference = Job(0).epoch()
+        accelerate.Accelerator.__init__ = with_scaler
+        for settings in ({}, {"dtype": torch.float16, "loss_scale": 256, "hysteresis": 1}):
+            job = Job(3, mixed_precision="fp16", settings=settings).epoch(float("inf"))
+            assert job.accelerator.optimizer_step_was_skipped
+            assert (job.accelerator.scaler is None) == bool(settings)
+            assert job.schedule.get_last_lr() == [0.01]
+            assert job.epoch().norms[3:] == pytest.approx(reference.norms, rel=0.01)
+            assert not job.accelerator.optimizer_step_was_skipped
+
+    construct = accelerate.Accelerator.__init__
+    run(2, body)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_several_models(shared, tmp_path):
+    def train(stage, steps, resume=False):
+        accelerator = start(stage)
+        first, second, teacher = (build(Net, seed) for seed in range(3))
+        optimizers = [sgd(nn.ModuleList([first, second]))] if shared else [sgd(first), sgd(second)]
+        first, second, loss, *optimizers = accelerator.prepare(
+            first, second, nn.MSELoss(), *optimizers
+        )
+        teacher = accelerator.prepare_model(teacher, evaluation_mode=True)
+        if resume:
+            accelerator.load_state(tmp_path)
+        for step in steps:
+            rows = batch(ranks()[0], step)
+            with torch.no_grad():
+                target = teacher(rows)
+            accelerator.backward(loss(second(first(rows)), target))
+            accelerator.clip_grad_value_([*first.parameters(), *second.parameters()], 0.1)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        if stage and not resume:
+            accelerator.save_state(tmp_path)
+        return [dict(accelerator.get_state_dict(model)) for model in (first, second)]
+
+    def body():
+        expected = train(0, range(3))
+        train(3, range(2))
+        found = train(3, [2], resume=True)
+        torch.testing.assert_close(found, [{}, {}] if ranks()[0] else expected, check_device=False)
+
+    run(2, body)
+
+
+def test_a_rank_with_less_to_evaluate_waits_for_the_others():
+    def body():
+        job = Job(3)
+        with torch.no_grad():
+            total = sum(job.model(batch(step)).sum() for step in range(1 + 2 * ranks()[0]))
+            expected = sum(build()(batch(step)).sum() for step in (0, 0, 1, 2))
+        job.accelerator.wait_for_everyone()
+        torch.testing.assert_close(job.accelerator.reduce(total, "sum"), expected)
+
+    run(2, body)
+
+
+def test_misuse_is_named():
+    def body():
+        accelerator, model = start(3), build()
+        with pytest.raises(ValueError, match="together with its model, or after it"):
+            accelerator.prepare(sgd(model))
+        accelerator.prepare(model, sgd(model.blocks))
+        with pytest.raises(ValueError, match="all the optimizers of a model in one call"):
+            accelerator.prepare(sgd(model.last))
+        with pytest.raises(NotImplementedError, match="every rank takes every step"):
+            accelerator.join_uneven_inputs([model])
+        with pytest.raises(ValueError, match="must be on the meta device"):
+            start(3, {"weights": build().state_dict()}).prepare(build())
+        pair = [build(), build()]
+        with pytest.raises(NotImplementedError, match="one loss scale"):
+            start(3, {"dtype": torch.float16}).prepare(*pair, *map(sgd, pair))
+        for stage in (2, 3):
+            model, _ = swt.shard(build(), stage=stage, **RELEASING)
+            with pytest.raises(RuntimeError, match=r"shardwire\.integrations"):
+                start(0).prepare(model)(batch(0))
+
+    run(2, body)
