@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 _MAX_INDEX_BYTES = 256 << 20
 
 
@@ -19,13 +19,13 @@ def find_weight_files(path: Path, *, several_unindexed: bool) -> list[Path]:
     """
     if not path.is_dir():
         return _read_index(path) if path.name.endswith(".index.json") else [path]
-    if (path / _SINGLE).exists():
-        return [path / _SINGLE]
-    if (path / _INDEX).exists():
-        return _read_index(path / _INDEX)
+    if (path / SINGLE).exists():
+        return [path / SINGLE]
+    if (path / INDEX).exists():
+        return _read_index(path / INDEX)
     files = sorted(path.glob("*.safetensors"))
     if not files or (len(files) > 1 and not several_unindexed):
-        raise FileNotFoundError(f"{path} holds neither {_SINGLE} nor {_INDEX}")
+        raise FileNotFoundError(f"{path} holds neither {SINGLE} nor {INDEX}")
     return files
 
 

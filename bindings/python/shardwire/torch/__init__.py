@@ -5,6 +5,7 @@ from ._checkpoint import load, read_extra, save
 from ._join import join
 from ._masters import load_master_shards, master_shards
 from ._optimizer import ShardedOptimizer
+from ._pretrained import save_pretrained
 from ._shard import shard
 from ._weights import load_weights
 from ._whole import full_grad, full_state_dict, gathered
@@ -53,6 +54,7 @@ __all__ = [
     "read_extra",
     "runtime",
     "save",
+    "save_pretrained",
     "shard",
     "utils",
     "zero",

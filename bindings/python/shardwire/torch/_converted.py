@@ -1,22 +1,31 @@
-"""A model folder as Transformers 5 reads it: with tensors renamed, split, or fused as experts are.
+"""A model folder as Transformers 5 reads and writes it: with tensors renamed, split or fused.
 
 The rules are Transformers' own, and so are the operations that carry them out.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import importlib
 import sys
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from ._sources import FileSource, Source
+
+Tensors = dict[str, torch.Tensor]
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return isinstance(module, base)
 
 
 @dataclass
@@ -60,8 +69,7 @@ def converted(files: FileSource, model: nn.Module, wanted: Mapping[str, torch.Si
     loading = sys.modules.get("transformers.core_model_loading")
     if loading is None or len(fitting) == len(files.outlines):
         return files
-    base = sys.modules["transformers"].PreTrainedModel
-    pretrained = next((module for module in model.modules() if isinstance(module, base)), None)
+    pretrained = next(filter(is_pretrained, model.modules()), None)
     if pretrained is None:
         return files
     try:
@@ -95,3 +103,43 @@ def _recipes(
         recipe = recipes.setdefault(name, _Recipe(name, by_pattern.get(pattern)))
         recipe.parts.append((key, pattern))
     return recipes
+
+
+def stored_form(
+    model: nn.Module, units: list[Tensors]
+) -> tuple[list[Tensors], Callable[[Tensors], Tensors]]:
+    """Groups of the units' outlines, and what turns a group into the tensors that files hold."""
+    loading = sys.modules.get("transformers.core_model_loading")
+    if loading is None or not is_pretrained(model):
+        return units, dict
+    try:
+        revert = partial(loading.revert_weight_conversion, model)
+        return _closed_groups(units, revert), revert
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        warnings.warn(
+            f"the saving rules of this Transformers can't be followed ({error}), so the tensors are"
+            " stored as the model has them, as by save_original_format=False",
+            stacklevel=2,
+        )
+        return units, dict
+
+
+def _closed_groups(units: list[Tensors], revert: Callable[[Tensors], Tensors]) -> list[Tensors]:
+    """Joins units for as long as a stored tensor lacks some of its parts."""
+
+    def shapes(tensors: Tensors) -> set[tuple[str, torch.Size]]:
+        return {(name, tensor.shape) for name, tensor in revert(dict(tensors)).items()}
+
+    left = shapes({name: tensor for unit in units for name, tensor in unit.items()})
+    groups: list[Tensors] = []
+    group: Tensors = {}
+    for unit in units:
+        group |= unit
+        with contextlib.suppress(LookupError, ValueError, RuntimeError):  # A part is missing.
+            if (made := shapes(group)) <= left:
+                left -= made
+                groups.append(group)
+                group = {}
+    if group or left:
+        raise ValueError("they need the whole model at once")
+    return groups

@@ -19,6 +19,13 @@ _MESSAGE_BYTES = 1024
 _SHARED_ERRORS = (FileNotFoundError, OSError, TypeError, ValueError, RuntimeError)
 
 
+def _describe(error: Exception) -> dict[str, Any]:
+    for index, kind in enumerate(_SHARED_ERRORS):
+        if isinstance(error, kind):
+            return {"kind": index, "error": str(error)}
+    return {"kind": _SHARED_ERRORS.index(RuntimeError), "error": f"{type(error).__name__}: {error}"}
+
+
 class Broadcaster:
     """Each method is collective, and uses its source on rank 0 alone."""
 
@@ -57,9 +64,8 @@ class Broadcaster:
         if self.is_source:
             try:
                 text = json.dumps({"value": decide()}).encode()
-            except _SHARED_ERRORS as error:
-                kind = next(i for i, kind in enumerate(_SHARED_ERRORS) if isinstance(error, kind))
-                text, failure = json.dumps({"kind": kind, "error": str(error)}).encode(), error
+            except Exception as error:
+                text, failure = json.dumps(_describe(error)).encode(), error
         size = int(self._receive(torch.tensor([len(text)], device="cpu"), 1, torch.int64))
         source = torch.frombuffer(bytearray(text), dtype=torch.uint8) if text else None
         outcome = json.loads(self._receive(source, size, torch.uint8).numpy().tobytes())

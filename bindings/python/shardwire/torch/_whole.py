@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -99,8 +99,7 @@ def full_state_dict(
     """
     state = state_of(model)
     state.meet()
-    partition, stream = state.library.partition, state.backend.stream
-    state.library.compare_weights(stream())
+    state.library.compare_weights(state.backend.stream())
     wanted = not rank0_only or state.comm.rank == 0
     result = model.state_dict(keep_vars=True)
     names: dict[Member, list[str]] = {}
@@ -112,18 +111,26 @@ def full_state_dict(
             names.setdefault(member, []).append(name)
         elif wanted and isinstance(value, torch.Tensor):
             result[name] = value.detach().to("cpu", copy=True)
-    for unit in state.units:
-        members = [member for member in unit.members if member in names]
-        if not members:
-            continue
-        # Each read would otherwise gather the whole unit again.
-        with partition.gathered([unit.index], stream()):
-            for member in members:
-                shape, dtype = member.parameter.shape, member.parameter.dtype
-                copy = torch.empty(shape, dtype=dtype, device="cpu") if wanted else None
-                partition.read(member.tensor, copy, stream=stream())
-                result.update(dict.fromkeys(names[member], copy))
+    for member, copy in copy_members(state, names, wanted).items():
+        result.update(dict.fromkeys(names[member], copy))
     return result if wanted else {}
+
+
+def copy_members(
+    state: State, members: Collection[Member], wanted: bool
+) -> dict[Member, torch.Tensor]:
+    """Whole copies on the CPU, or none on a rank that wants none. Collective."""
+    partition, stream = state.library.partition, state.backend.stream
+    copies = {}
+    for index in sorted({member.unit for member in members}):
+        # Each read would otherwise gather the whole unit again.
+        with partition.gathered([index], stream()):
+            for member in filter(members.__contains__, state.units[index].members):
+                if wanted:
+                    dtype = member.parameter.dtype
+                    copies[member] = torch.empty(member.shape, dtype=dtype, device="cpu")
+                partition.read(member.tensor, copies.get(member), stream=stream())
+    return copies
 
 
 def full_grad(parameter: torch.Tensor) -> torch.Tensor | None:
