@@ -6,6 +6,7 @@ closure. With SHARDWIRE_TEST_DEVICE=cuda, only the ranks may touch the GPU: CUDA
 
 import contextlib
 import ctypes
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -55,6 +56,7 @@ def launcher_environments(world_size, timeout=120):
 
 def _run_rank(body, arguments, environment, pipe):
     rank = int(environment["RANK"])
+    gc.freeze()
     os.setpgid(0, 0)
     die_with_parent()
     os.environ.update(environment)

@@ -1,5 +1,7 @@
 """The Accelerator, against Accelerate's own under DistributedDataParallel."""
 
+from itertools import pairwise
+
 import accelerate
 import pytest
 import torch
@@ -102,8 +104,8 @@ def test_accumulation_keeps_no_whole_gradients_but_at_stage_1():
             for rows in list(job.loader)[:2]:
                 with job.accelerator.accumulate(job.model):
                     job.accelerator.backward(job.model(rows).sum())
-                    sent.append(job.optimizer.optimizer.stats()["reductions"])
-            assert sum(after > before for before, after in zip([0, *sent], sent)) == reductions
+                    sent.append(job.optimizer.optimizer.stats()["gradient_bytes_sent"])
+            assert sum(after > before for before, after in pairwise([0, *sent])) == reductions
 
     run(2, body)
 
@@ -136,9 +138,8 @@ def test_several_models(shared, tmp_path):
         accelerator = start(stage)
         first, second, teacher = (build(Net, seed) for seed in range(3))
         optimizers = [sgd(nn.ModuleList([first, second]))] if shared else [sgd(first), sgd(second)]
-        first, second, loss, *optimizers = accelerator.prepare(
-            first, second, nn.MSELoss(), *optimizers
-        )
+        first, second, *optimizers = accelerator.prepare(first, second, *optimizers)
+        loss = accelerator.prepare_model(nn.MSELoss(), evaluation_mode=True)
         teacher = accelerator.prepare_model(teacher, evaluation_mode=True)
         if resume:
             accelerator.load_state(tmp_path)

@@ -44,17 +44,18 @@ def base(tmp_path):
     return str(tmp_path / "base")
 
 
-def maker(kind, config, model, data, fixed=None, settings=None, **others):
+def maker(kind, config, base, data, fixed=None, **others):
     """`others` are functions that give the trainer's other arguments."""
+    datasets.Dataset.from_dict(data).save_to_disk(f"{base}-data")  # Ranks share TRL's caches there.
 
     def make(stage, folder, **options):
         args = arguments(folder, config, **(fixed or {}), **options)
         transformers.set_seed(0)
         given = {name: other() for name, other in others.items()}
-        return at_stage(kind, stage, **(settings or {}))(
-            model=model() if callable(model) else model,
+        return at_stage(kind, stage)(
+            model=base,
             args=args,
-            train_dataset=datasets.Dataset.from_dict(data),
+            train_dataset=datasets.load_from_disk(f"{base}-data"),
             processing_class=tokenizer(),
             **given,
         )

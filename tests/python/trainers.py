@@ -100,8 +100,7 @@ def assert_like_ddp_and_resumes(make, folder, keys=(), resumed_stages=(2, 3), **
         trainer = make(stage, folder / str(stage), save_strategy="steps", save_steps=2)
         trainer.train()
         assert_alike(trainer, reference, ("loss", "grad_norm", *keys), **options)
-        stats = trainer.optimizer.optimizer.stats()
-        assert (stats["gathers"] > 10 * trainer.state.global_step) == (stage == 3), stats
+        assert ("released" in repr(list(trainer.model.parameters()))) == (stage == 3)
         if stage in resumed_stages:
             resumed = make(stage, folder / "resumed")
             resumed.train(str(folder / f"{stage}/checkpoint-2"))
