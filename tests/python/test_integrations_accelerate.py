@@ -23,14 +23,16 @@ def start(stage, settings=None, **options):
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     if not stage:
         return accelerate.Accelerator(**ON_DEVICE, **options)
-    return Accelerator(shard=RELEASING | {"stage": stage} | (settings or {}), **ON_DEVICE, **options)
+    return Accelerator(
+        shard=RELEASING | {"stage": stage} | (settings or {}), **ON_DEVICE, **options
+    )
 
 
 class Job:
     """A loop as Accelerate's manual has it."""
 
     def __init__(self, stage, make=Net, apart=False, **options):
-        options['dataloader_config'] = accelerate.DataLoaderConfiguration(split_batches=True)
+        options["dataloader_config"] = accelerate.DataLoaderConfiguration(split_batches=True)
         self.accelerator = start(stage, gradient_accumulation_steps=2, **options)
         model = build(make)
         if apart:

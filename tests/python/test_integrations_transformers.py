@@ -146,7 +146,9 @@ def test_it_rotates_checkpoints_and_ends_with_the_best(tmp_path, model):
     def body():
         trainers = []
         for name, stage, only in [("ddp", 0, False), ("all", 3, False), ("weights", 3, True)]:
-            trainer = make(stage, tmp_path / name, save_total_limit=2, save_only_model=only, **options)
+            trainer = make(
+                stage, tmp_path / name, save_total_limit=2, save_only_model=only, **options
+            )
             scores = iter([1, 3, 2, 0])
             trainer.compute_metrics = lambda _, scores=scores: {"score": next(scores)}
             trainer.train()

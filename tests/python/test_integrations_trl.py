@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-trl = pytest.importorskip("trl")
+pytest.importorskip("trl")
 
 import datasets
 import peft

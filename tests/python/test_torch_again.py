@@ -51,7 +51,9 @@ def test_it_keeps_its_weights_through_any_stages_and_optimizers(world_size):
             assert library.closed
             if former is not None:
                 for call in (former.step, former.zero_grad, former.state_dict):
-                    with pytest.raises(RuntimeError, match="ended when its model was sharded again"):
+                    with pytest.raises(
+                        RuntimeError, match="ended when its model was sharded again"
+                    ):
                         call()
             former = optimizer
             gc.collect()

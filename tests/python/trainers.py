@@ -37,7 +37,9 @@ def llama(**options):
 
 def rows(count, seed=0, length=6):
     """Each has another number of labels, so a wrong average over passes or ranks would show."""
-    ids = torch.randint(2, len(WORDS), (count, length), generator=torch.Generator().manual_seed(seed))
+    ids = torch.randint(
+        2, len(WORDS), (count, length), generator=torch.Generator().manual_seed(seed)
+    )
     unlabelled = torch.arange(length) < (torch.arange(count) % (length - 1))[:, None]
     return [
         {"input_ids": row, "labels": labels}
@@ -91,11 +93,13 @@ def assert_alike(trainer, reference, keys=("loss", "grad_norm", "learning_rate")
 
 
 def assert_like_ddp_and_resumes(make, folder, keys=(), resumed_stages=(2, 3), **options):
-    """`make(stage, folder, **arguments)` gives a trainer for four steps. Returns that of stage 3."""
+    """`make(stage, folder, **arguments)` gives a trainer for four steps. Returns stage 3's."""
     reference = make(0, folder / "ddp")
     before = weights(reference)
     reference.train()
-    assert any((before[key] - value).abs().max() > 0.01 for key, value in weights(reference).items())
+    assert any(
+        (before[key] - value).abs().max() > 0.01 for key, value in weights(reference).items()
+    )
     for stage in (2, 3):
         trainer = make(stage, folder / str(stage), save_strategy="steps", save_steps=2)
         trainer.train()

@@ -17,7 +17,9 @@ class TrainerConfig:
         self.stage = config.stage
         values = config.settings.values
         odd = list(auto.disagreements(values, args))
-        total = args.world_size * args.per_device_train_batch_size * args.gradient_accumulation_steps
+        total = (
+            args.world_size * args.per_device_train_batch_size * args.gradient_accumulation_steps
+        )
         if values.get("train_batch_size", total) != total:
             odd.append(f"train_batch_size is {values['train_batch_size']}, but they give {total}")
         if odd:

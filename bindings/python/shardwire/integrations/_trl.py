@@ -26,12 +26,12 @@ class _Referring:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.args.sync_ref_model:
-            from trl import SyncRefModelCallback
+            from trl.trainer.callbacks import SyncRefModelCallback
 
             require_hooks("trl", SyncRefModelCallback, "sync_target_model")
             for callback in self.callback_handler.callbacks:
                 if isinstance(callback, SyncRefModelCallback):
-                    callback.sync_target_model = _by_units(callback.sync_target_model)
+                    vars(callback)["sync_target_model"] = _by_units(callback.sync_target_model)
 
 
 def _by_units(mix: Any) -> Any:

@@ -68,7 +68,10 @@ class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """`shard` has the settings for shardwire.torch.shard(). The other arguments are Accelerate's."""
+    """`shard` has the settings for shardwire.torch.shard(). Other arguments are Accelerate's."""
+
+    _models: list[nn.Module]
+    _optimizers: list[Any]
 
     def __init__(self, *args: Any, shard: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -88,7 +91,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def _start(self, settings: Callable[[nn.Module], dict[str, Any]]) -> None:
         """All that makes a stock Accelerator one of these. `settings` gives those for a model."""
         if (kind := self.distributed_type.value) in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA"):
-            raise ValueError(f"Shardwire takes the place of {kind}, so leave that out of the launch")
+            raise ValueError(
+                f"Shardwire takes the place of {kind}, so leave that out of the launch"
+            )
         parallel = getattr(self, "parallelism_config", None)
         if parallel is not None and parallel.total_size != parallel.dp_replicate_size:
             raise NotImplementedError("parallelism_config: Shardwire lacks model parallelism")
@@ -113,8 +118,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         self._shard([], [optimizer])
         scaled = [part for part in _parts(optimizer) if part._state.library.loss_scale != 1]
-        if scaled or any(p.dtype is torch.float16 and p.requires_grad for p in _parameters(optimizer)):
-            if len({part._state for each in (*self._optimizers, optimizer) for part in _parts(each)}) > 1:
+        if scaled or any(
+            p.dtype is torch.float16 and p.requires_grad for p in _parameters(optimizer)
+        ):
+            if (
+                len(
+                    {
+                        part._state
+                        for each in (*self._optimizers, optimizer)
+                        for part in _parts(each)
+                    }
+                )
+                > 1
+            ):
                 raise NotImplementedError(
                     "models in float16 need one loss scale. Put them into one module, and prepare"
                     " that with all the optimizers"
@@ -134,10 +150,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         teams = {model: [model] for model in known}
         for optimizer in new:
             own = _parameters(optimizer)
-            team = {each for m in known if own & set(m.parameters()) for each in teams[m]}
-            if not team:
+            joined = {each for m in known if own & set(m.parameters()) for each in teams[m]}
+            if not joined:
                 raise ValueError("prepare an optimizer together with its model, or after it")
-            teams |= dict.fromkeys(team, [model for model in known if model in team])
+            teams |= {model: [each for each in known if each in joined] for model in joined}
         for model, team in teams.items():
             if model is not team[0]:
                 continue
@@ -218,7 +234,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             super().load_state(*args, **kwargs)
 
     @contextlib.contextmanager
-    def _instead(self, transfer: Callable[..., Any], register: Callable[..., Any]) -> Iterator[None]:
+    def _instead(
+        self, transfer: Callable[..., Any], register: Callable[..., Any]
+    ) -> Iterator[None]:
         """Hides models and optimizers from the base, and takes them on once it names the folder."""
         teams, optimizers = self._models_by_state(), self._optimizers_by_state()
 

@@ -23,7 +23,9 @@ class Former:
         for state, members in self._states.items():
             name = members[0].names[0]
             if len(members) < len(state.members):
-                raise ValueError(f"{name!r} is already sharded, in a larger model; give all of that")
+                raise ValueError(
+                    f"{name!r} is already sharded, in a larger model; give all of that"
+                )
             state.meet()
             if any(unit.presence.whole for unit in state.units):
                 raise ValueError(f"{name!r} is already sharded, and can't be again while gathered")
