@@ -17,7 +17,7 @@ set(folder ${CMAKE_CURRENT_SOURCE_DIR})
 file(GLOB_RECURSE others CONFIGURE_DEPENDS ${folder}/test_*.py)
 
 # Importing PyTorch takes longer than many files' tests, so files with the same imports run as one.
-set(transformers torch_checkpoint torch_distilgpt2 torch_pretrained torch_transformers training_benchmark)
+set(transformers torch_checkpoint torch_distilgpt2 torch_large_models torch_pretrained torch_transformers training_benchmark)
 list(TRANSFORM transformers REPLACE ".+" "${folder}/test_\\0.py")
 list(REMOVE_ITEM others ${transformers})
 set(adapter ${others})

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
 from ._private import buffer_table, unsaved_buffers, version_of
 from ._transfer import Broadcaster
-from ._weights import Loader, listing
+from ._weights import listing
 
 
 def compute_meta_buffers(model: nn.Module) -> None:
@@ -53,7 +55,7 @@ def _initialize(model: nn.Module, path: str, module: nn.Module) -> None:
 def place_buffers(
     model: nn.Module,
     broadcaster: Broadcaster,
-    loader: Loader | None,
+    source_of: Callable[[torch.Tensor], torch.Tensor | None],
     device: torch.device,
     dtype: torch.dtype | None,
 ) -> None:
@@ -69,6 +71,5 @@ def place_buffers(
                     placed[buffer] = torch.zeros_like(buffer, device=device, dtype=kind)
                 else:
                     placed[buffer] = buffer.to(device, kind)
-                source = loader.read(buffer) if loader and loader.has(buffer) else buffer
-                broadcaster.copy(placed[buffer], source)
+                broadcaster.copy(placed[buffer], source_of(buffer))
             buffers[name] = placed[buffer]

@@ -74,7 +74,8 @@ def converted(files: FileSource, model: nn.Module, wanted: Mapping[str, torch.Si
         return files
     try:
         recipes = _recipes(loading, pretrained, files, wanted)
-        if not any(name in wanted and name not in fitting for name in recipes):
+        changed = (name for name, recipe in recipes.items() if recipe.parts != [(name, None)])
+        if not any(name in wanted and name not in fitting for name in changed):
             return files  # They were written from the model as it is in memory, as by export().
         return _ConvertedSource(files, pretrained, list(recipes.values()))
     except (ImportError, AttributeError, TypeError) as error:

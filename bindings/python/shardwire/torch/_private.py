@@ -256,6 +256,8 @@ buffer_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buff
 unsaved_buffers: Callable[[nn.Module], set[str]] = operator.attrgetter(
     "_non_persistent_buffers_set"
 )
+# What a module's constructor calls to set its tensors. MultiheadAttention has the second.
+RESET_METHODS = ("reset_parameters", "_reset_parameters")
 # The code that runs a module and its hooks, and the code behind Module.to() and its like.
 CALL_CODE = nn.Module._call_impl.__code__
 CONVERT_CODE = nn.Module._apply.__code__

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar, overload
 
@@ -18,6 +18,8 @@ from ._choice import Choice
 from ._compiled import watch_compiled_graphs
 from ._connect import connect
 from ._hooks import ModuleHooks, hook_gradient
+from ._init_rules import adapter_tensors, copies_in
+from ._initialize import Init, initialize
 from ._join import Generation
 from ._layout import ROOT, Layout, UnitChoice, dtype_of, lay_out
 from ._optimizer import ShardedOptimizer, no_sync
@@ -75,6 +77,7 @@ def shard(  # type: ignore[misc]
     consecutive_hysteresis: bool = False,
     min_loss_scale: float | None = None,
     elementwise: bool | Sequence[bool | None] | None = None,
+    init: Init = None,
 ) -> tuple[Model, ShardedOptimizer | list[ShardedOptimizer] | None]:
     """Shards a model and its optimizer in place, from rank 0's weights. Collective.
 
@@ -86,6 +89,8 @@ def shard(  # type: ignore[misc]
             repeated blocks, and large embeddings and heads that are not tied. The rest of the
             model is the root unit.
         weights: A safetensors file, model folder or state dict, for a model on the meta device.
+        init: Fills the tensors on the meta device that `weights` lacks, a unit at a time. True
+            follows the model's own rule. A function is called with modules, as by Module.apply().
         dtype: Converts the model, as Module.to() does. Master weights stay in float32.
         reduce_dtype: The type of gradients on the wire. None sends them as they arrive.
         clip_norm: Clips the norm of the whole gradient at every step.
@@ -104,6 +109,8 @@ def shard(  # type: ignore[misc]
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if dtype is not None and dtype not in _refusals.TRAINED_DTYPES:
         raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
+    if not (init is None or isinstance(init, bool) or callable(init)):
+        raise TypeError(f"init must be True or a function that takes a module, not {init!r}")
     if accumulation_steps is not None and accumulation_steps < 1:
         raise ValueError(f"accumulation_steps must be at least 1, not {accumulation_steps}")
     if offload_ratio == "auto" and device_limit_bytes is None:
@@ -138,6 +145,7 @@ def shard(  # type: ignore[misc]
         min_loss_scale=min_loss_scale,
         follow_edits=True,
     )
+    units = list(units) if isinstance(units, Iterator) else units  # It is read twice.
     layout = lay_out(model, units, dtype, keep_bytes)
     groups = choice.groups
     trained = {parameter: group for parameter, group in groups.items() if parameter.requires_grad}
@@ -145,7 +153,7 @@ def shard(  # type: ignore[misc]
     _check_parameters(layout, trained, dtype)
     _refusals.check_shared_memory(model, layout, trained)
     device = _choose_device(layout, device, comm)
-    if weights is not None:
+    if weights is not None and not init:
         compute_meta_buffers(model)
 
     return_freed_memory(device)
@@ -160,26 +168,54 @@ def shard(  # type: ignore[misc]
     choice.check(state)
     broadcaster = Broadcaster(state.backend)
     loader = None
-    if broadcaster.decision(lambda: _has_source(model, weights)):
-        loader = Loader(broadcaster, model, weights, required=lambda target: target.tensor.is_meta)
-        loader.warn_of_lacking()
+    if broadcaster.decision(lambda: _has_source(model, weights, init)):
+        loader = Loader(
+            broadcaster,
+            model,
+            weights,
+            required=lambda target: target.tensor.is_meta and not init,
+            advice=". To fill what it lacks, give init=True",
+            copies=copies_in(model),
+            may_grow=bool(init),
+        )
+    numbers: dict[torch.Tensor, int] = {p.parameter: i for i, p in enumerate(layout.placements)}
+    # The library takes the parameters' values at once. The buffers' wait here.
+    initialized: dict[torch.Tensor, torch.Tensor | None] = {}
+
+    def like_of(parameter: nn.Parameter) -> torch.Tensor:
+        return torch.empty(parameter.shape, dtype=dtype_of(parameter, dtype), device="meta")
+
+    def take(tensor: torch.Tensor, values: torch.Tensor | None) -> None:
+        initialized[tensor] = None if isinstance(tensor, nn.Parameter) else values
+        if isinstance(tensor, nn.Parameter):
+            write_tensor(state, broadcaster, numbers[tensor], like_of(tensor), values)
+
+    def source_of(tensor: torch.Tensor) -> torch.Tensor | None:
+        if loader and loader.has(tensor):
+            return loader.read(tensor)
+        return initialized.get(tensor, tensor)
+
+    if init:
+        # Units that don't depend on keep_bytes or dtype give the same values under all settings.
+        initialize(model, lay_out(model, units), init, broadcaster, loader, take)
+    if loader:
+        loader.warn_of_lacking(initialized, adapter_tensors(model) if init else ())
 
     layer_weights = _layer_weights(model)
 
     # Nothing above has changed the model, and nothing below refuses it.
     with torch.inference_mode(False), torch.no_grad():
         for tensor, placement in enumerate(layout.placements):
-            parameter = placement.parameter
-            like = torch.empty(parameter.shape, dtype=dtype_of(parameter, dtype), device="meta")
-            source = loader.read(parameter) if loader and loader.has(parameter) else parameter
-            write_tensor(state, broadcaster, tensor, like, source)
+            parameter, like = placement.parameter, like_of(placement.parameter)
+            if parameter not in initialized:
+                write_tensor(state, broadcaster, tensor, like, source_of(parameter))
             member = state.adopt(placement, like, trained=parameter in trained)
             hook_gradient(member.parameter)
             if parameter in layer_weights:
                 state.gradients.layer_weights.add(tensor)
             if parameter in groups and not member.trained:
                 state.gradients.stateless.add(tensor)
-        place_buffers(model, broadcaster, loader, state.backend.device, dtype)
+        place_buffers(model, broadcaster, source_of, state.backend.device, dtype)
     return_freed_memory(device)
     hook_tied_heads(model)
     if not all(unit.resident for unit in state.units):
@@ -252,9 +288,11 @@ def _choose_device(
     return found.pop() if found else torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _has_source(model: nn.Module, weights: Weights | None) -> bool:
+def _has_source(model: nn.Module, weights: Weights | None, init: Init) -> bool:
     named = (*model.named_parameters(), *model.named_buffers())
     empty = [name for name, tensor in named if tensor.is_meta]
-    if empty and weights is None:
-        raise ValueError(f"{listing(empty)}: tensors on the meta device need shard(weights=...)")
+    if empty and weights is None and not init:
+        raise ValueError(
+            f"{listing(empty)}: tensors on the meta device need shard(weights=...) or init=True"
+        )
     return weights is not None

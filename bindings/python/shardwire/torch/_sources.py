@@ -24,6 +24,8 @@ _DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
 }
+# Where PEFT moves a layer that it adapts, or trains a copy of.
+_ADAPTED_LAYER = re.compile(r"(\.(base_layer|original_module))+\.")
 _OLD_SPELLINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
 
@@ -116,7 +118,7 @@ class Spellings:
     def of(self, name: str) -> Iterator[str]:
         """The likeliest first."""
         yield name
-        name = name.replace(".base_layer.", ".")  # Where PEFT moves the layer that it adapts.
+        name = _ADAPTED_LAYER.sub(".", name)
         olds = [name.replace(new, old) for new, old in _OLD_SPELLINGS.items() if new in name]
         for spelling in (name, *olds):
             yield spelling

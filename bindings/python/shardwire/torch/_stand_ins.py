@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +13,8 @@ from torch import nn
 from ._private import buffer_table, parameter_table
 
 
-class Slot(NamedTuple):
+@dataclass(eq=False)
+class Slot:
     """Where a module keeps a parameter or a buffer."""
 
     module: nn.Module
@@ -44,15 +46,15 @@ def outline(tensor: torch.Tensor) -> torch.Tensor:
 @contextlib.contextmanager
 def standing_in(
     slots: Iterable[Slot], make: Callable[[torch.Tensor], torch.Tensor]
-) -> Iterator[None]:
-    """Puts make(tensor) in each slot for a while. Tied slots stay tied."""
+) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
+    """Puts make(tensor) in each slot for a while, and gives these stand-ins. Ties stay."""
     before = [(slot, slot.table[slot.name]) for slot in slots]
     made: dict[torch.Tensor, torch.Tensor] = {}
     try:
         for slot, _ in before:
             tensor = slot.tensor
             made[tensor] = slot.put(made[tensor] if tensor in made else make(tensor))
-        yield
+        yield made
     finally:
         made.clear()
         for slot, tensor in before:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,8 @@ class Target:
 
     tensor: torch.Tensor
     names: list[str]
+    # The names of a tensor whose values it takes, if the source has none of its own.
+    copy_of: Sequence[str] = ()
 
 
 def targets_of(model: nn.Module) -> list[Target]:
@@ -56,9 +58,17 @@ class Loader:
         weights: Weights | None,
         *,
         required: Callable[[Target], bool],
+        advice: str = "",
         refuse_unused: bool = False,
+        copies: Mapping[torch.Tensor, torch.Tensor] | None = None,
+        may_grow: bool = False,
     ) -> None:
+        """With `may_grow`, a tensor on the meta device may have a larger vocabulary."""
         self.targets = targets_of(model)
+        names = {target.tensor: target.names for target in self.targets}
+        for target in self.targets:
+            if copies and target.tensor in copies:
+                target.copy_of = names.get(copies[target.tensor], ())
         self._source: Source | None = None
 
         def match() -> dict[str, Any]:
@@ -72,11 +82,13 @@ class Loader:
             if unused and refuse_unused and isinstance(source, DictSource):
                 raise ValueError(_unused_message(source.label, unused))
             pairs = list(zip(self.targets, keys, strict=True))
+            grown = _check_shapes(source, model, pairs, may_grow)
             lacking = [target.names[0] for target, key in pairs if not key and required(target)]
             if lacking:
-                raise ValueError(f"{source.label} lacks {listing(lacking)}")
+                raise ValueError(f"{source.label} lacks {listing(lacking)}{advice}")
             alike = [bool(key) and source.outlines[key].dtype == t.tensor.dtype for t, key in pairs]
-            return {"label": source.label, "keys": keys, "unused": unused, "alike": alike}
+            found = {"keys": keys, "unused": unused, "alike": alike, "grown": grown}
+            return found | {"label": source.label}
 
         found = broadcaster.decision(match)
         keys, self._label = found["keys"], found["label"]
@@ -87,19 +99,39 @@ class Loader:
         ids = [id(target.tensor) for target in self.targets]
         self._keys = {tensor: key for tensor, key in zip(ids, keys, strict=True) if key}
         self._alike = set(itertools.compress(ids, found["alike"]))
+        self._grown = set(itertools.compress(ids, found["grown"]))
         if found["unused"]:
             warnings.warn(_unused_message(self._label, found["unused"]), stacklevel=3)
 
-    def warn_of_lacking(self) -> None:
-        if lacking := [target.names[0] for target in self.targets if not self.has(target.tensor)]:
-            message = f"{self._label} lacks tensors, which keep their values: {listing(lacking)}"
-            warnings.warn(message, stacklevel=3)
+    def warn_of_lacking(
+        self, initialized: Container[torch.Tensor], expected: Container[torch.Tensor]
+    ) -> None:
+        """Initialized tensors that are `expected` to be lacking would only hide the others."""
+        lacking: dict[str, list[str]] = {}
+        for target in self.targets:
+            if id(target.tensor) in self._grown:
+                what = "the last rows of tensors, which are initialized"
+            elif self.has(target.tensor):
+                continue
+            elif target.tensor not in initialized:
+                what = "tensors, which keep their values"
+            elif target.tensor not in expected:
+                what = "tensors, which are initialized"
+            else:
+                continue
+            lacking.setdefault(what, []).append(target.names[0])
+        for what, names in lacking.items():
+            warnings.warn(f"{self._label} lacks {what}: {listing(names)}", stacklevel=3)
 
     def has_in_its_type(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._alike
 
     def has(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._keys
+        return id(tensor) in self._keys and id(tensor) not in self._grown
+
+    def read_rows(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The first rows of a tensor whose vocabulary has grown."""
+        return self.read(tensor) if id(tensor) in self._grown else None
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The source's value for one of the model's tensors; None on the other ranks."""
@@ -117,26 +149,55 @@ def _match(
     keys = []
     known = set()
     saved = {plain_name(key): key for key in source.outlines}
+
+    def keys_of(names: Sequence[str]) -> list[str]:
+        ways = ((saved[way] for way in spellings.of(name) if way in saved) for name in names)
+        return [key for each in ways if (key := next(each, None))]
+
     for target in targets:
-        found = [
-            key
-            for name in target.names
-            if (key := next((saved[way] for way in spellings.of(name) if way in saved), None))
-        ]
+        found = keys_of(target.names) or keys_of(target.copy_of)
         known.update(found)
         if isinstance(source, DictSource):
             found.reverse()  # Of a tied weight's names, load_state_dict() leaves the last's values.
         keys.append(found[0] if found else "")
-        if found and source.outlines[found[0]].shape != target.tensor.shape:
-            raise ValueError(
-                f"{found[0]!r} has the shape {tuple(source.outlines[found[0]].shape)} in"
-                f" {source.label}, but {tuple(target.tensor.shape)} in the model"
-            )
     unused = [key for key in source.outlines if key not in known and not spellings.is_leftover(key)]
     if not known:
         raise ValueError(f"{source.label} has none of the model's names; it has {listing(unused)}")
     _refuse_quantized(source, {k: t for k, t in zip(keys, targets, strict=True) if k}, unused)
     return keys, unused
+
+
+def _check_shapes(
+    source: Source, model: nn.Module, pairs: list[tuple[Target, str]], may_grow: bool
+) -> list[bool]:
+    """Whether each target has more rows than its key: as an embedding has, and so its head."""
+    tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
+    embeddings = {parameter for table in tables for parameter in table.parameters()}
+    growths = [
+        None if not key else _growth(source.outlines[key].shape, target.tensor.shape)
+        for target, key in pairs
+    ]
+    vocabularies = {g for g, (t, _) in zip(growths, pairs, strict=True) if t.tensor in embeddings}
+    for growth, (target, key) in zip(growths, pairs, strict=True):
+        if not key or source.outlines[key].shape == target.tensor.shape:
+            continue
+        could_grow = growth is not None and growth in vocabularies and target.tensor.is_meta
+        if not (could_grow and may_grow):
+            raise ValueError(
+                f"{key!r} has the shape {tuple(source.outlines[key].shape)} in {source.label}, but"
+                f" {tuple(target.tensor.shape)} in the model"
+                + (". To fill the new rows, give shard(init=True)" if could_grow else "")
+            )
+    return [growth is not None for growth in growths]
+
+
+def _growth(stored: Sequence[int], shape: Sequence[int]) -> tuple[int, int] | None:
+    """The numbers of rows, if those are more and all else is equal. A bias may be one row."""
+    while len(shape) > 1 and len(stored) > 1 and stored[0] == shape[0] == 1:
+        stored, shape = stored[1:], shape[1:]
+    if len(stored) == len(shape) > 0 and stored[0] < shape[0] and stored[1:] == shape[1:]:
+        return stored[0], shape[0]
+    return None
 
 
 def _refuse_quantized(source: Source, targets: dict[str, Target], unused: list[str]) -> None:

@@ -1,0 +1,137 @@
+"""Models of Transformers and PEFT that start on the meta device."""
+
+import peft
+import pytest
+import torch
+from transformers import (
+    BartConfig,
+    BartForConditionalGeneration,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    LlamaForSequenceClassification,
+    MixtralForCausalLM,
+    T5Config,
+    T5ForConditionalGeneration,
+)
+
+from ranks import run_ranks
+from test_torch_init import assert_drawn_alike, filled, on_meta
+from test_torch_transformers import mixtral
+from unsharded import build, tokens
+
+TOKENS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 1}
+
+
+def gpt2(vocab_size=37):
+    sizes = {"n_positions": 16, "n_embd": 24, "n_layer": 3, "n_head": 2}
+    return GPT2LMHeadModel(GPT2Config(vocab_size=vocab_size, **sizes, **TOKENS))
+
+
+def llama(kind=LlamaForCausalLM, vocab_size=37, **options):
+    sizes = {"hidden_size": 24, "intermediate_size": 21, "num_hidden_layers": 2}
+    return kind(
+        LlamaConfig(vocab_size=vocab_size, num_attention_heads=2, **sizes, **TOKENS, **options)
+    )
+
+
+def tied_llama(vocab_size=37):
+    return llama(vocab_size=vocab_size, tie_word_embeddings=True)
+
+
+def t5():
+    sizes = {"d_model": 24, "d_kv": 4, "d_ff": 11, "num_layers": 2, "num_heads": 2}
+    return T5ForConditionalGeneration(T5Config(vocab_size=37, decoder_start_token_id=0, **sizes))
+
+
+def bart(vocab_size=37):
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
+    sizes |= {"encoder_ffn_dim": 9, "decoder_ffn_dim": 9, "max_position_embeddings": 8}
+    return BartForConditionalGeneration(BartConfig(vocab_size=vocab_size, **sizes))
+
+
+def assert_same_logits(model, reference):
+    with torch.no_grad():
+        logits = [each.eval()(input_ids=tokens(0)).logits for each in (model, reference)]
+    torch.testing.assert_close(*logits)
+
+
+def test_a_new_model_is_drawn_as_transformers_draws_it():
+    def body(_rank):
+        for make in (gpt2, tied_llama, t5, mixtral, bart):
+            model, reference = on_meta(make), build(make)
+            weights = filled(model)
+            assert_drawn_alike(weights, reference.state_dict())
+            torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
+
+    run_ranks(2, body)
+
+
+def test_adapters_on_a_stored_base_start_as_in_peft(tmp_path):
+    cases = [
+        (gpt2, {"target_modules": ["c_proj", "wte"], "fan_in_fan_out": True}),
+        (tied_llama, {"init_lora_weights": "gaussian", "modules_to_save": ["lm_head"]}),
+        (llama, {"use_dora": True, "modules_to_save": ["embed_tokens"]}),
+    ]
+
+    def body(rank):
+        for index, (make, options) in enumerate(cases):
+            folder, base = tmp_path / str(index), build(make)
+            if rank == 0:
+                base.save_pretrained(folder)
+            model = peft.get_peft_model(on_meta(make), peft.LoraConfig(**options))
+            weights = filled(model, weights=folder)
+            assert_same_logits(model, base)
+            reference = peft.get_peft_model(base, peft.LoraConfig(**options))
+            assert_drawn_alike(weights, reference.state_dict())
+        model = peft.get_peft_model(on_meta(llama), peft.LoraConfig(init_lora_weights=False))
+        assert all(t.any() for name, t in filled(model).items() if "lora_B" in name)
+        for config in (peft.IA3Config(), peft.LoraConfig(init_lora_weights="nora")):
+            with pytest.raises(ValueError, match=r"(ia3_l|lora_A)\.default.*own rule"):
+                filled(peft.get_peft_model(on_meta(llama), config), weights=folder)
+
+    run_ranks(3, body)
+
+
+def test_a_new_head_and_a_larger_vocabulary(tmp_path):
+    def body(rank):
+        for index, make in enumerate((gpt2, bart, llama)):
+            folder, base = tmp_path / str(index), build(make, seed=1)
+            for buffer in base.buffers():
+                buffer += 0.5 * (buffer.dim() == 2)  # BART's bias has one row.
+            if rank == 0:
+                base.save_pretrained(folder)
+            with pytest.warns(UserWarning, match="lacks the last rows"):
+                weights = filled(on_meta(lambda: make(vocab_size=50)), weights=folder)  # noqa: B023
+            new = filled(on_meta(lambda: make(vocab_size=50)))  # noqa: B023
+            for name, stored in base.state_dict().items():
+                kept, rest = weights[name].flatten().tensor_split([stored.numel()])
+                assert torch.equal(kept, stored.flatten().cpu())
+                if rest.numel():
+                    assert_drawn_alike({name: rest}, {name: new[name].flatten()[stored.numel() :]})
+        model = on_meta(lambda: llama(LlamaForSequenceClassification, num_labels=5))
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
+        with pytest.warns(
+            UserWarning, match=r"initialized: '[\w.]*score\.original_module\.weight'$"
+        ):
+            weights = filled(model, weights=folder)
+        original, copy = (t for name, t in weights.items() if ".score." in name)
+        assert torch.equal(original, copy) and 0.015 < copy.std() < 0.025
+
+    run_ranks(2, body)
+
+
+def test_fused_experts_load_beside_a_larger_vocabulary_and_a_function(tmp_path):
+    def body(_rank):
+        base = build(mixtral)
+        base.save_pretrained(tmp_path)
+        base.config.vocab_size += 3
+        model = on_meta(lambda: MixtralForCausalLM(base.config))
+        weights = filled(model, lambda m: [p.zero_() for p in m.parameters()], weights=tmp_path)
+        for name, stored in base.state_dict().items():
+            assert torch.equal(weights[name][: len(stored)], stored.cpu())
+            assert not weights[name][len(stored) :].any()
+        torch.testing.assert_close(dict(model.named_buffers()), dict(base.named_buffers()))
+
+    run_ranks(1, body)
