@@ -2,8 +2,8 @@
 
     torchrun --standalone --nproc-per-node 2 examples/pytorch/sft_lora.py chats.jsonl
 
-Each line of the file is {"messages": [{"role": "user", "content": ...}, {"role": "assistant", ...}]},
-or {"text": ...}. With no file, the model learns to give numbers in Roman numerals.
+Each line of the file is {"messages": [{"role": "user", "content": ...}, ...]} or {"text": ...}.
+With no file, the model learns to give numbers in Roman numerals.
 """
 
 import argparse

@@ -114,12 +114,9 @@ def main() -> None:
     if (gap := losses.gap(trainer.losses, loop.losses)) > losses.tolerance(loop.losses, bf16=False):
         sys.exit(f"the losses differ by {gap:.1e}")
     ratios = [above / below for above, below in zip(trainer.seconds, loop.seconds, strict=True)]
-    print(
-        f"A loop: {estimate(loop.seconds)} s a step, {loop.peak_bytes / (1 << 30):.2f} GiB a rank"
-    )
-    print(
-        f"Trainer: {estimate(ratios)} times the time, {trainer.peak_bytes / loop.peak_bytes:.2f} times the memory"
-    )
+    memory = trainer.peak_bytes / loop.peak_bytes
+    print(f"A loop: {estimate(loop.seconds)} s a step, {loop.peak_bytes / 2**30:.2f} GiB a rank")
+    print(f"Trainer: {estimate(ratios)} times the time, {memory:.2f} times the memory")
 
 
 if __name__ == "__main__":

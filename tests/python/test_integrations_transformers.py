@@ -161,7 +161,7 @@ def test_it_rotates_checkpoints_and_ends_with_the_best(tmp_path, model):
         with pytest.warns(UserWarning, match="weights only"):
             resumed.train(str(tmp_path / "weights/checkpoint-2"))
         assert_alike(resumed, trainers[-1], (), tolerance=0)
-        with pytest.raises(ValueError, match="another engine .optimizer.pt"):
+        with pytest.raises(ValueError, match=r"another engine \(optimizer.pt"):
             make(3, tmp_path, model=model).train(str(tmp_path / "ddp/checkpoint-2"))
         if model is lora:
             other = make(3, tmp_path, model=partial(lora, target_modules=["k_proj"]))
@@ -288,7 +288,7 @@ def test_ranks_that_trainer_does_not_know_of_are_refused(tmp_path):
         trainer = make(3, tmp_path, use_cpu=False)
         if trainer.accelerator.num_processes > 1:
             pytest.skip("this Accelerate finds CPU ranks by itself")
-        with pytest.raises(ValueError, match="1 of the 2 ranks.*use_cpu=True"):
+        with pytest.raises(ValueError, match=r"1 of the 2 ranks.*use_cpu=True"):
             trainer.train()
 
     run(2, body)
