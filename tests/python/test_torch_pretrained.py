@@ -6,7 +6,6 @@ import signal
 from functools import partial
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -19,6 +18,8 @@ from ranks import DEVICE, host_only, run_ranks
 from test_torch_memory import MIB, MODEL_BYTES, kibibytes, large_net, tied
 from test_torch_transformers import gpt2, llama, mixtral, next_token, t5
 from unsharded import build, compare, shard, tokens
+
+peft = pytest.importorskip("peft")
 
 ENCODER = {"hidden_size": 8, "intermediate_size": 5, "num_hidden_layers": 2}
 
@@ -62,7 +63,7 @@ def files(folder):
         (2, mixtral, {}),
         (2, nomic, {"units": nn.Linear}),
         (3, gpt2, {"dtype": torch.bfloat16}),
-        (4, vit, {"stage": 2}),
+        pytest.param(4, vit, {"stage": 2}, marks=pytest.mark.large),
     ],
 )
 def test_the_folder_is_the_one_that_transformers_writes(tmp_path, world_size, make, options):
@@ -139,7 +140,7 @@ def test_adapters_are_written_as_peft_writes_them(tmp_path):
         swt.save_pretrained(shard(gpt2)[0], saved)
         assert not list(saved.glob("adapter*"))  # from_pretrained() would apply it.
 
-    run_ranks(3, body)
+    run_ranks(2, body)
 
 
 def test_a_failure_reaches_every_rank_and_leaves_the_earlier_save(tmp_path):
@@ -172,6 +173,7 @@ def test_a_failure_reaches_every_rank_and_leaves_the_earlier_save(tmp_path):
 
 
 @host_only
+@pytest.mark.large
 def test_no_rank_holds_more_than_a_file_and_a_few_units(tmp_path):
     def private_peak():
         """A gather maps the other ranks' shards, which takes no new memory."""

@@ -27,6 +27,7 @@ def replacing(folder: Path, stale: str) -> Iterator[Path]:
     shutil.rmtree(scratch, ignore_errors=True)  # A killed job leaves it.
     new, old = scratch / "new", scratch / "old"
     new.mkdir(parents=True)
+    replaced = False
     try:
         yield new
         coming = {path.relative_to(new) for path in new.rglob("*") if path.is_file()}
@@ -36,9 +37,12 @@ def replacing(folder: Path, stale: str) -> Iterator[Path]:
         going = {name for name in going | coming if (folder / name).is_file()}
         moves = [(folder / name, old / name) for name in reversed(_entry_points_last(going))]
         _move_all(moves + [(new / name, folder / name) for name in _entry_points_last(coming)])
+        replaced = True
         _sync(folder)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        # Files that could not be moved back are all that is left of the earlier save.
+        if replaced or not any(path.is_file() for path in old.rglob("*")):
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _entry_points_last(names: set[Path]) -> list[Path]:
