@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -45,6 +46,8 @@ def own_steps(model: nn.Module, final: Final, *, quick: bool) -> list[Step]:
     steps, adapter_steps = [], []
     for module, context in _walk(model):
         if _is_of_peft(module):
+            if "base_layer" in dict(module.named_children()):
+                adapter_steps.append(Step(module, partial(_unset_adapters, module)))
             if context.adapters and hasattr(type(module), "reset_lora_parameters"):
                 reset = partial(_reset_lora, module, context.adapters, final)
                 adapter_steps.append(Step(module, reset))
@@ -112,6 +115,13 @@ def _rule_of(module: nn.Module, name: str = "_init_weights") -> Rule | None:
     method = getattr(module, name)
     takes_module = bool(inspect.signature(method).parameters)
     return method if takes_module else lambda inner: inner is module and method()
+
+
+def _unset_adapters(layer: nn.Module) -> None:
+    """A parent's rule may have gone over all the parameters below it."""
+    for name, parameter in layer.named_parameters():
+        if not name.startswith("base_layer.") and parameter.is_floating_point():
+            parameter.fill_(math.nan)
 
 
 def _reset_lora(layer: Any, adapters: Any, final: Final) -> None:
