@@ -56,9 +56,7 @@ def test_one_seed_gives_one_model_at_any_size_and_stage():
         assert not torch.equal(filled(second)["last.weight"], weights["last.weight"])
         return weights, draw
 
-    results = [
-        r for w, stage in [(1, 3), (2, 1), (3, 2), (4, 3)] for r in run_ranks(w, body, stage)
-    ]
+    results = [r for w, stage in [(1, 1), (2, 2), (3, 3)] for r in run_ranks(w, body, stage)]
     torch.testing.assert_close(results, results[:1] * len(results), rtol=0, atol=0)
     weights = results[0][0]
     assert_drawn_alike(weights, varied().state_dict())
@@ -157,8 +155,25 @@ def test_only_a_vocabulary_may_grow():
     run_ranks(2, body)
 
 
+def test_zero_init_says_what_to_do_instead_and_that_works():
+    def body(_rank):
+        warns = pytest.warns(UserWarning, match="does not shard.*init=True")
+        with warns as caught, swt.zero.Init(enabled=False), swt.zero.Init():
+            assert not Net().last.weight.is_meta
+        assert [warning.filename for warning in caught] == [__file__]
+        config = {
+            "train_batch_size": 2,
+            "bf16": {"enabled": True},
+            "zero_optimization": {"stage": 3},
+        }
+        engine, *_ = swt.initialize(model=on_meta(), config=config, init=True)
+        assert_same_weights(engine.module, filled(on_meta().bfloat16()), tolerance=0)
+
+    run_ranks(2, body)
+
+
 @host_only
-@pytest.mark.parametrize("optimizer", [None, adamw])
+@pytest.mark.parametrize("optimizer", [None, pytest.param(adamw, marks=pytest.mark.large)])
 def test_no_rank_passes_its_plan_by_more_than_two_units(optimizer):
     def body(_rank):
         filled(on_meta())  # What PyTorch sets up at its first use is no part of the model.

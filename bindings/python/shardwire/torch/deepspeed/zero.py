@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -14,10 +15,17 @@ from .._whole import gathered_members
 
 @contextlib.contextmanager
 def Init(*_args: object, **_options: object) -> Iterator[None]:
-    """The model is built whole, and initialize() shards it.
+    """Warns that the model is built whole, until initialize() shards it.
 
-    Build one that can't fit on the meta device, and give initialize() its `weights`.
+    Building on the meta device instead would silently lose what constructors do to their weights.
     """
+    if _options.get("enabled", True):
+        warnings.warn(
+            "zero.Init does not shard here: every rank builds the whole model, and initialize()"
+            ' shards it. If it doesn\'t fit, build it under torch.device("meta") instead, and give'
+            " initialize() weights=, init=True or both",
+            stacklevel=3,
+        )
     yield
 
 
