@@ -1,9 +1,14 @@
 """Models of Transformers and PEFT that start on the meta device."""
 
-import peft
+import os
+import re
+from pathlib import Path
+
 import pytest
 import torch
+from huggingface_hub import constants as hub_constants
 from transformers import (
+    AutoModelForCausalLM,
     BartConfig,
     BartForConditionalGeneration,
     GPT2Config,
@@ -16,10 +21,13 @@ from transformers import (
     T5ForConditionalGeneration,
 )
 
-from ranks import run_ranks
+import shardwire.torch as swt
+from ranks import DEVICE, run_ranks
 from test_torch_init import assert_drawn_alike, filled, on_meta
-from test_torch_transformers import mixtral
-from unsharded import build, tokens
+from test_torch_transformers import mixtral, next_token
+from unsharded import assert_same_weights, build, tokens
+
+peft = pytest.importorskip("peft")
 
 TOKENS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 1}
 
@@ -90,8 +98,12 @@ def test_adapters_on_a_stored_base_start_as_in_peft(tmp_path):
         for config in (peft.IA3Config(), peft.LoraConfig(init_lora_weights="nora")):
             with pytest.raises(ValueError, match=r"(ia3_l|lora_A)\.default.*own rule"):
                 filled(peft.get_peft_model(on_meta(llama), config), weights=folder)
+        model = on_meta(lambda: torch.nn.Transformer(4, 2, 1, 1, 5))  # It sets every matrix.
+        config = peft.IA3Config(target_modules=["linear1"], feedforward_modules=[])
+        with pytest.raises(ValueError, match=r"ia3_l\.default.*own rule"):
+            filled(peft.get_peft_model(model, config))
 
-    run_ranks(3, body)
+    run_ranks(2, body)
 
 
 def test_a_new_head_and_a_larger_vocabulary(tmp_path):
@@ -135,3 +147,55 @@ def test_fused_experts_load_beside_a_larger_vocabulary_and_a_function(tmp_path):
         torch.testing.assert_close(dict(model.named_buffers()), dict(base.named_buffers()))
 
     run_ranks(1, body)
+
+
+def test_a_hub_name_is_looked_up_by_rank_0_alone(tmp_path):
+    def cached(name):
+        repository = tmp_path / f"models--some--{name}"
+        (repository / "refs").mkdir(parents=True)
+        (repository / "refs/main").write_text("a" * 40)
+        return repository / "snapshots" / ("a" * 40)
+
+    def body(rank):
+        base = build(gpt2)
+        if rank == 0:
+            base.save_pretrained(cached("model"), max_shard_size="20KB")
+            base.config.save_pretrained(cached("config"))
+        hub_constants.HF_HUB_OFFLINE = True
+        hub_constants.HF_HUB_CACHE = str(tmp_path / "empty" if rank else tmp_path)
+        os.chdir(tmp_path)
+        assert_same_weights(on_hub("some/model"), base, tolerance=0)
+        for name, message in [
+            ("some/other", "no file or folder 'some/other', and no model of that name"),
+            ("some/config", "has neither model.safetensors"),
+            ("./some", "no file or folder some$"),
+            ("some/model.safetensors", "no file or folder some/model.safetensors$"),
+            (Path("some/model"), "no file or folder some/model$"),
+        ]:
+            with pytest.raises(FileNotFoundError, match=message):
+                on_hub(name)
+
+    def on_hub(name):
+        return swt.shard(on_meta(gpt2), weights=name, device=DEVICE)[0]
+
+    run_ranks(2, body)
+
+
+@pytest.mark.large
+def test_the_examples_of_the_page_run_on_a_model_from_the_hub(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/large-models.md").read_text()
+
+    def body(rank):
+        os.chdir(tmp_path)
+        names = {}
+        for code in re.findall("^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
+            exec(code, names)
+        model, optimizer = names["model"], names["optimizer"]
+        base = AutoModelForCausalLM.from_pretrained(names["name"], dtype=torch.float32).to(DEVICE)
+        assert_same_logits(model, base)
+        next_token(model, rank, 0).backward()
+        optimizer.step()
+        swt.save_pretrained(model, "tuned")
+        assert_same_logits(model, peft.PeftModel.from_pretrained(base, "tuned"))
+
+    run_ranks(2, body, timeout=500)

@@ -88,7 +88,7 @@ def shard(  # type: ignore[misc]
         units: The modules, or classes of modules, that are gathered together. None picks the
             repeated blocks, and large embeddings and heads that are not tied. The rest of the
             model is the root unit.
-        weights: A safetensors file, model folder or state dict, for a model on the meta device.
+        weights: A safetensors file, model folder, hub name or state dict to start from.
         init: Fills the tensors on the meta device that `weights` lacks, a unit at a time. True
             follows the model's own rule. A function is called with modules, as by Module.apply().
         dtype: Converts the model, as Module.to() does. Master weights stay in float32.

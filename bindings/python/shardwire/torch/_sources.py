@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from .._weight_files import find_weight_files
+from .._weight_files import INDEX, SINGLE, find_weight_files
 from ._layout import plain_name
 
 Weights = Mapping[str, torch.Tensor] | str | os.PathLike[str]
@@ -24,6 +25,9 @@ _DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
 }
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.json)")
+# A repository may hold the same weights again, in other formats and types.
+_HUB_FILES = [SINGLE, INDEX, "model-*-of-*.safetensors", f"{SINGLE}-*-of-*.safetensors"]
 # Where PEFT moves a layer that it adapts, or trains a copy of.
 _ADAPTED_LAYER = re.compile(r"(\.(base_layer|original_module))+\.")
 _OLD_SPELLINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
@@ -43,8 +47,8 @@ class DictSource:
 
 
 class FileSource:
-    def __init__(self, path: Path) -> None:
-        self.label = str(path)
+    def __init__(self, path: Path, label: str | None = None) -> None:
+        self.label = label or str(path)
         self.outlines: dict[str, torch.Tensor] = {}
         self._paths: dict[str, Path] = {}
         for file in _files(path):
@@ -78,16 +82,35 @@ class Source(Protocol):
 def open_source(weights: Weights | None) -> Source:
     if isinstance(weights, Mapping):
         return DictSource(weights)
+    if isinstance(weights, str) and _HUB_NAME.fullmatch(weights) and not os.path.lexists(weights):
+        return FileSource(_download(weights), label=weights)
     if isinstance(weights, (str, os.PathLike)):
         return FileSource(Path(weights))
     raise TypeError(f"weights must be a state dict or a path, not {type(weights).__name__}")
+
+
+def _download(name: str) -> Path:
+    """The folder of a model on the Hugging Face Hub, with its weights and nothing else fetched."""
+    try:
+        hub = importlib.import_module("huggingface_hub")
+        folder = Path(hub.snapshot_download(name, allow_patterns=_HUB_FILES))
+    except Exception as error:  # The hub's HTTP client has errors of its own.
+        raise FileNotFoundError(
+            f"there is no file or folder {name!r}, and no model of that name could be fetched from"
+            f" the Hugging Face Hub ({type(error).__name__}: {error})"
+        ) from error
+    if not ((folder / SINGLE).exists() or (folder / INDEX).exists()):
+        raise FileNotFoundError(
+            f"{name!r} on the Hugging Face Hub has neither {SINGLE} nor {INDEX}"
+        )
+    return folder
 
 
 def _open(path: Path) -> Any:
     from safetensors import SafetensorError, safe_open
 
     if not path.is_file():
-        raise FileNotFoundError(f"there is no file {path}")
+        raise FileNotFoundError(f"there is no file or folder {path}")
     try:
         return safe_open(path, framework="pt")
     except SafetensorError as error:

@@ -230,9 +230,9 @@ def write_tensor(
 def load_weights(model: nn.Module, weights: Weights | None, *, strict: bool = True) -> None:
     """Sets a sharded model's parameters and buffers. Collective.
 
-    `weights` is a state dict, a safetensors file or a Hugging Face model folder. Only rank 0's is
-    read, so the others may give None. With `strict`, it must have every tensor of the model, and a
-    state dict must have no others. Optimizer moments are left as they are.
+    `weights` is a state dict, a safetensors file, or a Hugging Face model's folder or name. Only
+    rank 0's is read, so the others may give None. With `strict`, it must have every tensor of the
+    model, and a state dict must have no others. Optimizer moments are left as they are.
     """
     state = state_of(model)
     state.meet()
