@@ -85,9 +85,11 @@ def pytorch(session: Session, one_rank: bool) -> None:
     name = f"PyTorch tests, {_ranks(one_rank)}"
     if machine.skip_without_pytorch(session, name, "pytest", "hypothesis"):
         return
-    absent = machine.absent_modules(session, "huggingface_hub", "safetensors", "transformers")
+    frameworks = ("transformers", "accelerate", "trl", "lightning")
+    absent = machine.absent_modules(session, "huggingface_hub", "safetensors", *frameworks)
+    patterns = ("tests/python/test_torch_*.py", "tests/python/test_integrations_*.py")
     files = []
-    for file in sorted(session.root.glob("tests/python/test_torch_*.py")):
+    for file in (file for pattern in patterns for file in sorted(session.root.glob(pattern))):
         imports = re.findall(r"^(?:import|from) (\w+)", file.read_text(), re.MULTILINE)
         if lacking := set(imports) & set(absent):
             session.skip(file.name, f"no {min(lacking)}")

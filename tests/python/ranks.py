@@ -13,6 +13,7 @@ import os
 import pickle
 import signal
 import socket
+import subprocess
 import sys
 import time
 import traceback
@@ -140,3 +141,18 @@ def run_with_comm(world_size, body, *arguments, **options):
             return body(comm, *arguments)
 
     return run_ranks(world_size, with_comm, **options)
+
+
+def torchrun(*command):
+    """Runs a script on two ranks."""
+    port = launcher_environments(1)[0]["MASTER_PORT"]
+    launcher = ["--master-addr", "127.0.0.1", "--master-port", port, "--nproc-per-node", "2"]
+    result = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *launcher, *command],
+        env=os.environ | {"PYTHONPATH": str(Path(sw.__file__).parents[1])},
+        capture_output=True,
+        text=True,
+        timeout=500,
+    )
+    assert result.returncode == 0, result.stderr
+    return result

@@ -1,13 +1,10 @@
 """TRL's trainers, against themselves under DistributedDataParallel."""
 
+import datasets
+import peft
 import pytest
 import torch
 import transformers
-
-pytest.importorskip("trl")
-
-import datasets
-import peft
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 import shardwire.torch as swt

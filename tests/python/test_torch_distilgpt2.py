@@ -1,9 +1,6 @@
 """A real pretrained model, which is downloaded from the Hugging Face hub."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,9 +10,8 @@ from huggingface_hub import snapshot_download
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
-import shardwire as sw
 import shardwire.torch as swt
-from ranks import DEVICE, launcher_environments, run_ranks
+from ranks import DEVICE, run_ranks, torchrun
 from unsharded import STAGES
 
 ROOT = Path(__file__).parents[2]
@@ -80,29 +76,26 @@ def test_losses_agree_with_distributed_data_parallel(folder, train, ddp_losses, 
     assert difference < 1e-3
 
 
-def torchrun(*command):
-    port = launcher_environments(1)[0]["MASTER_PORT"]
-    launcher = ["--master-addr", "127.0.0.1", "--master-port", port, "--nproc-per-node", "2"]
-    result = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *launcher, *command, "--device", DEVICE],
-        env=os.environ | {"PYTHONPATH": str(Path(sw.__file__).parents[1])},
-        capture_output=True,
-        text=True,
-        timeout=500,
-    )
-    assert result.returncode == 0, result.stderr
-    return result
-
-
 def test_the_example_trains_and_generates_under_torchrun(folder):
-    options = ["--model", folder, "--steps", "3", "--tokens", "16", "--prompt", "A unit is"]
+    options = [
+        "--device",
+        DEVICE,
+        "--model",
+        folder,
+        "--steps",
+        "3",
+        "--tokens",
+        "16",
+        "--prompt",
+        "A unit is",
+    ]
     result = torchrun(ROOT / "examples/pytorch/finetune.py", TEXT, *options)
     assert re.search(r"3/3.*loss=\d", result.stderr)
     assert re.search(r"A unit is.{20}", result.stdout, re.DOTALL)
 
 
 def test_the_compiled_example_runs_as_graphs_and_has_the_eager_losses(folder):
-    options = ["--model", folder, "--steps", str(STEPS), "--tokens", "32"]
+    options = ["--device", DEVICE, "--model", folder, "--steps", str(STEPS), "--tokens", "32"]
     output = torchrun(ROOT / "perf/training/example.py", TEXT, *options).stdout
     gaps = re.findall(r"compiled within (\de[-+]\d\d)", output)
     print(f"the largest differences in loss, by rank, are {gaps}")
