@@ -2,7 +2,6 @@
 
 import json
 import os
-import site
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 
 import shardwire as sw
+from environments import python_in
 from ranks import die_with_parent, run_ranks
 
 JOB = Path(__file__).with_name("deepspeed_job") / "train.py"
@@ -63,12 +63,7 @@ CONFIGS += [
 def deepspeed_python(tmp_path):
     if given := os.environ.get("SHARDWIRE_DEEPSPEED_PYTHON"):
         return Path(given)
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True, timeout=300)
-    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    # With their own .pth files, one of which gives DeepSpeed the distutils that Python 3.12 lacks.
-    lines = [f"import site; site.addsitedir({path!r})" for path in site.getsitepackages()]
-    (packages / "with_torch.pth").write_text("\n".join(lines))
-    python = tmp_path / "venv/bin/python"
+    python = python_in(tmp_path / "venv")
     # Its setup sees PyTorch only without isolation, and then pip supplies none of its own needs.
     # Left to choose, it would also want a CUDA compiler wherever there is a GPU.
     install = [python, "-m", "pip", "install", "--no-build-isolation"]

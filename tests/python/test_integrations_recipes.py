@@ -4,7 +4,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import datasets
@@ -14,6 +13,7 @@ import torch
 import trl  # noqa: F401
 
 import shardwire.torch as swt
+from environments import python_in
 from ranks import DEVICE, host_only, torchrun
 from trainers import llama, rows, tokenizer
 from unsharded import run
@@ -66,14 +66,10 @@ def test_the_example_fine_tunes_a_model_from_the_hub(tmp_path):
 def test_the_oldest_releases_pass_too(tmp_path):
     oldest = re.findall(r"`(\w+==[\d.]+)`", PAGE)
     assert {"transformers", "trl", "accelerate", "lightning"} <= {o.split("=")[0] for o in oldest}
-    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, *oldest]
-    subprocess.run(install, check=True, timeout=900)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    tests = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        *Path(__file__).parent.glob("test_integrations_*"),
-    ]
+    python = python_in(tmp_path / "venv")
+    subprocess.run([python, "-m", "pip", "install", *oldest], check=True, timeout=900)
+    # The newer packages would still announce their plug-ins.
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    files = Path(__file__).parent.glob("test_integrations_*.py")
+    tests = [python, "-m", "pytest", "-q", "-p", "pytest_timeout", *files]
     subprocess.run(tests, check=True, timeout=2400, cwd=ROOT, env=environment)
