@@ -67,6 +67,8 @@ def test_the_oldest_releases_pass_too(tmp_path):
     oldest = re.findall(r"`(\w+==[\d.]+)`", PAGE)
     assert {"transformers", "trl", "accelerate", "lightning"} <= {o.split("=")[0] for o in oldest}
     python = python_in(tmp_path / "venv")
+    # The oldest Transformers trips on a newer kernels, and the oldest TRL forgets to ask for requests.
+    oldest += ["kernels<0.13", "requests"]
     subprocess.run([python, "-m", "pip", "install", *oldest], check=True, timeout=900)
     # The newer packages would still announce their plug-ins.
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
