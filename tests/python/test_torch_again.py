@@ -81,6 +81,16 @@ def test_it_takes_new_modules_and_another_type():
     run(2, body)
 
 
+def test_it_takes_a_head_that_has_replaced_another():
+    def body():
+        reference, (model, _) = build(), shard()
+        for each in (reference, model):
+            each.last = build(partial(nn.Linear, 6, 2), 1)
+        assert_trains_like(reference, *swt.shard(model, sgd(model), **RELEASING))
+
+    run(2, body)
+
+
 def test_a_refusal_leaves_it_as_it_was():
     def body():
         model, optimizer = shard()

@@ -22,7 +22,7 @@ class Former:
         self._unit: Unit | None = None
         for state, members in self._states.items():
             name = members[0].names[0]
-            if len(members) < len(state.members):
+            if len(members) < len(state.members) and not state.tree.lies_in(model):
                 raise ValueError(f"{name!r} is already sharded, in a larger model; give all of that")
             state.meet()
             if any(unit.presence.whole for unit in state.units):
