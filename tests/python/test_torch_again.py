@@ -47,11 +47,14 @@ def test_it_keeps_its_weights_through_any_stages_and_optimizers(world_size):
                 x = torch.ones(1, 6, device=reference.first.weight.device)
                 torch.testing.assert_close(model.generate(x), reference.generate(x))
             library = state_of(model).library
+            memory = weakref.ref(library._resource)
             model, optimizer = swt.shard(model, sgd(model), stage=stage, units=units, **RELEASING)
-            assert library.closed
+            assert library.closed and memory() is None
             if former is not None:
                 for call in (former.step, former.zero_grad, former.state_dict):
-                    with pytest.raises(RuntimeError, match="ended when its model was sharded again"):
+                    with pytest.raises(
+                        RuntimeError, match="ended when its model was sharded again"
+                    ):
                         call()
             former = optimizer
             gc.collect()
@@ -84,9 +87,11 @@ def test_it_takes_new_modules_and_another_type():
 def test_it_takes_a_head_that_has_replaced_another():
     def body():
         reference, (model, _) = build(), shard()
+        old, expected = model.last, reference.last
         for each in (reference, model):
             each.last = build(partial(nn.Linear, 6, 2), 1)
         assert_trains_like(reference, *swt.shard(model, sgd(model), **RELEASING))
+        torch.testing.assert_close(old.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
     run(2, body)
 

@@ -23,7 +23,9 @@ class Former:
         for state, members in self._states.items():
             name = members[0].names[0]
             if len(members) < len(state.members) and not state.tree.lies_in(model):
-                raise ValueError(f"{name!r} is already sharded, in a larger model; give all of that")
+                raise ValueError(
+                    f"{name!r} is already sharded, in a larger model; give all of that"
+                )
             state.meet()
             if any(unit.presence.whole for unit in state.units):
                 raise ValueError(f"{name!r} is already sharded, and can't be again while gathered")
@@ -45,7 +47,11 @@ class Former:
         return values
 
     def end(self) -> None:
-        """Frees the states, once all their parameters are taken."""
+        """Frees the states, once the model's parameters are taken. Collective."""
+        for state in self._states:
+            for parameter in (member.parameter for member in state.members):
+                if state in by_state([parameter]):  # It has left the model, as an old head does.
+                    parameter.data = self.take(parameter)
         self._gathered.close()
         for state in self._states:
             _retire(state)
@@ -62,5 +68,7 @@ def _retire(state: State) -> None:
         unit.transient.clear()
         for part in unit.parts:
             part.forget_aliases()
+    for member in state.members:  # An optimizer that has ended may still own the state.
+        member.resting, member.saved, member.exposure = torch.empty(0), None, None
     state.memory.drop_spares()
     state.library.close()
