@@ -1,0 +1,136 @@
+"""Lightning's checkpoints as Shardwire's, and the ways of saving that can't work.
+
+Lightning's own state is a part of `extra`, so that one rename commits it with the weights.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
+from torch import nn
+
+import shardwire.torch as swt
+
+from ..torch._layout import persistent_buffers
+from ..torch._state import state_of
+from ..torch._transfer import failing_together
+
+Path = str | pathlib.Path
+_KEY = "lightning"
+
+
+class Restore(NamedTuple):
+    folder: str
+    strict: bool
+    with_optimizers: bool
+
+
+def save(
+    path: Path,
+    module: nn.Module,
+    optimizers: Sequence[torch.optim.Optimizer],
+    checkpoint: dict[str, Any],
+) -> None:
+    """Keeps rank 0's `checkpoint`, as DDPStrategy does. Collective."""
+    state, data = state_of(module), io.BytesIO()
+    state.join()
+    with failing_together(state.backend):
+        _refuse_url(path)
+        refuse_edited(checkpoint, "on_save_checkpoint")
+        if state.comm.rank == 0:
+            torch.save(checkpoint, data)
+    swt.save(path, module, optimizers or None, extra={_KEY: data.getvalue()})
+
+
+def read(path: str, weights_only: bool | None) -> dict[str, Any]:
+    """What Lightning gave save(). It has no weights and no optimizer state."""
+    _refuse_url(path)
+    if not os.path.exists(path):
+        raise FileNotFoundError(f"there is no checkpoint {path}")
+    if not os.path.isdir(path):
+        raise ValueError(
+            f"{path} is a file, and ShardwireStrategy's checkpoints are folders. To start from its"
+            " weights, build the model with load_from_checkpoint(), and give no ckpt_path"
+        )
+    extra = swt.read_extra(path)
+    if not (isinstance(extra, dict) and _KEY in extra):
+        raise ValueError(
+            f"{path} was not saved by ShardwireStrategy. To start from its weights, convert it with"
+            " `shardwire export`, and give ShardwireStrategy(weights=...)"
+        )
+    checkpoint: dict[str, Any] = torch.load(
+        io.BytesIO(extra[_KEY]), map_location="cpu", weights_only=weights_only
+    )
+    return checkpoint
+
+
+def blanks_for_meta_tensors(module: nn.Module) -> dict[str, torch.Tensor] | None:
+    """Weights that take no memory, to shard a model from that a checkpoint is about to fill."""
+    tensors = dict(module.named_parameters()) | persistent_buffers(module)
+    if not any(tensor.is_meta for tensor in tensors.values()):
+        return None
+    return {
+        name: torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+        for name, tensor in tensors.items()
+    }
+
+
+def refuse_edited(checkpoint: Mapping[str, Any], hook: str) -> None:
+    for key in ("state_dict", "optimizer_states"):
+        if any(checkpoint.get(key, ())):
+            raise NotImplementedError(
+                f"{hook} has put values into checkpoint[{key!r}], which ShardwireStrategy leaves"
+                " empty and would ignore. Keep your own values under another key"
+            )
+
+
+def resumable_savers(trainer: Trainer) -> list[ModelCheckpoint]:
+    savers = (each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint))
+    return [each for each in savers if not each.save_weights_only]
+
+
+def check_storage(trainer: Trainer, checkpoint_io: object) -> None:
+    if type(checkpoint_io) is not TorchCheckpointIO:
+        raise NotImplementedError(
+            f"ShardwireStrategy writes its own checkpoints, so it can't use"
+            f" {type(checkpoint_io).__name__}"
+        )
+    for callback in trainer.checkpoint_callbacks:
+        _refuse_url(getattr(callback, "dirpath", None) or "")
+
+
+def check_validation_interval(trainer: Trainer) -> None:
+    """Refuses at the start a save that would come in the middle of an accumulation window."""
+    window, every = trainer.accumulate_grad_batches, trainer.val_check_batch
+    batches = trainer.num_training_batches
+    if window == 1 or not trainer.enable_validation or every in (batches, math.inf):
+        return
+    # Windows start anew in each epoch, and so does the count, unless it runs across epochs.
+    drifts = trainer.check_val_every_n_epoch is None and batches < math.inf and batches % window
+    if every is not None and every % window == 0 and (not drifts or every % batches == 0):
+        return
+    for saver in resumable_savers(trainer):
+        if saver.every_n_epochs and not saver._should_save_on_train_epoch_end(trainer):
+            raise NotImplementedError(
+                "ModelCheckpoint would save after a validation between two optimizer steps, and a"
+                " checkpoint can't hold gradients. Make val_check_interval a number of batches that"
+                f" is a multiple of accumulate_grad_batches={window}"
+                f"{', and the length of an epoch too' if drifts else ''}, or give ModelCheckpoint"
+                " every_n_train_steps, save_on_train_epoch_end=True or save_weights_only=True"
+            )
+
+
+def _refuse_url(path: Path) -> None:
+    if "://" in str(path):
+        raise NotImplementedError(
+            f"{path} is a URL, but ShardwireStrategy needs a folder that all ranks have mounted"
+        )

@@ -1,0 +1,314 @@
+"""A strategy that trains a LightningModule with Shardwire."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Generator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
+from lightning.pytorch.loops.prediction_loop import _PredictionLoop
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+
+import shardwire.torch as swt
+
+from ..torch._layout import dtype_of
+from ..torch._parameters import ShardedParameter
+from ..torch._state import by_state, state_of
+from . import _lightning_checkpoints as checkpoints
+from ._hooks import require_hooks
+
+__all__ = ["ShardwireStrategy"]
+
+# The precisions, and the type that each converts the weights to.
+_DTYPES = {
+    "32-true": None,
+    "bf16-mixed": None,
+    "16-mixed": None,
+    "bf16-true": torch.bfloat16,
+    "16-true": torch.float16,
+}
+# By name, since older releases lack some.
+_REFUSED_CALLBACKS = {
+    "BaseFinetuning": "adds parameter groups during training",
+    "ModelPruning": "replaces parameters during training",
+    "StochasticWeightAveraging": "keeps a whole copy of the model",
+    "WeightAveraging": "keeps a whole copy of the model",
+}
+
+
+class ShardwireStrategy(DDPStrategy):
+    """Shards the LightningModule and its optimizers, where DDPStrategy would replicate them.
+
+    Args:
+        timeout: How long to wait for an absent rank, as a timedelta or in seconds.
+        process_group_backend: For Lightning's own collectives, such as those of logged metrics.
+        cluster_environment: As in DDPStrategy.
+        options: Settings of shardwire.torch.shard(), such as `stage`.
+    """
+
+    def __init__(
+        self,
+        *,
+        timeout: timedelta | float | None = None,
+        process_group_backend: str | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        **options: Any,
+    ) -> None:
+        for name, instead in {"dtype": "precision", "device": "accelerator"}.items():
+            if name in options:
+                raise TypeError(f"ShardwireStrategy takes its {name} from Trainer({instead}=...)")
+        inspect.signature(swt.shard).bind(None, None, **options)
+        limit: dict[str, Any] = {}
+        if timeout is not None:
+            limit["timeout"] = timeout if isinstance(timeout, timedelta) else timedelta(0, timeout)
+            if options.get("comm") is None:
+                options["timeout"] = limit["timeout"].total_seconds()
+        super().__init__(
+            process_group_backend=process_group_backend,
+            cluster_environment=cluster_environment,
+            **limit,
+        )
+        self._options = options
+        self._wrappers = contextlib.ExitStack()
+        self._is_set_up = False
+        # The folder that Lightning has last read, and the weights that wait for setup().
+        self._folder = ""
+        self._restore: checkpoints.Restore | None = None
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @property
+    def _sharded_optimizers(self) -> list[swt.ShardedOptimizer]:
+        return [each for each in self.optimizers if isinstance(each, swt.ShardedOptimizer)]
+
+    @property
+    def _has_gradients(self) -> bool:
+        return state_of(self._module).gradients.pending
+
+    # Setting up.
+
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Generator[None, None, None]:
+        """Lightning would have configure_model() build the whole model on the GPU."""
+        with super().tensor_init_context(empty_init), torch.device("cpu"):
+            yield
+
+    def model_to_device(self) -> None:
+        """shard() moves the model, a tensor at a time."""
+
+    def setup(self, trainer: Trainer) -> None:
+        module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
+        self._refuse_unsupported(trainer)
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        if (dtype := _DTYPES[self.precision_plugin.precision]) is None:
+            self.precision_plugin.convert_module(module)
+        if fitting:
+            self.setup_optimizers(trainer)
+        self._shard(trainer, fitting, dtype)
+        module.to(self.root_device, dtype)  # For module.dtype, and the states of metrics.
+        self.setup_precision_plugin()
+        self._is_set_up = True
+        self._load_weights()
+        if not all(unit.resident for unit in state_of(module).units):
+            self._join_after_evaluation(trainer)
+        if fitting and module.automatic_optimization:
+            for callback in checkpoints.resumable_savers(trainer):
+                self._wrap(callback, "on_train_batch_end", self._unless_accumulating)
+
+    def _refuse_unsupported(self, trainer: Trainer) -> None:
+        if (precision := self.precision_plugin.precision) not in _DTYPES:
+            raise NotImplementedError(
+                f"ShardwireStrategy has no precision {precision!r}; use one of {[*_DTYPES]}"
+            )
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            for kind in type(callback).__mro__:
+                if kind.__module__.startswith("lightning.") and kind.__name__ in _REFUSED_CALLBACKS:
+                    raise NotImplementedError(
+                        f"{type(callback).__name__} {_REFUSED_CALLBACKS[kind.__name__]}, which"
+                        " ShardwireStrategy does not support"
+                    )
+        checkpoints.check_storage(trainer, self.checkpoint_io)
+
+    def _shard(self, trainer: Trainer, fitting: bool, dtype: torch.dtype | None) -> None:
+        """A model that is sharded stays so, unless it has new optimizers, parameters or types."""
+        module, options = self._module, dict(self._options)
+        # Lightning's stand-in for no optimizer has no groups.
+        optimizers = [each for each in self.optimizers if fitting and each.param_groups]
+        taken = [isinstance(each, swt.ShardedOptimizer) for each in optimizers]
+        states = by_state(module.parameters())
+        was_sharded = any(state.tree.model() is module for state in states)
+        if was_sharded and all(taken) and all(_is_ready(p, dtype) for p in module.parameters()):
+            if optimizers and self._layer_sync:
+                raise NotImplementedError(
+                    "sync_batchnorm=True can't replace the modules of a sharded model. Call"
+                    " SyncBatchNorm.convert_sync_batchnorm() before shard() instead"
+                )
+            return
+        if any(taken):
+            raise NotImplementedError(
+                "configure_optimizers() returned a sharded optimizer, but shard() was not given"
+                " this whole LightningModule, in the Trainer's precision. Return a new optimizer"
+            )
+        if was_sharded:
+            options.pop("weights", None)  # They would undo the training so far.
+        elif self._restore and self._restore.strict and options.get("weights") is None:
+            options["weights"] = checkpoints.blanks_for_meta_tensors(module)
+        if fitting and self._layer_sync:
+            self._layer_sync.apply(module)
+        if fitting and module.automatic_optimization:
+            options.setdefault("accumulation_steps", trainer.accumulate_grad_batches)
+        if not optimizers:
+            options.pop("elementwise", None)
+        swt.shard(module, optimizers or None, device=self.root_device, dtype=dtype, **options)
+        if not fitting:  # Those of an earlier fit() have ended, or are another model's.
+            self.optimizers, self.lr_scheduler_configs = [], []
+
+    def teardown(self) -> None:
+        """The base class would also move the model and the optimizers' state to the CPU."""
+        self._wrappers.close()
+        self._is_set_up, self._restore = False, None
+        for part in (self.cluster_environment, self.precision_plugin, self.accelerator):
+            assert part is not None
+            part.teardown()
+
+    # Running.
+
+    def on_train_start(self) -> None:
+        checkpoints.check_validation_interval(self._module.trainer)
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Generator[None, None, None]:
+        """The base class would enter the model's no_sync(), which keeps whole gradients."""
+        yield
+
+    def backward(
+        self,
+        closure_loss: torch.Tensor,
+        optimizer: torch.optim.Optimizer | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        """Applies the library's loss scale, which is 1 unless the weights are float16."""
+        if optimizers := self._sharded_optimizers:
+            closure_loss = optimizers[0].scale(closure_loss)
+        return super().backward(closure_loss, optimizer, *args, **kwargs)
+
+    def optimizer_step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(optimizer, *args, **kwargs)
+        if getattr(self.precision_plugin, "scaler", None) and self._has_gradients:
+            optimizer.zero_grad()  # A step that the scaler skips leaves them, which stops a save.
+        return result
+
+    def _wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Until teardown(), wrapper(the method, its arguments) runs in the method's place."""
+        method = getattr(owner, name)
+        if name in vars(owner):
+            self._wrappers.callback(setattr, owner, name, method)
+        else:
+            self._wrappers.callback(delattr, owner, name)
+        setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
+
+    def _join_after_evaluation(self, trainer: Trainer) -> None:
+        """A rank with fewer batches must serve the others' gathers before metrics are reduced.
+
+        No public hook lies between a loader's last batch and that reduction.
+        """
+
+        def joined(method: Callable[[], Any]) -> Any:
+            swt.join(self._module)
+            return method()
+
+        for loop in (
+            trainer.fit_loop.epoch_loop.val_loop,
+            trainer.validate_loop,
+            trainer.test_loop,
+        ):
+            self._wrap(loop, "_store_dataloader_outputs", joined)
+        self._wrap(trainer.predict_loop, "on_run_end", joined)
+
+    def _unless_accumulating(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """A checkpoint holds no gradients, so one that is due waits for the step."""
+        if not self._has_gradients:
+            method(*args, **kwargs)
+
+    # Checkpoints.
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        return {}
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: checkpoints.Path, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise TypeError("ShardwireStrategy takes no storage_options")
+        module = self._module
+        optimizers = self._sharded_optimizers if checkpoint.get("optimizer_states") else []
+        if optimizers and _has_stopped(module):
+            module.zero_grad()  # That may have been between two steps.
+        # A name may have a metric in it that differs between ranks.
+        checkpoints.save(self.broadcast(filepath), module, optimizers, checkpoint)
+
+    def load_checkpoint(
+        self, checkpoint_path: checkpoints.Path, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        self._folder = self.broadcast(str(checkpoint_path))
+        return checkpoints.read(self._folder, weights_only)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """Lightning mostly calls it before setup(), and the weights then wait for the shards."""
+        checkpoints.refuse_edited(checkpoint, "on_load_checkpoint")
+        fitting = self._module.trainer.state.fn == TrainerFn.FITTING
+        resumes = fitting and bool(checkpoint.get("optimizer_states"))
+        self._restore = checkpoints.Restore(self._folder, strict, resumes)
+        if self._is_set_up:
+            self._load_weights()
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """Their state has come with the weights."""
+
+    def _load_weights(self) -> None:
+        restore, self._restore = self._restore, None
+        if restore is not None:
+            optimizers = self._sharded_optimizers if restore.with_optimizers else []
+            swt.load(restore.folder, self._module, optimizers or None, strict=restore.strict)
+
+
+def _has_stopped(module: LightningModule) -> bool:
+    """Whether no step will use the gradients so far."""
+    loop = module.trainer.fit_loop.epoch_loop
+    batches: Any = loop.batch_progress.current
+    is_over = module.automatic_optimization and batches.ready == batches.processed and loop.done
+    return is_over or module.trainer.state.status != TrainerStatus.RUNNING
+
+
+def _is_ready(parameter: torch.Tensor, dtype: torch.dtype | None) -> bool:
+    return isinstance(parameter, ShardedParameter) and dtype_of(parameter, dtype) == parameter.dtype
+
+
+require_hooks(
+    "lightning",
+    DDPStrategy,
+    *(name for name in vars(ShardwireStrategy) if not name.startswith("_")),
+    "setup_optimizers",
+    "setup_precision_plugin",
+)
+require_hooks("lightning", _EvaluationLoop, "_store_dataloader_outputs")
+require_hooks("lightning", _PredictionLoop, "on_run_end")
+require_hooks("lightning", _TrainingEpochLoop, "done")
+require_hooks("lightning", ModelCheckpoint, "_should_save_on_train_epoch_end")
