@@ -20,6 +20,15 @@ dist: Any = torch.distributed  # Its stores are absent from some builds, and fro
 _TORCHRUN_VARIABLES = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 _ADDRESS_BYTES = 512
+# Where Open MPI, MPICH and srun put the number of ranks, and the local rank.
+_LOCAL_RANKS = {
+    "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_LOCAL_RANK",
+    "PMI_SIZE": "MPI_LOCALRANKID",
+    "SLURM_STEP_NUM_TASKS": "SLURM_LOCALID",
+}
+
+# The variables of torchrun that init_distributed() has set itself.
+_exported: dict[str, str] = {}
 
 
 def __getattr__(name: str) -> Any:
@@ -29,14 +38,34 @@ def __getattr__(name: str) -> Any:
 
 
 def get_local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
+    return _launched_as() or 0
+
+
+def _launched_as() -> int | None:
+    """The local rank, if a launcher tells it."""
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ["LOCAL_RANK"])
+    grouped = dist.is_available() and dist.is_initialized()
+    ranks = str(dist.get_world_size()) if grouped else os.environ.get("WORLD_SIZE")
+    for size, local_rank in _LOCAL_RANKS.items():
+        # One of another size has started a process that starts the ranks.
+        if os.environ.keys() >= {size, local_rank} and ranks in (None, os.environ[size]):
+            return int(os.environ[local_rank])
+    return None
+
+
+def _local_rank_in(comm: Communicator) -> int:
+    """The launcher's word goes first: containers with one GPU each may share a machine."""
+    local_rank = _launched_as()
+    return comm.local_rank if local_rank is None else local_rank
 
 
 def local_device() -> torch.device:
     """This rank's device, which becomes the current one."""
     if get_accelerator().device_name() == "cpu":
         return torch.device("cpu")
-    if "LOCAL_RANK" in os.environ:
+    # With no LOCAL_RANK, a script that has chosen a GPU keeps it.
+    if "LOCAL_RANK" in os.environ or (get_local_rank() and torch.cuda.current_device() == 0):
         torch.cuda.set_device(get_local_rank() % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
 
@@ -55,13 +84,18 @@ def init_distributed(
 ) -> None:
     """Makes the default process group, for the script's own collectives, unless there is one.
 
-    Under mpirun and srun rank 0 picks a free port, so `distributed_port` is not needed.
+    Under mpirun and srun rank 0 picks a free port, so `distributed_port` is not needed, and
+    torchrun's variables are set for the script.
     """
     if dist_init_required is False or not dist.is_available() or dist.is_initialized():
         return
     where: dict[str, Any] = {"init_method": init_method, "rank": rank, "world_size": world_size}
     one_machine = False
     if init_method is None and rank < 0:
+        while _exported:  # They name the store of a group that was destroyed.
+            name, value = _exported.popitem()
+            if os.environ.get(name) == value:
+                del os.environ[name]
         if os.environ.keys() >= _TORCHRUN_VARIABLES:
             one_machine = os.environ["WORLD_SIZE"] in ("1", os.environ.get("LOCAL_WORLD_SIZE"))
         else:
@@ -87,8 +121,13 @@ def _gloo_on_loopback() -> Iterator[None]:
 def _meet_without_torchrun(timeout: datetime.timedelta | None) -> tuple[dict[str, Any], bool]:
     """The arguments of init_process_group, and whether all ranks are on this machine."""
     with Communicator.from_env(timeout=timeout.total_seconds() if timeout else None) as comm:
-        os.environ.setdefault("LOCAL_RANK", str(comm.local_rank))
+        found = {"RANK": comm.rank, "WORLD_SIZE": comm.world_size}
+        found["LOCAL_RANK"] = _local_rank_in(comm)
         store = dist.HashStore() if comm.world_size == 1 else _share_store(comm)
+        if comm.world_size > 1:
+            found |= {"MASTER_ADDR": store.host, "MASTER_PORT": store.port}
+        _exported.update({name: str(found[name]) for name in found.keys() - os.environ.keys()})
+        os.environ.update(_exported)
         where = {"store": store, "rank": comm.rank, "world_size": comm.world_size}
         return where, comm.local_size == comm.world_size
 
