@@ -84,6 +84,7 @@ def test_a_config_becomes_settings_with_sizes_in_bytes():
         ),
         ({"communication_data_type": "bf16"}, {"reduce_dtype": "bfloat16"}),
         ({"fp16": {"enabled": True, "loss_scale": 8}}, {"loss_scale": 8, "loss_scale_window": 0}),
+        ({"zero_optimization": {"stage": 3, "reflow": {}, "parameter_alignment": 1}}, {"stage": 3}),
         ({"amp": {"enabled": False}, "tensor_parallel": {"autotp_size": 1}}, {"stage": 1}),
     ],
 )
@@ -94,16 +95,14 @@ def test_defaults_and_old_spellings(tree, expected):
 
 
 def test_adam_decays_like_adamw_unless_told_not_to():
-    for kind, mode, expected in (
-        ("adam", True, "AdamW"),
-        ("ADAM", 0, "Adam"),
-        ("adamw", 0, "AdamW"),
+    for kind, params, expected, decay in (
+        ("adam", {"adam_w_mode": True}, "AdamW", 0),
+        ("ADAM", {"adam_w_mode": 0, "torch_adam": True}, "Adam", 0),
+        ("adamw", {"adam_w_mode": 0, "torch_adam": True}, "AdamW", 0.01),
+        ("adam", {"weight_decay": 0, "torch_adam": True}, "AdamW", 0),
     ):
-        block = {"type": kind, "params": {"adam_w_mode": mode, "torch_adam": True}}
-        assert read_config({"optimizer": block}).optimizer == (
-            expected,
-            {"lr": 1e-3, "weight_decay": 0},
-        )
+        recipe = read_config({"optimizer": {"type": kind, "params": params}}).optimizer
+        assert recipe == (expected, {"lr": 1e-3, "weight_decay": decay})
 
 
 TRIANGLE = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")

@@ -75,6 +75,9 @@ class Config:
         if name not in ("Adam", "AdamW"):
             return Recipe(name, params)
         decoupled = params.pop("adam_w_mode", True) or name == "AdamW"
+        pytorchs = params.pop("torch_adam", False)
+        if pytorchs and decoupled and self.get("optimizer.params.weight_decay") is None:
+            params["weight_decay"] = 0.01  # DeepSpeed leaves it to torch.optim.AdamW.
         if params.pop("bias_correction", True):
             return Recipe("AdamW" if decoupled else "Adam", params)
         for key in ("amsgrad", "maximize"):
@@ -170,6 +173,11 @@ class Config:
                 "gradient_clipping: Shardwire clips Muon's gradients, where DeepSpeed's ZeRO clips "
                 "its orthogonalized updates. So steps are longer here, and a rate that was tuned "
                 "there may be too high. With 0, both take the same steps"
+            )
+        if self.autocast_dtype and self.get("torch_autocast.dtype") is None:
+            self.settings.warnings.append(
+                "torch_autocast.dtype: it is missing, so Shardwire takes bfloat16. On a GPU,"
+                " DeepSpeed takes float16. Name the one that you want"
             )
         total = "scheduler.params.total_num_steps"
         decays = self.get("scheduler.type", "WarmupLR") != "WarmupLR"

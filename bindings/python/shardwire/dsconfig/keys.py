@@ -1,4 +1,4 @@
-"""Every key of DeepSpeed 0.19's config: honoured, without effect on results, or refused.
+"""Every key of DeepSpeed 0.19's and 0.20's config: honoured, without effect on results, or refused.
 
 A test holds docs/deepspeed.md against these tables.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .values import Reader, betas, boolean, count, dtype, number, one_of, rates
+from .values import Reader, betas, boolean, count, dtype, names, number, one_of, rates
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class NoEffect:
 Block = dict[str, "Reader | Spelling | Lacks | Typed | NoEffect | Block"]
 
 
-def _no_effect(names: str) -> Block:
-    return dict.fromkeys(names.split(), NoEffect())
+def _no_effect(keys: str) -> Block:
+    return dict.fromkeys(keys.split(), NoEffect())
 
 
 def _is_enabled(value: Any) -> bool:
@@ -116,6 +116,7 @@ _ZERO: Block = {
     "cpu_offload": boolean,
     "cpu_offload_param": boolean,
     "cpu_offload_params": Spelling("cpu_offload_param"),
+    "leaf_module": {"classes": names, "names": names, "name_suffixes": names},
     "zenflow": _present("ZenFlow"),
     "zero_quantized_weights": Lacks(_QUANTIZED),
     "zero_quantized_nontrainable_weights": Lacks(_QUANTIZED),
@@ -123,14 +124,14 @@ _ZERO: Block = {
     "zeropp_loco_param": _present(_QUANTIZED),
     "zero_hpz_partition_size": _above_one("secondary partitions (hpZ)"),
     "mics_shard_size": Lacks("sharding within subgroups (MiCS)", count(-1), (-1, 0)),
-    "load_from_fp32_weights": Lacks("loading master weights from 16-bit ones", off=(True,)),
     **_no_effect(
         """allgather_bucket_size allgather_partitions contiguous_gradients reduce_scatter
         sub_group_size round_robin_gradients use_multi_rank_bucket_allreduce elastic_checkpoint
         cpu_offload_use_pin_memory ignore_unused_parameters legacy_stage1 memory_efficient_linear
         mics_hierarchical_params_gather pipeline_loading_checkpoint override_module_apply
         log_trace_cache_warnings enable_sanity_checks save_muon_momentum_buffer_in_memory
-        leaf_module"""
+        load_from_fp32_weights compute_grad_norm parameter_alignment reflow
+        retain_gpu_grad_partition_until_step"""
     ),
 }
 
@@ -145,7 +146,8 @@ _ADAM: Block = {
     "adam_w_mode": boolean,
     "bias_correction": boolean,
     "amsgrad": boolean,
-    **_no_effect("torch_adam set_grad_none"),
+    "torch_adam": boolean,
+    **_no_effect("set_grad_none"),
 }
 _SGD: Block = {**_TORCH_OPTIMIZER, "momentum": number(), "dampening": number(), "nesterov": boolean}
 _ADAGRAD: Block = {
@@ -243,6 +245,7 @@ TOP_LEVEL: Block = {
         "grad_accum_dtype": Lacks("16-bit gradient accumulation", dtype, ("float32",)),
         "param_dtype": dtype,
         "buffer_dtype": dtype,
+        "keep_in_fp32_modules": names,
     },
     "checkpoint": {
         "use_node_local_storage": Lacks("checkpoints without a shared folder"),
@@ -272,6 +275,6 @@ TOP_LEVEL: Block = {
         compile graph_harvesting data_parallel_size seq_parallel_communication_data_type
         use_data_before_expert_parallelism vocabulary_size nebula datastates wall_clock_breakdown
         memory_breakdown dump_state log_level timers flops_profiler comms_logger comms_config
-        monitor_config tensorboard wandb comet csv_monitor"""
+        monitor_config tensorboard wandb comet csv_monitor disable_python_gc"""
     ),
 }

@@ -62,8 +62,8 @@ def choice(meanings: Mapping[str, Any]) -> Reader:
     return read
 
 
-def one_of(*names: str) -> Reader:
-    return choice({name: name for name in names})
+def one_of(*words: str) -> Reader:
+    return choice({name: name for name in words})
 
 
 def betas(value: object) -> tuple[float, ...]:
@@ -79,6 +79,14 @@ def rates(value: object) -> float | list[float]:
     """One learning rate, or one for each parameter group."""
     read = number()
     return [read(item) for item in value] if isinstance(value, list) else float(read(value))
+
+
+def names(value: object) -> list[str]:
+    """One name, or a list of them."""
+    items: Any = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError(f"expected a list of names, not {shown(value)}")
+    return list(items)
 
 
 dtype = choice(
