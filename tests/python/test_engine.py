@@ -230,8 +230,8 @@ def test_a_job_resumes_from_latest_at_another_stage_with_the_same_bits(tmp_path)
 
         resumed = start(2, make_model(1), zero={"cpu_offload": True}, **keys)
         train(resumed, 0, 1)
-        with pytest.raises(sw.Error, match="between the micro-batches"):
-            resumed.save_checkpoint(tmp_path)
+        with pytest.warns(UserWarning, match="between the micro-batches"):
+            resumed.save_checkpoint(tmp_path, "inside", save_latest=False)
         path, client_state = resumed.load_checkpoint(tmp_path)
         assert (path, client_state) == (str(tmp_path / "global_step2"), {"epoch": 7, "rank": rank})
         train(resumed, 4, 4)
@@ -363,7 +363,8 @@ def test_what_is_missing_or_left_open_is_said():
         open_ended = {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}}
         with pytest.warns(ConfigWarning, match="stays at its peak"):
             start(scheduler=open_ended)
-        only_run = start(3, optimizer=None, torch_autocast={"enabled": True})
+        with pytest.warns(ConfigWarning, match="DeepSpeed takes float16"):
+            only_run = start(3, optimizer=None, torch_autocast={"enabled": True})
         with torch.no_grad():
             assert only_run(torch.ones(1, 6, device=only_run.device)).dtype == torch.bfloat16
         with pytest.raises(sw.Error, match="training needs"):

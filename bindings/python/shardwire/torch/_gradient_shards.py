@@ -130,7 +130,7 @@ class GradientShards:
     def has_infinity(self, tensor: int) -> bool:
         return not self.is_finite(tensor) and self._applied_statistic(tensor, "infinities") > 0
 
-    def whole(self, tensor: int) -> torch.Tensor:
+    def whole(self, tensor: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         self._agree(f"whole {tensor}")
         like = self._members[tensor].resting
         values = like.new_zeros(like.numel(), dtype=torch.float32)
@@ -139,7 +139,7 @@ class GradientShards:
         with advised():
             self._backend.comm.all_reduce(values, stream=self._backend.stream())
             self._backend.wait()
-        return values.mul_(self._multiplier(tensor)).view(like.shape).to(like.dtype)
+        return values.mul_(self._multiplier(tensor)).view(like.shape).to(dtype or like.dtype)
 
     # Editing. Each is local.
 
@@ -177,6 +177,13 @@ class GradientShards:
         self._apply_factors([tensor])
         numbers = self._as_stored(tensor, nan, high, low)
         self._edit(tensor, lambda values: values.nan_to_num_(*numbers))
+
+    def open(self, tensor: int) -> list[tuple[int, torch.Tensor]]:
+        """This rank's pieces and their offsets, to change in place. They carry the loss scale."""
+        self._record(tensor, "open")
+        self._apply_factors([tensor])
+        self._edit(tensor, lambda _piece: None)  # It forgets what was known of them.
+        return list(self._pieces(tensor))
 
     # Handing them back to the library.
 

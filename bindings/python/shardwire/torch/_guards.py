@@ -9,12 +9,14 @@ for the values, or refuses. It tells the running call about the results of the o
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ._ds_marks import Absent
 from ._parameters import Owner, Presence, ShardedParameter, Tag, require_like
 from ._private import (
     DESCRIBING,
@@ -267,6 +269,11 @@ class ReleasedParameter(Released, ShardedParameter):  # type: ignore[misc]
     def data(self, value: torch.Tensor) -> None:
         _prepare_to_assign(self, value)
         self._assign(value)
+
+    def detach(self) -> torch.Tensor:
+        if "ds_id" in vars(self) and sys._getframe(1).f_code.co_name == "_save_to_state_dict":
+            return Absent.like(self)
+        return super().detach()
 
 
 class WeightView(Guarded, torch.Tensor):  # type: ignore[misc]

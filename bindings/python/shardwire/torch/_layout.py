@@ -16,6 +16,10 @@ from ._private import WRAPPED_CHILDREN, buffer_table, child_table, parameter_tab
 
 UnitChoice = nn.Module | type[nn.Module]
 ROOT = 0
+# Attributes that a script may give a module. One makes it a default unit, unless it lies in one.
+LEAF = "_shardwire_leaf"
+# The other lists the parameters of other modules that its forward uses.
+EXTERNAL = "_shardwire_external"
 
 
 @dataclass
@@ -82,6 +86,7 @@ def lay_out(
     unit_names = ["root"]
     sites = {model: Site(model, ROOT)}
     uses: dict[nn.Parameter, list[tuple[str, tuple[Site, ...]]]] = {}
+    external_uses: dict[nn.Parameter, list[tuple[Site, ...]]] = {}
     # Depth first, with each path to a shared module. `chain` has the sites around a module.
     pending: list[tuple[nn.Module, str, tuple[Site, ...]]] = [(model, "", (sites[model],))]
     while pending:
@@ -96,6 +101,8 @@ def lay_out(
             chain = (*chain, sites.setdefault(module, Site(module, None)))
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             uses.setdefault(parameter, []).append((plain_name(prefix + name), chain))
+        for parameter in vars(module).get(EXTERNAL, ()):
+            external_uses.setdefault(parameter, []).append(chain)
         for name, child in reversed(child_table(module).items()):
             if child is not None:
                 pending.append((child, f"{prefix}{name}.", chain))
@@ -108,7 +115,7 @@ def lay_out(
 
     placements = []
     for parameter, places in uses.items():
-        chains = [chain for _, chain in places]
+        chains = [chain for _, chain in places] + external_uses.get(parameter, [])
         owner = _common_unit(chains)
         for chain in chains:
             below = [site.unit for site in chain].index(owner) + 1
@@ -202,7 +209,10 @@ def _is_callable(module: nn.Module) -> bool:
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules that share a container with another of their class."""
+    """The outermost modules that are leaves, or share a container with another of their class."""
+    if vars(module).get(LEAF) and _is_callable(module):
+        yield module
+        return
     children = [child for child in module.children() if _has_parameters(child)]
     is_container = isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential))
     kinds = Counter(map(_class_of, children))

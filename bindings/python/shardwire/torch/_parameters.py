@@ -15,6 +15,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import nn
 
+from ._ds_marks import ZeroParamStatus
 from ._memory import Part
 from ._private import compiler_is_looking, never_compiled, raw_data, unguarded
 from ._weak import WeakList
@@ -101,6 +102,14 @@ class ShardedParameter(nn.Parameter):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         self._assign(value)
+
+    @property
+    def ds_status(self) -> ZeroParamStatus:
+        """Only where initialize() has set `ds_id`."""
+        if "ds_id" not in vars(self):
+            raise AttributeError("ds_status")
+        whole = self._tag.presence.whole
+        return ZeroParamStatus.AVAILABLE if whole else ZeroParamStatus.NOT_AVAILABLE
 
     def detach(self) -> torch.Tensor:
         alias = super().detach()

@@ -51,6 +51,7 @@ class Route(abc.ABC):
 
     def __init__(self, state: State, optimizer: torch.optim.Optimizer, groups: range) -> None:
         self.state = state
+        state.routes.add(self)
         # The library's numbers for the optimizer's groups.
         self.groups = groups
         # The parameters of each group, as they were sharded.

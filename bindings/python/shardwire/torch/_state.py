@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import nn
@@ -36,6 +37,7 @@ from ._private import (
 )
 from ._tree import Tree
 from ._unit import Member, Unit
+from ._weak import WeakList
 
 # These read every weight, and programs call them on one rank alone. They go by identity, since
 # code that torch.compile has made may have no hash.
@@ -71,6 +73,7 @@ class State:
         self.memory.open_pool(library.partition)
         self.tree = Tree(model, layout)
         self.members: list[Member] = []
+        self.routes = WeakList[Any]()  # Those of its optimizers, which own them.
         self.gatherer = Gatherer(library, backend, self.memory, layout.unit_names)
         self.units = self.gatherer.units
         for unit in self.units:

@@ -64,7 +64,8 @@ class Common:
 def stand_in_for(parameter: torch.Tensor, values: torch.Tensor) -> nn.Parameter:
     """Optimizers read the marks that scripts leave on parameters, such as `use_muon`."""
     weights = nn.Parameter(values)
-    vars(weights).update({name: mark for name, mark in vars(parameter).items() if name != "_tag"})
+    ours = ("_tag", "ds_id", "ds_numel", "ds_shape")  # They would pass it off as a sharded one.
+    vars(weights).update({name: mark for name, mark in vars(parameter).items() if name not in ours})
     return weights
 
 

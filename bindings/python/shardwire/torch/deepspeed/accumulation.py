@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
+from ._carry import Carry
+
 
 class Window:
     """The micro-batches of one update. Apart from the engine, since the model's hooks hold it."""
@@ -19,6 +21,7 @@ class Window:
     def __init__(self, steps: int) -> None:
         self.steps = steps
         self.partly_filled = False
+        self.carry = Carry()
         self._divides_gradients = False
 
     def guard(self, zero_grad: Callable[[], None]) -> Callable[..., None]:
@@ -27,6 +30,7 @@ class Window:
         def guarded(set_to_none: bool = True) -> None:
             if not self.partly_filled:
                 zero_grad()
+                self.carry.clear()
 
         return guarded
 

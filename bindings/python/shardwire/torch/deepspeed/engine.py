@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,16 +15,22 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from ...dsconfig import Batch, Config
 from ...errors import ArgumentError, Error
+from .._backend import return_freed_memory
 from .._optimizer import ShardedOptimizer
 from .._private import tree_leaves, tree_map_only
 from .._state import state_of
+from .._weights import load_weights
+from .._whole import full_state_dict, gathered
 from . import saving
+from ._accessors import ConfigAccessors
+from ._timer import ThroughputTimer
 from .accumulation import Window
+from .comm import _local_rank_in
 from .saving import Folder
 from .utils import Loader, logger
 
 
-class DeepSpeedEngine(nn.Module):
+class DeepSpeedEngine(ConfigAccessors, nn.Module):
     """Made by initialize(). An attribute that it lacks is its module's."""
 
     def __init__(
@@ -43,7 +51,7 @@ class DeepSpeedEngine(nn.Module):
         self.config = config.tree
         state = state_of(module)
         self.device: torch.device = state.backend.device
-        self.global_rank, self.local_rank = state.comm.rank, state.comm.local_rank
+        self.global_rank, self.local_rank = state.comm.rank, _local_rank_in(state.comm)
         self.world_size = self.dp_world_size = state.comm.world_size
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._settings = config
@@ -53,10 +61,15 @@ class DeepSpeedEngine(nn.Module):
         self._step_applied = False
         self._managed = config.get("managed_gradient_accumulation", True)
         self._boundary: bool | None = None
+        self._destroyed = False
+        self.tput_timer = ThroughputTimer(batch.train_batch_size)
+        saving.scheduler_state(lr_scheduler)  # Its warning must not wait for the first save.
         for owner in (self, module, *([optimizer] if optimizer else [])):
             vars(owner)["zero_grad"] = self._window.guard(state.zero_model_grad)
         if optimizer is not None:
             self._publish_scale(optimizer)
+            carry = self._window.carry
+            optimizer.register_step_pre_hook(lambda *_: carry.give_back(state, everything=True))
             if not self._managed:
                 optimizer.accumulation_steps = None
 
@@ -71,6 +84,8 @@ class DeepSpeedEngine(nn.Module):
             return getattr(self.module, name)
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        if self.module.training and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            self.tput_timer.start()
         if self.fp16_enabled() and self._settings.get("fp16.auto_cast"):
             inputs = tree_map_only(torch.Tensor, _to_half, inputs)
         dtype = self._settings.autocast_dtype
@@ -109,6 +124,8 @@ class DeepSpeedEngine(nn.Module):
         with self._window.backward(divided=scale_wrt_gas):
             torch.autograd.backward(scaled, retain_graph=retain_graph)
         self._passes += 1
+        if self._window.carry:
+            self._window.carry.give_back(self._trained()._state)
         return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -120,6 +137,8 @@ class DeepSpeedEngine(nn.Module):
             self._update(optimizer, lr_kwargs or {})
         self._window.partly_filled = not boundary
         self.micro_steps += 1
+        self.tput_timer.batch_size = self.train_batch_size()
+        self.tput_timer.stop(global_step=boundary)
 
     def _update(self, optimizer: ShardedOptimizer, lr_kwargs: dict[str, Any]) -> None:
         optimizer.step()
@@ -128,7 +147,8 @@ class DeepSpeedEngine(nn.Module):
         self._step_applied = not optimizer.step_skipped
         self.skipped_steps += optimizer.step_skipped
         if self._step_applied and self.lr_scheduler is not None:
-            self.lr_scheduler.step(**lr_kwargs)
+            counts_samples = not lr_kwargs and _needs_a_count(self.lr_scheduler)
+            self.lr_scheduler.step(*[self.train_batch_size()] * counts_samples, **lr_kwargs)
         self.global_steps += 1
         passes = self._window.steps if self._managed else self._passes
         self.global_samples += passes * self._micro_batch_size * self.world_size
@@ -144,6 +164,8 @@ class DeepSpeedEngine(nn.Module):
         vars(optimizer).update(overflow=optimizer.step_skipped, cur_scale=scale)
 
     def _trained(self) -> ShardedOptimizer:
+        if self._destroyed:
+            raise Error("this engine was destroyed, so it can't train")
         if self.optimizer is None:
             raise Error('training needs initialize(optimizer=...), or an "optimizer" in the config')
         return self.optimizer
@@ -151,6 +173,22 @@ class DeepSpeedEngine(nn.Module):
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Backward passes inside it add up whole gradients locally, at any stage."""
         return self._trained().no_sync()
+
+    def empty_partition_cache(self) -> None:
+        """Gives back the memory that is kept for later gathers, and PyTorch's cache."""
+        state = state_of(self.module)
+        state.passes.recover()
+        state.gatherer.give_back()
+        state.backend.wait()
+        state.memory.drop_spares()
+        return_freed_memory(self.device)
+
+    def destroy(self) -> None:
+        """Ends training. The module can still be run and saved, and its memory goes with it."""
+        if not self._destroyed and not state_of(self.module).comm.closed:
+            self.empty_partition_cache()
+        self._destroyed, self.training_dataloader = True, None
+        self._window.carry.clear()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next step() updates the weights."""
@@ -185,6 +223,9 @@ class DeepSpeedEngine(nn.Module):
     def gradient_accumulation_steps(self) -> int:
         return self._window.steps
 
+    def get_batch_info(self) -> tuple[int, int, int]:
+        return self.train_batch_size(), self._micro_batch_size, self._window.steps
+
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Changes the number of accumulation steps."""
         steps, rest = divmod(train_batch_size, self._micro_batch_size * self.world_size)
@@ -197,24 +238,6 @@ class DeepSpeedEngine(nn.Module):
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         self._micro_batch_size = micro_batch_size
-
-    def gradient_clipping(self) -> float:
-        return self._settings.clip_norm
-
-    def zero_optimization(self) -> bool:
-        return self._settings.stage > 0
-
-    def zero_optimization_stage(self) -> int:
-        return self._settings.stage
-
-    def fp16_enabled(self) -> bool:
-        return self._settings.dtype == "float16"
-
-    def bfloat16_enabled(self) -> bool:
-        return self._settings.dtype == "bfloat16"
-
-    def steps_per_print(self) -> int | None:
-        return self._settings.get("steps_per_print") or None
 
     def deepspeed_io(
         self,
@@ -251,11 +274,12 @@ class DeepSpeedEngine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Writes save_dir/tag in Shardwire's format, and then save_dir/latest. Collective."""
-        if self._window.partly_filled and state_of(self.module).gradients.pending:
-            raise Error(
-                "save_checkpoint() between the micro-batches of an update would lose their "
-                "gradients. Call it when engine.micro_steps % engine.gradient_accumulation_steps() "
-                "is 0, or keep only the weights with save_16bit_model()"
+        self._window.carry.take(state_of(self.module))
+        if self._window.carry:
+            warnings.warn(
+                "save_checkpoint() comes between the micro-batches of an update. This job keeps"
+                " their gradients, but one that resumes from the checkpoint lacks them",
+                stacklevel=2,
             )
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
         saving.save(self, save_dir, name, client_state or {}, not exclude_frozen_parameters)
@@ -271,8 +295,14 @@ class DeepSpeedEngine(nn.Module):
         load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
+        custom_load_fn: None = None,
     ) -> tuple[str | None, dict[str, Any] | None]:
         """Returns the path and the client state, or two Nones if there is no latest. Collective."""
+        if custom_load_fn is not None:
+            raise NotImplementedError(
+                "custom_load_fn: a checkpoint loads by names. Write a state dict with `shardwire"
+                " export`, and give that and the function to load_module_state_dict()"
+            )
         name = saving.read_latest(self.module, load_dir) if tag is None else str(tag)
         if name is None:
             logger.warning(
@@ -308,8 +338,53 @@ class DeepSpeedEngine(nn.Module):
 
     save_fp16_model = save_16bit_model
 
+    def module_state_dict(
+        self,
+        destination: dict[str, Any] | None = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        """Not collective, so at stage 3 it has values only inside GatheredParameters."""
+        options: dict[str, Any] = {"destination": destination, "prefix": prefix}
+        result: dict[str, Any] = self.module.state_dict(**options, keep_vars=keep_vars)
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            if exclude_frozen_parameters and not parameter.requires_grad:
+                result.pop(prefix + name, None)
+        return result
+
+    def load_module_state_dict(
+        self,
+        checkpoint: dict[str, Any],
+        strict: bool = True,
+        custom_load_fn: Callable[..., object] | None = None,
+        fetch_z3_params: bool = False,
+    ) -> None:
+        """Sets the weights from rank 0's checkpoint["module"], at any stage. Collective."""
+        if custom_load_fn is None:
+            load_weights(self.module, checkpoint["module"], strict=strict)
+        else:
+            with gathered(self.module, write=True):
+                custom_load_fn(src=checkpoint["module"], dst=self.module)
+
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """DeepSpeed's name is private, but many scripts call it for their last save. Collective."""
+        options = {"rank0_only": True, "trained_only": exclude_frozen_parameters}
+        weights = full_state_dict(self.module, **options)
+        return weights if self.global_rank == 0 else None
+
 
 _NOTHING = contextlib.nullcontext()
+
+
+def _needs_a_count(scheduler: Any) -> bool:
+    """Whether its step takes a number of samples, as Megatron's does, and not a loss."""
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        return False
+    parameters = inspect.signature(scheduler.step).parameters.values()
+    return any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
 
 
 def _to_half(tensor: torch.Tensor) -> torch.Tensor:

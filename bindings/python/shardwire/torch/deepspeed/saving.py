@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,7 +14,7 @@ import torch
 from torch import nn
 
 from ...errors import ArgumentError, Error, Status
-from .. import _checkpoint
+from .. import _checkpoint, _extra
 from .._state import state_of
 from .._transfer import Broadcaster
 from .._whole import full_state_dict
@@ -33,14 +35,36 @@ class Engine(Protocol):
     def optimizer(self) -> torch.optim.Optimizer | None: ...
 
 
+def scheduler_state(scheduler: Any) -> tuple[Any, list[str]]:
+    """What a checkpoint can hold of it, and the names of the rest, which get a warning."""
+    if scheduler is None:
+        return None, []
+    state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else scheduler
+    if _extra.can_encode(state):
+        return state, []
+    if isinstance(state, dict):
+        lost = [str(key) for key, value in state.items() if not _extra.can_encode({key: value})]
+        state = {key: value for key, value in state.items() if str(key) not in lost}
+    else:
+        state, lost = None, ["its state"]
+    warnings.warn(
+        f"checkpoints leave out {', '.join(lost)} of the scheduler, since they hold no pickled"
+        " objects. To resume with all of it, have its state_dict() give numbers, text and tensors",
+        stacklevel=4,
+    )
+    return state, lost
+
+
 def save(
     engine: Engine, folder: Folder, tag: str, client_state: dict[str, Any], frozen: bool
 ) -> None:
     if not os.fspath(folder) or not tag or tag != tag.strip() or tag == "latest":
         raise ArgumentError(f"can't save to the folder {os.fspath(folder)!r} with the tag {tag!r}")
+    scheduler, lost = scheduler_state(engine.lr_scheduler)
     extra = {
         "progress": {name: getattr(engine, name) for name in _PROGRESS},
-        "scheduler": None if engine.lr_scheduler is None else engine.lr_scheduler.state_dict(),
+        "scheduler": scheduler,
+        "scheduler_lacks": lost,
         "client_state": client_state,
     }
     path = os.path.join(folder, tag)
@@ -69,9 +93,17 @@ def load(
         return extra or {}  # It was written by shardwire.torch.save().
     if progress:
         vars(engine).update({name: extra["progress"][name] for name in _PROGRESS})
-    if scheduler and engine.lr_scheduler is not None and extra["scheduler"] is not None:
-        engine.lr_scheduler.load_state_dict(extra["scheduler"])
+    if scheduler and engine.lr_scheduler is not None:
+        _load_scheduler(engine.lr_scheduler, extra["scheduler"], extra.get("scheduler_lacks"))
     return dict(extra["client_state"])
+
+
+def _load_scheduler(scheduler: Any, state: Any, lost: list[str] | None) -> None:
+    if lost:
+        message = f"the checkpoint lacks {', '.join(lost)} of the scheduler, which is not restored"
+        warnings.warn(message, stacklevel=4)
+    if state is not None:
+        scheduler.load_state_dict(scheduler.state_dict() | state if lost else state)
 
 
 def write_latest(model: nn.Module, folder: Folder, tag: str) -> None:
@@ -99,7 +131,10 @@ def save_weights(model: nn.Module, path: str, *, frozen: bool) -> None:
         # safetensors refuses tied names that share a tensor.
         first_names = {id(tensor): name for name, tensor in reversed(weights.items())}
         apart = {n: t if first_names[id(t)] == n else t.clone() for n, t in weights.items()}
-        safetensors.torch.save_file(apart, file, {"format": "pt"})
+        if odd := [name for name, value in apart.items() if not isinstance(value, torch.Tensor)]:
+            raise TypeError(f"{odd[0]!r} is no tensor, so only a .bin or .pt file can hold it")
+        dense = {name: tensor.contiguous() for name, tensor in apart.items()}
+        safetensors.torch.save_file(dense, file, {"format": "pt"})
 
     _on_rank_0(model, lambda: _replace(Path(path), write))
 
@@ -126,5 +161,8 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems can't sync a folder.
+            raise
     finally:
         os.close(descriptor)

@@ -6,18 +6,17 @@ import argparse
 import math
 import sys
 import warnings
-from collections import Counter
 from collections.abc import Callable, Sized
 from typing import Any
 
-import torch
 from torch import nn
 
 from ...dsconfig import Batch, Config, ConfigError, ConfigWarning, auto, read_config
 from .._connect import connect
-from .._layout import ROOT, lay_out
 from .._shard import shard
+from .._state import state_of
 from . import optimizers
+from ._prepare import prepare
 from .comm import init_distributed, local_device
 from .engine import DeepSpeedEngine
 from .runtime import lr_schedules
@@ -74,10 +73,12 @@ def initialize(
         scheduler = _make_scheduler(settings, optimizer, args, length)
     else:
         scheduler = lr_scheduler(optimizer) if callable(lr_scheduler) else lr_scheduler
-    dtype = _convert(model, settings)
-    options = settings.sharding(dtype, _largest_unit(model, shard_options.get("units")))
+    options = prepare(model, settings, shard_options.get("units"))
     options["accumulation_steps"] = batch.accumulation_steps
-    shard(model, optimizers.parts_of(optimizer), comm=comm, **(options | shard_options))
+    options |= shard_options
+    shard(model, optimizers.parts_of(optimizer), comm=comm, **options)
+    if options["stage"] == 3:
+        _mark_as_partitioned(model)
 
     engine = DeepSpeedEngine(model, optimizer, scheduler, settings, batch, collate_fn)
     if hasattr(args, "local_rank") and args.local_rank != engine.local_rank:
@@ -85,6 +86,13 @@ def initialize(
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, optimizer, engine.training_dataloader, scheduler
+
+
+def _mark_as_partitioned(model: nn.Module) -> None:
+    """Scripts gather only the parameters that have these attributes."""
+    for member in state_of(model).members:
+        marks = {"ds_id": member.tensor, "ds_numel": member.shape.numel(), "ds_shape": member.shape}
+        vars(member.parameter).update(marks)
 
 
 def _config_source(args: Any, config: Any, config_params: Any) -> Any:
@@ -143,29 +151,3 @@ def _make_scheduler(config: Config, optimizer: Any, args: Any, length: int | Non
             stacklevel=3,
         )
     return scheduler
-
-
-def _convert(model: nn.Module, config: Config) -> str:
-    """Gives the model the config's types, and returns that of most trained elements.
-
-    Unlike shard(dtype=), DeepSpeed leaves buffers alone: rotary frequencies need their precision.
-    """
-    buffer_dtype = config.dtype and config.get("data_types.buffer_dtype")
-    for tensors, dtype in ((model.parameters(), config.dtype), (model.buffers(), buffer_dtype)):
-        for tensor in tensors:
-            if dtype is not None and tensor.is_floating_point():
-                tensor.data = tensor.data.to(getattr(torch, dtype))
-    sizes = Counter({"float32": 0})
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            sizes[str(parameter.dtype).removeprefix("torch.")] += parameter.numel()
-    return config.dtype or sizes.most_common(1)[0][0]
-
-
-def _largest_unit(model: nn.Module, units: Any) -> int:
-    sizes: Counter[int] = Counter()
-    layout = lay_out(model, units)
-    for placement in layout.placements:
-        if placement.unit not in (ROOT, layout.embeddings, layout.heads):
-            sizes[placement.unit] += placement.parameter.numel()
-    return max(sizes.values(), default=0)

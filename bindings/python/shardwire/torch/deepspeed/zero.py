@@ -1,4 +1,4 @@
-"""The context managers of deepspeed.zero."""
+"""What scripts use of deepspeed.zero."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
+from .._ds_marks import ZeroParamStatus
+from .._layout import EXTERNAL
 from .._state import by_state
 from .._whole import gathered_members
+
+__all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
 
 
 @contextlib.contextmanager
@@ -35,3 +39,15 @@ def GatheredParameters(
     if modifier_rank not in (None, 0):
         raise NotImplementedError(f"modifier_rank must be 0 or None, not {modifier_rank}")
     return gathered_members(members, write=modifier_rank == 0)
+
+
+def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """Says that the module's forward uses another module's parameter. Call it before initialize().
+
+    The parameter goes to the innermost unit that holds both modules, as a tied one does.
+    """
+    if not isinstance(parameter, nn.Parameter):
+        raise TypeError(f"expected a torch.nn.Parameter, not a {type(parameter).__name__}")
+    external = vars(module).setdefault(EXTERNAL, [])
+    if not any(other is parameter for other in external):
+        external.append(parameter)

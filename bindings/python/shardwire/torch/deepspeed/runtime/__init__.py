@@ -1,5 +1,5 @@
 """What scripts import from deepspeed.runtime."""
 
-from . import lr_schedules
+from . import lr_schedules, zero
 
-__all__ = ["lr_schedules"]
+__all__ = ["lr_schedules", "zero"]
