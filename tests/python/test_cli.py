@@ -71,8 +71,10 @@ def test_eight_billion_parameters_on_eight_ranks_take_under_19_gb_each(plan):
 
 
 def test_the_recommended_settings_fit_and_avoid_offload_where_they_can(plan):
+    job = ("--params", "7e9", "--ranks", 8, "--activations", 0)
+
     def recommended(memory):
-        return plan(1, "--params", "7e9", "--ranks", 8, "--device-memory", memory)["recommended"]
+        return plan(1, *job, "--device-memory", memory)["recommended"]
 
     assert [recommended(memory)["stage"] for memory in ("80G", "40 GiB", "24GB")] == [1, 2, 3]
     assert recommended("1M") is None
@@ -80,9 +82,26 @@ def test_the_recommended_settings_fit_and_avoid_offload_where_they_can(plan):
     assert best["stage"] == 3 and 0 < best["offload_ratio"] < 1
     for change, fits in ((0, True), (-0.02, False)):
         zero = {"offload_optimizer": {"device": "cpu", "ratio": best["offload_ratio"] + change}}
-        arguments = ("--params", "7e9", "--ranks", 8, "--device-memory", "12G")
+        arguments = (*job, "--device-memory", "12G")
         assert plan(3, *arguments, zero=zero)["fits"] == fits
     assert "Use stage 3, offload ratio 0." in plan(1, *arguments, as_json=False)
+
+
+def test_the_recommended_settings_leave_room_for_activations(plan):
+    def report(*flags, **keys):
+        found = plan(2, "--params", "7e9", "--ranks", 8, "--device-memory", "24G", *flags, **keys)
+        if best := found["recommended"]:
+            assert best["device_bytes"] + found["room_bytes"] <= 24 << 30
+        return found
+
+    plain, recomputed = report(), report("--checkpointing")
+    assert plain["room_bytes"] > plain["activations"]["bytes"] > 10 << 30
+    assert plain["recommended"]["offload_ratio"] > recomputed["recommended"]["offload_ratio"] == 0
+    larger = report(train_micro_batch_size_per_gpu=4)
+    assert larger["recommended"] is None and larger["room_bytes"] > 3 * plain["room_bytes"]
+    assert report("--batch-size", 2, "--sequence-length", 1024)["room_bytes"] == plain["room_bytes"]
+    assert report("--activations", "11G")["room_bytes"] == 11 << 30
+    assert report("--activations", "25G")["recommended"] is None
 
 
 def test_a_model_folder_is_planned_from_its_headers(plan, tmp_path):
@@ -96,6 +115,9 @@ def test_a_model_folder_is_planned_from_its_headers(plan, tmp_path):
     assert plan(3, "--model", tmp_path)["parameters"] == 1000
     (tmp_path / "b.safetensors").write_bytes(b"version https")
     assert "b.safetensors is not safetensors" in plan(3, "--model", tmp_path)
+    header = json.dumps({"a": {"dtype": "F32", "shape": [10**18] * 50_000}}).encode()
+    (tmp_path / "b.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    assert "a tensor of 50,000 dimensions" in plan(3, "--model", tmp_path)
 
 
 def test_the_single_file_wins_over_an_index_which_must_stay_in_its_folder(plan, tmp_path):
@@ -111,6 +133,8 @@ def test_a_mistake_gets_one_line_and_a_failing_status(plan):
     assert "ds.json: zero_optimization.stage: expected" in plan(4, "--params", "1e6")
     batch = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2}
     assert "8 is not a multiple of" in plan(2, "--params", "1e6", "--ranks", 3, **batch)
+    assert "needs --model with a config.json" in plan(2, "--params", "1e6", "--lora-rank", 8)
+    assert "is no file, folder or hub name" in plan(2, "--model", "absent/config.json")
     for size in ("0", "many", "1e30", "7,000"):
         with pytest.raises(SystemExit, match="2"):
             plan(2, "--params", size)

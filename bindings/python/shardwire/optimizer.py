@@ -127,8 +127,15 @@ class Piece:
 
 def plan_memory(model: Model, world_size: int, config: OptimizerConfig | None = None) -> MemoryPlan:
     """Plans a job on `world_size` ranks, without allocating and with no communicator."""
+    return _plan_memory(model, world_size, config or OptimizerConfig(), None)
+
+
+def _plan_memory(
+    model: Model, world_size: int, config: OptimizerConfig, memory: GatherMemory | None
+) -> MemoryPlan:
     plan = _abi.sw_memory_plan()
-    struct = (config or OptimizerConfig())._struct()
+    struct = config._struct()
+    struct.memory, _callbacks = gather_callbacks(memory)
     ranks = integer(world_size, "world_size")
     check(lib.sw_plan_memory(model._pointer, struct, ranks, plan, ctypes.sizeof(plan)))
     return read_struct(MemoryPlan, plan)

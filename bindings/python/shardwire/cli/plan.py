@@ -5,16 +5,23 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import os
 import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..dsconfig import Config, ConfigError, ConfigWarning, read_config, values
+from ..errors import ArgumentError
 from ..model import Model
-from ..optimizer import OptimizerConfig, plan_memory
+from ..optimizer import OptimizerConfig, _plan_memory
 from . import shapes
+from .activations import SEQUENCE, Load
+from .plan_text import as_text
+
+if TYPE_CHECKING:
+    from .modules import Built
 
 _PARAMETER_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _BYTE_UNITS = {"": 1, "b": 1} | {
@@ -23,6 +30,7 @@ _BYTE_UNITS = {"": 1, "b": 1} | {
     for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
 }
 _STAGES = (1, 2, 3)
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # The optimizers that the library's kernels don't run.
 _RULES = {
     "adagrad": shapes.Rule(1),
@@ -34,15 +42,27 @@ _RULES = {
 }
 
 
-def _quantity(units: dict[str, int], limit: int, example: str) -> Callable[[str], int]:
+class _PyTorchMemory:
+    """shard() gathers into PyTorch's memory, which needs no pool. A plan never calls this."""
+
+    def acquire(self, _buffer: int, _nbytes: int, /) -> int:
+        return 0
+
+    def release(self, _buffer: int, _address: int, /) -> None:
+        pass
+
+
+def _quantity(
+    units: dict[str, int], limit: int, example: str, least: int = 1
+) -> Callable[[str], int]:
     def read(text: str) -> int:
         match = re.fullmatch(r"([\d_.]+(?:e\+?\d+)?) *([a-z]*)", text.strip().lower())
         try:
-            value = float(match[1]) * units[match[2]] if match else 0
+            value = float(match[1]) * units[match[2]] if match else -1
         except (KeyError, ValueError):
-            value = 0
-        if not 1 <= value <= limit or (len(units) == 1 and value % 1):
-            expected = f"a number such as {example}, from 1 to {limit:,}"
+            value = -1
+        if not least <= value <= limit or (len(units) == 1 and value % 1):
+            expected = f"a number such as {example}, from {least} to {limit:,}"
             raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
         return round(value)
 
@@ -67,7 +87,9 @@ def add_plan_command(subparsers: Any) -> None:
         metavar="N",
         help="a transformer of this many parameters, such as 7e9 or 7B",
     )
-    size.add_argument("--model", type=Path, metavar="FOLDER", help="safetensors weights")
+    size.add_argument(
+        "--model", help="a Transformers config.json, its folder or hub name, or safetensors weights"
+    )
     count = _quantity({"": 1}, 1 << 16, "8")
     parser.add_argument("--ranks", type=count, default=1, metavar="W", help="default: 1")
     parser.add_argument(
@@ -82,69 +104,151 @@ def add_plan_command(subparsers: Any) -> None:
         metavar="SIZE",
         help="also find the settings that fit, such as 80G (G and GiB are 2^30, GB is 10^9)",
     )
+    parser.add_argument("--lora-rank", type=count, metavar="R", help="train only LoRA adapters")
+    parser.add_argument(
+        "--lora-targets",
+        type=lambda text: text.replace(",", " ").split(),
+        metavar="NAMES",
+        help="such as q_proj,v_proj or all-linear (default: PEFT's for the model)",
+    )
+    room = parser.add_argument_group("activations")
+    room.add_argument("--batch-size", type=count, metavar="B", help="default: the micro-batch")
+    room.add_argument(
+        "--sequence-length",
+        type=_quantity({"": 1}, 1 << 24, "4096"),
+        metavar="S",
+        help=f"default: {SEQUENCE}, or the model's limit if that is lower",
+    )
+    room.add_argument("--checkpointing", action="store_true", help="each layer is recomputed")
+    room.add_argument(
+        "--activations",
+        type=_quantity(_BYTE_UNITS, 1 << 56, "20G", least=0),
+        metavar="SIZE",
+        help="leave exactly this much of --device-memory free, instead of an estimate",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, for programs")
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
+    if args.lora_targets and not args.lora_rank:
+        raise ArgumentError("--lora-targets needs --lora-rank")
     config = read_config(args.config)
+    model: shapes.Shapes | Built | None = None if args.model is None else _built(args)
+    if model is None and args.lora_rank:
+        raise ArgumentError("--lora-rank needs --model with a config.json or a hub name")
     if args.model is None:
         model = shapes.transformer(args.params, args.layers)
-    else:
-        model = shapes.read_weights(args.model)
-    report = make_report(config, model, args.ranks, args.dtype, args.device_memory)
-    print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    elif model is None:
+        model = shapes.read_weights(Path(args.model))
+    load = Load(args.batch_size, args.sequence_length, args.checkpointing, args.activations)
+    report = make_report(config, model, args.ranks, args.dtype, args.device_memory, load)
+    print(json.dumps(report, indent=2) if args.json else as_text(report))
     return 0
 
 
 def make_report(
-    config: Config, model: shapes.Shapes, ranks: int, dtype: str | None, device_memory: int | None
+    config: Config,
+    model: shapes.Shapes | Built,
+    ranks: int,
+    dtype: str | None,
+    device_memory: int | None,
+    load: Load | None = None,
 ) -> dict[str, Any]:
     left_open = bool({"fp16.enabled", "bf16.enabled"} & config.settings.auto)
     dtype = config.dtype or dtype or model.dtype or ("bfloat16" if left_open else "float32")
-    steps = _accumulation_steps(config, ranks)
-    sharding = config.sharding(dtype, max(model.blocks, default=0))
-    optimizer = _optimizer(config)
-    rule = _RULES.get(optimizer)
-    # Beside a rule, the algorithm serves only the tensors that Muon leaves.
-    algorithm = "adamw" if rule else optimizer
-    settings = OptimizerConfig(algorithm=algorithm, follow_edits=True, **sharding)
-    description = model.model(dtype, settings.keep_bytes, rule)
+    steps, batch = _batch(config, ranks)
+    load = load or Load()
+    job = (
+        _job(model, config, dtype) if isinstance(model, shapes.Shapes) else model.job(config, dtype)
+    )
     report = {
-        "parameters": model.parameters,
-        "blocks": len(model.blocks),
+        "parameters": job.parameters,
+        "trained_parameters": job.trained,
+        "blocks": job.blocks,
         "dtype": dtype,
-        "optimizer": optimizer,
+        "optimizer": _optimizer(config),
         "ranks": ranks,
         "accumulation_steps": steps,
-        **_plan(description, ranks, steps, settings),
+        **_plan(job.description, ranks, steps, job.settings),
+        "activations": load.estimate(job.dimensions, dtype, batch),
     }
     if device_memory is None:
         return report
-    limited = dataclasses.replace(settings, device_limit_bytes=device_memory, offload_ratio="auto")
-    options = [
-        _plan(
-            description, ranks, steps, dataclasses.replace(limited, stage=stage, offload_params=off)
-        )
+    room = load.room(report["activations"], device_memory)
+    return report | _choices(report, job, device_memory, room)
+
+
+def _job(model: shapes.Shapes, config: Config, dtype: str) -> shapes.Job:
+    optimizer = _optimizer(config)
+    rule = _RULES.get(optimizer)
+    sharding = config.sharding(dtype, max(model.blocks, default=0))
+    # Beside a rule, the algorithm serves only the tensors that Muon leaves.
+    settings = OptimizerConfig(
+        algorithm="adamw" if rule else optimizer, follow_edits=True, **sharding
+    )
+    description = model.model(dtype, settings.keep_bytes, rule)
+    dimensions = model.dimensions(autocast=bool(config.autocast_dtype) and dtype == "float32")
+    sizes = (model.parameters, model.parameters, len(model.blocks))
+    return shapes.Job(description, settings, *sizes, dimensions)
+
+
+def _built(args: argparse.Namespace) -> Built | None:
+    """None where only the model's weight files can tell its shapes."""
+    source, path = args.model, Path(args.model)
+    is_config = path.suffix == ".json" and not source.endswith(".index.json")
+    if not os.path.exists(source):
+        if not _HUB_NAME.fullmatch(source) or path.suffix in (".json", ".safetensors"):
+            raise ArgumentError(f"{source} is no file, folder or hub name")
+    elif not (is_config or (path / "config.json").is_file()):
+        return None
+    try:
+        from .modules import Built  # PyTorch and Transformers are optional, and slow to import.
+
+        return Built(source, args.lora_rank, args.lora_targets)
+    except (ImportError, ArgumentError) as error:
+        advice = '; pip install "shardwire[torch]" transformers' * isinstance(error, ImportError)
+        message = f"{source}: the model can't be built from its config: {error}{advice}"
+    if args.lora_rank or not any(path.glob("*.safetensors")):
+        raise ArgumentError(message)
+    warnings.warn(f"{message}. This plan goes by the weight files instead", stacklevel=2)
+    return None
+
+
+def _choices(report: dict[str, Any], job: shapes.Job, memory: int, room: int) -> dict[str, Any]:
+    ranks, steps, limit = report["ranks"], report["accumulation_steps"], max(1, memory - room)
+    limited = dataclasses.replace(job.settings, device_limit_bytes=limit, offload_ratio="auto")
+    settings = (
+        dataclasses.replace(limited, stage=stage, offload_params=off)
         for stage, off in (*((stage, False) for stage in _STAGES), (3, True))
-    ]
-    for plan in (report, *options):
-        plan["fits"] = plan["device_bytes"] <= device_memory
+    )
+    options = [_plan(job.description, ranks, steps, each) for each in settings]
+    for option in options:
+        option["fits"] = option["device_bytes"] <= limit
     # Offload costs more time than a higher stage does.
     fitting = [option for option in options if option["fits"]]
     best = min(fitting, key=lambda o: (o["offload_params"], o["offload_ratio"]), default=None)
-    return report | {"device_memory": device_memory, "options": options, "recommended": best}
+    return {
+        "fits": report["device_bytes"] <= limit,
+        "device_memory": memory,
+        "room_bytes": room,
+        "options": options,
+        "recommended": best,
+    }
 
 
-def _accumulation_steps(config: Config, ranks: int) -> int:
+def _batch(config: Config, ranks: int) -> tuple[int, int]:
+    """The accumulation steps, and the size of a micro-batch."""
     try:
-        return config.batch(ranks).accumulation_steps
+        batch = config.batch(ranks)
     except ConfigError as error:
         if config.get("train_micro_batch_size_per_gpu"):
             raise
-        # The plan does not depend on the micro-batch, so it still shows what these ranks would do.
+        # It still shows what these ranks would do, with the nearest micro-batch that is no smaller.
         warnings.warn(f"{error}, so change it before training", ConfigWarning, stacklevel=2)
-        return int(config.get("gradient_accumulation_steps", 1))
+        steps = config.get("gradient_accumulation_steps", 1)
+        return steps, -(-config.get("train_batch_size") // (steps * ranks))
+    return batch.accumulation_steps, batch.micro_batch_size
 
 
 def _optimizer(config: Config) -> str:
@@ -157,11 +261,11 @@ def _optimizer(config: Config) -> str:
 
 
 def _plan(model: Model, ranks: int, steps: int, settings: OptimizerConfig) -> dict[str, Any]:
-    plan = plan_memory(model, ranks, settings)
+    plan = _plan_memory(model, ranks, settings, _PyTorchMemory())
     gradients = plan.gradient_bytes_sent * (1 if settings.stage == 1 else steps)
     if settings.stage == 1 and steps > 1 and settings.reduce_dtype == "auto":
         wide = dataclasses.replace(settings, reduce_dtype="float32")  # As a sum of passes travels.
-        gradients = plan_memory(model, ranks, wide).gradient_bytes_sent
+        gradients = _plan_memory(model, ranks, wide, None).gradient_bytes_sent
     parameters = plan.publish_bytes_sent + 2 * steps * plan.gather_bytes_sent
     return {
         "stage": settings.stage,
@@ -174,54 +278,3 @@ def _plan(model: Model, ranks: int, steps: int, settings: OptimizerConfig) -> di
         "gradient_bytes_sent_per_step": gradients,
         "parameter_bytes_sent_per_step": parameters,
     }
-
-
-def _size(size: int) -> str:
-    for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if size >= 1 << power:
-            return f"{size / (1 << power):.2f} {unit}"
-    return f"{size} B"
-
-
-def _settings(plan: dict[str, Any]) -> str:
-    # Rounded up, so that the printed ratio fits too.
-    ratio = -(-round(plan["offload_ratio"] * 1e9) // 10**6) / 1000
-    offload = f"offload ratio {ratio:g}" if ratio else "no optimizer offload"
-    return f"stage {plan['stage']}, {offload}" + ", parameter offload" * bool(
-        plan["offload_params"]
-    )
-
-
-def _as_text(report: dict[str, Any]) -> str:
-    gradients = _size(report["gradient_bytes_sent_per_step"])
-    parameters = _size(report["parameter_bytes_sent_per_step"])
-    lines = [
-        "Model     {parameters:,} parameters in {dtype}; blocks: {blocks}".format_map(report),
-        "Job       {optimizer}; ranks: {ranks}; accumulation steps: {accumulation_steps}".format(
-            **report
-        ),
-        f"Settings  {_settings(report)}",
-        "",
-        "Each rank, without activations and the CUDA context:",
-        f"  device memory  {_size(report['device_bytes']):>11}",
-        f"  host memory    {_size(report['host_bytes']):>11}",
-        f"  sent per step  {_size(report['bytes_sent_per_step']):>11}"
-        f"  (gradients {gradients}, parameters {parameters})",
-    ]
-    if "device_memory" not in report:
-        return "\n".join(lines)
-    limit = _size(report["device_memory"])
-    verdict = "fits" if report["fits"] else "does not fit"
-    lines += ["", f"This config {verdict} in {limit}. The least offload at each stage:"]
-    lines.append(f"  {'':50}{'device':>11}{'host':>12}{'sent':>12}")
-    for option in report["options"]:
-        sizes = (option[key] for key in ("device_bytes", "host_bytes", "bytes_sent_per_step"))
-        row = f"  {_settings(option):49}" + "".join(f"{_size(size):>12}" for size in sizes)
-        lines.append(row + ("" if option["fits"] else "  does not fit"))
-    if best := report["recommended"]:
-        spare = _size(report["device_memory"] - best["device_bytes"])
-        lines += ["", f"Use {_settings(best)}. That leaves {spare} for activations."]
-        lines.append("If they need more, lower --device-memory by their size.")
-    else:
-        lines += ["", f"No setting fits in {limit}; add ranks, or lower the bucket sizes."]
-    return "\n".join(lines)

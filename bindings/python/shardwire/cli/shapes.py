@@ -15,10 +15,13 @@ from .._weight_files import find_weight_files
 from ..dsconfig.config import takes_muon
 from ..errors import ArgumentError
 from ..model import Model
+from ..optimizer import OptimizerConfig
+from .activations import Dimensions
 
 ROOT = ""
 EMBEDDINGS, HEADS = "embeddings", "heads"
 MAX_HEADER_BYTES = 100 << 20
+_MAX_DIMENSIONS = 64
 
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float32"}
 _BLOCK = re.compile(r"(?:[^.]*\.)*?\d+(?=\.)")
@@ -42,6 +45,18 @@ class Rule(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Job:
+    """A model under a config. It has no dimensions if its activations can't be estimated."""
+
+    description: Model
+    settings: OptimizerConfig
+    parameters: int
+    trained: int
+    blocks: int
+    dimensions: Dimensions | None
+
+
+@dataclass(frozen=True)
 class Shapes:
     """Each unit's tensors, and the type that the files hold, if there are files.
 
@@ -59,6 +74,23 @@ class Shapes:
     def blocks(self) -> list[int]:
         others = (ROOT, EMBEDDINGS, HEADS)
         return [_total(tensors) for name, tensors in self.units.items() if name not in others]
+
+    def dimensions(self, autocast: bool) -> Dimensions | None:
+        """Those of a typical transformer with such blocks, and such an embedding or head."""
+        if not self.blocks:
+            return None
+        width = max(1, round(math.sqrt(sum(self.blocks) / len(self.blocks) / 12)))
+        ends = (self.units.get(name, ()) for name in (ROOT, EMBEDDINGS, HEADS))
+        return Dimensions(
+            layers=len(self.blocks),
+            width=width,
+            attention=width,
+            normed=2 * width,
+            inner=4 * width,
+            vocabulary=max((tensor.size for end in ends for tensor in end), default=0) // width,
+            largest_gradient=max(t.size for tensors in self.units.values() for t in tensors),
+            cast_weights=self.parameters * autocast,
+        )
 
     def model(self, dtype: str, keep_bytes: int | None, rule: Rule | None = None) -> Model:
         """In the units that the PyTorch adapter would choose."""
@@ -109,6 +141,8 @@ def read_weights(path: Path) -> Shapes:
     for file in _weight_files(path):
         for name, dtype, shape in _tensors(file):
             if dtype in _FLOATS:
+                if len(shape) > _MAX_DIMENSIONS:
+                    raise ArgumentError(f"{file} has a tensor of {len(shape):,} dimensions")
                 unit, size = _unit_of(name), math.prod(shape)
                 muon = unit != EMBEDDINGS and takes_muon(name, len(shape))
                 units.setdefault(unit, []).append(Tensor(size, muon))
