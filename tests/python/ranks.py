@@ -57,7 +57,7 @@ def launcher_environments(world_size, timeout=120):
 
 def _run_rank(body, arguments, environment, pipe):
     rank = int(environment["RANK"])
-    gc.freeze()
+    gc.freeze()  # Collecting would otherwise copy every page that the fork shares.
     os.setpgid(0, 0)
     die_with_parent()
     os.environ.update(environment)

@@ -253,7 +253,9 @@ def test_a_deepspeed_config(tmp_path):
         assert_alike(resumed, trainer, ["learning_rate"], tolerance=0)
         muon = {"optimizer": {"type": "Muon", "params": {"lr": "auto"}}, "gradient_clipping": 0}
         options = {"bf16": True, "max_grad_norm": 0, "save_strategy": "steps", "save_steps": 3}
-        (trainer := configured(muon, **options)).train()
+        muon["zero_optimization"] = AUTOMATIC["zero_optimization"]
+        (trainer := configured(muon, **options)).evaluate(rows(4))
+        trainer.train()
         assert trainer.model.dtype is torch.bfloat16
         (resumed := configured(muon, **options)).train(str(tmp_path / "checkpoint-3"))
         assert_alike(resumed, trainer, (), tolerance=0)

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..dsconfig import ConfigError, auto, read_config
 from ..torch.deepspeed import start
+from ..torch.deepspeed._prepare import prepare
 
 
 class TrainerConfig:
@@ -34,19 +35,16 @@ class TrainerConfig:
                 f"{config.origin}: torch_autocast: Trainer does the autocast, so set bf16 or fp16"
                 " in the training arguments to match it"
             )
+        values["torch_autocast.enabled"] = False  # Trainer also scales the loss for it.
 
     def make_optimizer(self, model: nn.Module) -> Any:
         """None if the config names none. As under DeepSpeed, all weights decay."""
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        return start._make_optimizer(self._config, model, None, trained)
+        return start.make_optimizer(self._config, model, None, trained)
 
     def make_scheduler(self, optimizer: Any, steps: int) -> Any:
-        return start._make_scheduler(self._config, optimizer, self._args, steps)
+        return start.make_scheduler(self._config, optimizer, self._args, steps)
 
     def adapt(self, model: nn.Module, units: Any) -> dict[str, Any]:
         """Gives the model the config's types, and returns the settings for shard()."""
-        dtype = start._convert(model, self._config)
-        settings = self._config.sharding(dtype, start._largest_unit(model, units))
-        if self._config.autocast_dtype and dtype != "float16":  # Accelerate scales the loss.
-            settings = {k: v for k, v in settings.items() if "scale" not in k and "hyst" not in k}
-        return settings | {"clip_norm": None}  # Trainer clips.
+        return prepare(model, self._config, units) | {"clip_norm": None}  # Trainer clips.

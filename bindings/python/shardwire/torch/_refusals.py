@@ -54,13 +54,13 @@ def check_for_several_ranks(model: nn.Module) -> None:
 
 def check_parameter(parameter: nn.Parameter, name: str, dtype: torch.dtype, trained: bool) -> None:
     """`dtype` is the type that it will have."""
-    if hasattr(parameter, "ds_id") or is_flattened_by_fsdp(parameter):
+    is_ours = isinstance(parameter, ShardedParameter)
+    if not is_ours and (hasattr(parameter, "ds_id") or is_flattened_by_fsdp(parameter)):
         other = "DeepSpeed" if hasattr(parameter, "ds_id") else "FSDP"
         raise NotImplementedError(
             f"{name!r} is already partitioned by {other}; build the model without it"
         )
-    is_plain = type(parameter) is nn.Parameter or isinstance(parameter, ShardedParameter)
-    if not is_plain or parameter.layout is not torch.strided:
+    if not (is_ours or type(parameter) is nn.Parameter) or parameter.layout is not torch.strided:
         kind = f"{type(parameter).__name__} of layout {parameter.layout}"
         raise NotImplementedError(f"{name!r} is a {kind}; only plain parameters can be sharded")
     if dtype not in (TRAINED_DTYPES if trained else _FROZEN_DTYPES):
