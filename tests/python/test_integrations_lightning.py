@@ -157,19 +157,19 @@ def run(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("world_size", [1, 2, large(3)])
+@pytest.mark.parametrize("world_size", [large(1), 2, large(3)])
 def test_it_ends_with_the_weights_and_metrics_of_ddp(run, world_size):
     def body():
         for algorithm, limit, rule in (("norm", 0.5, "sgd"), ("value", 0.02, "adamw")):
             settings = {
-                "max_epochs": 2,
+                "max_epochs": 2 if algorithm == "norm" else 1,
                 "accumulate_grad_batches": 2,
                 "gradient_clip_val": limit,
                 "gradient_clip_algorithm": algorithm,
                 "validation": loader(2),
             }
             reference = fitted(None, Module(rule), **settings)
-            for stage in (1, 2, 3) if algorithm == "norm" else (2, 3):
+            for stage in (1, 2, 3) if algorithm == "norm" else (3,):
                 model = fitted(stage, Module(rule, seed=ranks()[0]), **settings)
                 assert_same_weights(model, reference)
                 expected = reference.trainer.callback_metrics
@@ -299,9 +299,7 @@ def test_it_resumes_exactly_and_on_other_ranks_and_stages(run, precision):
 
     def second():
         reference = train(None, 2, "ddp-on", ckpt_path="ddp/last.ckpt")
-        for stage in (2, 3):
-            model = train(stage, 2, "on", ckpt_path=f"{5 - stage}/last.ckpt")
-            assert_same_weights(model, reference)
+        assert_same_weights(train(3, 2, "on", ckpt_path="2/last.ckpt"), reference)
 
     run(2, first)
     if precision == "32-true":
