@@ -52,6 +52,7 @@ CONFIGS += [
     for kind, params, keys in [
         ("Adagrad", {"weight_decay": 0.05}, {}),
         ("Adam", ADAM | {"amsgrad": True, "torch_adam": True}, {}),
+        ("AdamW", {"lr": 0.01, "torch_adam": True}, {}),
         ("Adam", ADAM | {"bias_correction": False}, OFFLOAD),
         ("Lion", ADAM, OFFLOAD),
         ("Muon", ADAM | {"muon_lr": 0.02, "torch_adam": True}, {"gradient_clipping": 0}),
@@ -72,7 +73,7 @@ def deepspeed_python(tmp_path):
     # Its setup sees PyTorch only without isolation, and then pip supplies none of its own needs.
     # Left to choose, it would also want a CUDA compiler wherever there is a GPU.
     install = [python, "-m", "pip", "install", "--no-build-isolation"]
-    for needs in (["setuptools", "wheel", "ninja", "psutil", "py-cpuinfo"], ["deepspeed==0.19.6"]):
+    for needs in (["setuptools", "wheel", "ninja", "psutil", "py-cpuinfo"], ["deepspeed==0.20.3"]):
         environment = os.environ | {"DS_ACCELERATOR": "cpu"}
         subprocess.run(install + needs, check=True, timeout=900, env=environment)
     return python
@@ -110,6 +111,11 @@ def test_changing_the_import_keeps_losses_rates_and_norms(deepspeed_python, tmp_
         assert gap < 1e-4, name
         assert max(mine["norms"]) > 0.9, "nothing was clipped"
         np.testing.assert_allclose(mine["rates"], reference["rates"], atol=1e-12, err_msg=name)
+        assert mine["whole"].keys() == reference["whole"].keys()
+        for key, values in reference["whole"].items():
+            gap = np.abs(np.subtract(mine["whole"][key], values)).max()
+            print(f"  {key}: {gap:.1e}")
+            assert gap < 1e-3 * np.abs(values).max(), f"{name}: {key}"
         if config["optimizer"]["type"] == "Muon":
             continue  # DeepSpeed's norm is that of the updates.
         np.testing.assert_allclose(mine["norms"], reference["norms"], rtol=1e-3, err_msg=name)

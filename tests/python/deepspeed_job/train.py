@@ -8,6 +8,13 @@ import torch
 from torch import nn
 
 
+def gathered(parameter):
+    statuses = deepspeed.runtime.zero.partition_parameters.ZeroParamStatus
+    lacking = hasattr(parameter, "ds_id") and parameter.ds_status == statuses.NOT_AVAILABLE
+    with deepspeed.zero.GatheredParameters([parameter], enabled=lacking):
+        return parameter.data.cpu()
+
+
 def train(config, steps):
     torch.manual_seed(0)
     blocks = [nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)) for _ in range(3)]
@@ -17,10 +24,13 @@ def train(config, steps):
     engine, _, loader, scheduler = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), training_data=data, config=config
     )
-    record = {"losses": [], "rates": [], "norms": []}
+    record = {"losses": [], "rates": [], "norms": [], "whole": {}}
+    whole, watched, kind = record["whole"], blocks[1][0].weight, config["optimizer"]["type"]
     for x, y in deepspeed.utils.RepeatingLoader(loader):
         loss = nn.functional.mse_loss(engine(x.to(engine.device)), y.to(engine.device))
         engine.backward(loss)
+        if engine.is_gradient_accumulation_boundary() and kind != "Muon":
+            whole["gradient"] = deepspeed.utils.safe_get_full_grad(watched).tolist()
         engine.step()
         loss = loss.detach()
         torch.distributed.all_reduce(loss)
@@ -29,6 +39,14 @@ def train(config, steps):
             record["rates"].append(scheduler.get_last_lr()[0])
             record["norms"].append(float(engine.get_global_grad_norm()))
         if engine.global_steps == steps:
+            whole["master"] = deepspeed.utils.safe_get_full_fp32_param(watched).tolist()
+            if kind == "Adam":
+                moment = deepspeed.utils.safe_get_full_optimizer_state(watched, "exp_avg")
+                whole["moment"] = moment.tolist()
+            whole["gathered"] = gathered(watched).tolist()
+            engine.tput_timer.update_epoch_count()
+            engine.empty_partition_cache()
+            engine.destroy()
             return record
     raise AssertionError("the loader has ended")
 

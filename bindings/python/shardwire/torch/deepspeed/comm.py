@@ -41,12 +41,12 @@ def get_local_rank() -> int:
     return _launched_as() or 0
 
 
-def _launched_as() -> int | None:
-    """The local rank, if a launcher tells it."""
+def _launched_as(ranks: str | None = None) -> int | None:
+    """The local rank, if a launcher tells it. `ranks` is their number, if that is known."""
     if "LOCAL_RANK" in os.environ:
         return int(os.environ["LOCAL_RANK"])
     grouped = dist.is_available() and dist.is_initialized()
-    ranks = str(dist.get_world_size()) if grouped else os.environ.get("WORLD_SIZE")
+    ranks = str(dist.get_world_size()) if grouped else os.environ.get("WORLD_SIZE", ranks)
     for size, local_rank in _LOCAL_RANKS.items():
         # One of another size has started a process that starts the ranks.
         if os.environ.keys() >= {size, local_rank} and ranks in (None, os.environ[size]):
@@ -56,7 +56,7 @@ def _launched_as() -> int | None:
 
 def _local_rank_in(comm: Communicator) -> int:
     """The launcher's word goes first: containers with one GPU each may share a machine."""
-    local_rank = _launched_as()
+    local_rank = _launched_as(str(comm.world_size))
     return comm.local_rank if local_rank is None else local_rank
 
 
