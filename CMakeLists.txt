@@ -28,6 +28,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 # Contraction is off so that every loop computes exactly the operations that its source names.
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow;-ffp-contract=off>")
 
+include(cmake/Precompile.cmake)
 include(cmake/Sanitize.cmake)
 
 find_package(Threads REQUIRED)
@@ -52,4 +53,7 @@ endif()
 if(SHARDWIRE_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+if(NOT SHARDWIRE_SANITIZE)
+  sw_precompile_standard_headers()
 endif()

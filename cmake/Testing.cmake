@@ -17,12 +17,10 @@ function(sw_add_test target)
   sw_run_tests(${target} ${ARGN})
 endfunction()
 
-# Only sanitized builds precompile GoogleTest's header, because doing so defeats ccache.
+# A precompiled header only fits a file that is compiled as it was.
 function(sw_reuse_test_headers target)
-  if(SHARDWIRE_SANITIZE)
-    target_precompile_headers(${target} REUSE_FROM test_support)
-    target_compile_options(${target} PRIVATE -fPIC)
-  endif()
+  target_precompile_headers(${target} REUSE_FROM test_support)
+  target_compile_options(${target} PRIVATE -fPIC)
 endfunction()
 
 # sw_run_tests(<target> [NAME <prefix>] [LABELS <label>...] [ENVIRONMENT <name=value>...]

@@ -29,7 +29,9 @@ def list_batches(build: Path, within: list[Path]) -> list[Batch]:
     flags_of: dict[Path, tuple[str, ...]] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         words = shlex.split(entry["command"])
-        flags_of.setdefault(Path(entry["file"]).resolve(), tuple(words[1 : words.index("-o")]))
+        # A precompiled header's flags come last. It is GCC's, and would hide a missing include.
+        end = words.index("-Winvalid-pch" if "-Winvalid-pch" in words else "-o")
+        flags_of.setdefault(Path(entry["file"]).resolve(), tuple(words[1:end]))
     groups: dict[tuple[Path, tuple[str, ...]], list[Path]] = defaultdict(list)
     for file, flags in sorted(flags_of.items()):
         wanted = any(file.is_relative_to(place.resolve()) for place in within)

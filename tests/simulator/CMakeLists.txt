@@ -32,6 +32,7 @@ add_library(simulator_suite OBJECT engine_test.cpp fault_test.cpp launch_test.cp
             message_test.cpp rule_test.cpp simulator_test.cpp step_traffic_test.cpp
             traffic_test.cpp window_test.cpp)
 target_link_libraries(simulator_suite PUBLIC test_support shardwire_cuda_headers)
+sw_reuse_test_headers(simulator_suite)
 set(suites simulator_suite cuda_suite conformance_suite)
 sw_add_test(cuda_sim_test LIBRARIES ${suites} HARDWARE simulator NAME cuda-sim LABELS cuda-sim WHOLE
             TIMEOUT 1200)

@@ -5,10 +5,8 @@ add_library(test_support STATIC main.cpp process.cpp ranks.cpp status.cpp)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_include_directories(test_support SYSTEM PUBLIC ${RAPIDCHECK_INCLUDE_DIR})
 target_link_libraries(test_support PUBLIC GTest::gtest ${RAPIDCHECK_LIBRARY} shardwire_core)
-if(SHARDWIRE_SANITIZE)
-  target_precompile_headers(test_support PRIVATE <gtest/gtest.h> <algorithm> <chrono> <cmath>
-                                                 <functional> <random> <thread>)
-endif()
+target_precompile_headers(test_support PRIVATE <gtest/gtest.h> <algorithm> <chrono> <cmath>
+                                               <functional> <random> <thread>)
 
 sw_add_test(support_test SOURCES leak_check_test.cpp process_test.cpp)
 add_library(thread_storage MODULE thread_storage.cpp)
