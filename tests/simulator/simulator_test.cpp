@@ -19,6 +19,8 @@ namespace {
 
 const bool simulated = [] {
   setenv("SHARDWIRE_TEST_DEVICE", "cuda", 1);
+  // Every rank would read the machine's PCI tree, which has no simulated GPU.
+  setenv("HWLOC_COMPONENTS", "-pci,-linux:pci", 0);
   return setenv("SHARDWIRE_TEST_REQUIRE_DEVICE", "1", 1) == 0;
 }();
 

@@ -13,6 +13,7 @@ int main(int argc, char** argv) {
   for (const char* name : {"UCX_NET_DEVICES", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"}) {
     setenv(name, "lo", 1);
   }
+  setenv("HWLOC_PLUGINS_PATH", "", 0);  // Every rank would load those for X11, OpenCL and XML.
   setenv("RC_PARAMS", "seed=1", 0);
   testing::InitGoogleTest(&argc, argv);
   if (RUN_ALL_TESTS() != 0) return EXIT_FAILURE;
