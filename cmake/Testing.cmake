@@ -21,6 +21,9 @@ endfunction()
 function(sw_reuse_test_headers target)
   target_precompile_headers(${target} REUSE_FROM test_support)
   target_compile_options(${target} PRIVATE -fPIC)
+  if(SHARDWIRE_SANITIZE)
+    sw_join_sources(${target})
+  endif()
 endfunction()
 
 # sw_run_tests(<target> [NAME <prefix>] [LABELS <label>...] [ENVIRONMENT <name=value>...]

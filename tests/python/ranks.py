@@ -6,6 +6,7 @@ closure. With SHARDWIRE_TEST_DEVICE=cuda, only the ranks may touch the GPU: CUDA
 
 import contextlib
 import ctypes
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -55,6 +56,7 @@ def launcher_environments(world_size, timeout=120):
 
 def _run_rank(body, arguments, environment, pipe):
     rank = int(environment["RANK"])
+    gc.freeze()  # Collecting would otherwise copy every page that the fork shares.
     os.setpgid(0, 0)
     die_with_parent()
     os.environ.update(environment)
@@ -95,6 +97,7 @@ def run_ranks(world_size, body, *arguments, timeout=120, may_die=()):
     The test fails if a rank raises, passes the deadline, or dies without being in `may_die`.
     """
     __tracebackhide__ = True
+    sw.version()  # Loads the library, which each rank would otherwise do.
     context = multiprocessing.get_context("fork")
     processes, pipes = [], []
     try:

@@ -18,6 +18,9 @@ RELEASING = {"keep_bytes": 0, "bucket_bytes": 256}
 every_world = pytest.mark.parametrize("world_size", [1, 2, 3])
 
 torch.backends.cudnn.allow_tf32 = False
+# An optimizer's first step enters one of these, which imports more in every forked rank.
+with torch.autograd.profiler.record_function("first use"):
+    pass
 
 
 def ranks():
@@ -65,7 +68,8 @@ class Net(nn.Module):
 
 
 def build(make=Net, seed=0):
-    torch.manual_seed(seed)
+    # Seeding a kind of device that has not started formats a traceback, which outlasts the rest.
+    (torch.default_generator if DEVICE == "cpu" else torch).manual_seed(seed)
     return make().to(DEVICE)
 
 
