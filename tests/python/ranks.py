@@ -98,6 +98,7 @@ def run_ranks(world_size, body, *arguments, timeout=120, may_die=()):
     The test fails if a rank raises, passes the deadline, or dies without being in `may_die`.
     """
     __tracebackhide__ = True
+    sw.version()  # Loads the library, which each rank would otherwise do.
     context = multiprocessing.get_context("fork")
     processes, pipes = [], []
     try:
