@@ -17,9 +17,11 @@ from unsharded import (
     assert_trains_like,
     build,
     every_world,
+    reference_step,
     run,
     sgd,
     shard,
+    sharded_step,
     squares,
 )
 
@@ -106,5 +108,21 @@ def test_a_refusal_leaves_it_as_it_was():
         with pytest.raises(NotImplementedError, match="LBFGS"):
             swt.shard(model, torch.optim.LBFGS(model.parameters()))
         assert_trains_like(build(), model, optimizer)
+
+    run(2, body)
+
+
+@pytest.mark.parametrize("kind", ["Adagrad", "RMSprop"])
+def test_a_released_model_takes_an_optimizer_that_is_not_fused(kind):
+    def optimizer(model):
+        return getattr(torch.optim, kind)(model.parameters(), lr=0.01)
+
+    def body():
+        reference = build()
+        model, _ = shard(optimizer=None)
+        model, sharded = swt.shard(model, optimizer(model), **RELEASING)
+        reference_step(reference, optimizer(reference), squares, 0)
+        sharded_step(model, sharded, squares, 0)
+        assert_same_weights(model, reference)
 
     run(2, body)

@@ -22,7 +22,14 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ._private import TorchDispatchMode, frames, is_collective, tree_leaves, tree_map_only
+from ._private import (
+    TorchDispatchMode,
+    frames,
+    is_collective,
+    tree_leaves,
+    tree_map_only,
+    unguarded,
+)
 from ._twin import Common, Position, StandIn, Twins, is_scalar, method, same, stand_in_for
 
 _STEPS = 3
@@ -77,7 +84,8 @@ class _Watch(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__()
         parameters = (p for group in optimizer.param_groups for p in group["params"])
-        self._addresses = {parameter.data_ptr() for parameter in parameters} - {0}
+        with unguarded():  # A model that is sharded again has released parameters.
+            self._addresses = {parameter.data_ptr() for parameter in parameters} - {0}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_collective(func):
