@@ -131,7 +131,9 @@ def test_a_rank_whose_arguments_are_refused_leaves_no_other_waiting():
     def body(comm):
         model, (lion, _) = describe()
         with sw.Optimizer(comm, model) as optimizer:
-            with pytest.raises(sw.Error, match="scope must be one of"):
+            # The other rank gets the reason, unless this one has gone on to its next call by then.
+            cause = "scope must be one of" + ("|rank 0 refused it" if comm.rank else "")
+            with pytest.raises(sw.Error, match=cause):
                 optimizer.begin_update(lion, scope="used" if comm.rank else "some")
             with pytest.raises(sw.Error):  # The other rank's error has ended the job.
                 comm.barrier()

@@ -36,6 +36,11 @@ def used_bytes():
     return 1024 * (kibibytes("status", "RssAnon") + kibibytes("smaps_rollup", "Pss_Shmem"))
 
 
+def peak_without_code():
+    """A forked rank maps PyTorch's code as it runs it, in an amount that the page cache decides."""
+    return 1024 * (kibibytes("status", "VmHWM") - kibibytes("status", "RssFile"))
+
+
 def loss(model, rank, step):
     return model(batch(rank, step, shape=(2, model.first.in_features))).square().mean()
 
@@ -67,14 +72,14 @@ def test_peak_memory_falls_with_the_number_of_ranks(tmp_path):
 
     def loading(_rank):
         Path("/proc/self/clear_refs").write_text("5")
-        start = kibibytes("status", "VmHWM")
+        start = peak_without_code()
         load_large_net(path, optimizer=None)
-        return 1024 * (kibibytes("status", "VmHWM") - start)
+        return peak_without_code() - start
 
     one, two, four = (max(run_ranks(world_size, training)) for world_size in (1, 2, 4))
     assert one > 4 * MODEL_BYTES  # Weights, gradients and two moments.
     assert two < 0.65 * one and four < 0.42 * one
-    assert max(run_ranks(4, loading)) < 0.8 * MODEL_BYTES
+    assert max(run_ranks(4, loading)) < 0.6 * MODEL_BYTES
 
 
 @host_only
