@@ -5,8 +5,8 @@ if(SHARDWIRE_SANITIZE)
   add_link_options(-fsanitize=${SHARDWIRE_SANITIZE})
 endif()
 
-# A sanitized build is mostly made once and from nothing, so each folder of src/ is compiled as one
-# file, in a third of the time. Private names must therefore differ within a folder.
+# A sanitized build is mostly made once and from nothing, so each folder of src/ and each test
+# program is compiled as one file, in a third of the time. Private names must differ within those.
 function(sw_shorten_sanitized_build)
   get_target_property(sources shardwire_core SOURCES)
   foreach(source IN LISTS sources)

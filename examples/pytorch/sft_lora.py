@@ -13,7 +13,7 @@ import datasets
 import peft
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from trl import SFTConfig, SFTTrainer
+from trl import SFTConfig, SFTTrainer  # type: ignore[attr-defined]
 
 from shardwire.integrations.transformers import sharded
 
@@ -49,8 +49,8 @@ def main() -> None:
         config = AutoConfig.from_pretrained(a.model)
         dtype = torch.bfloat16 if on_gpu else torch.float32
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
-    tokenizer = AutoTokenizer.from_pretrained(a.model)
-    trainer = sharded(SFTTrainer, stage=3, weights=a.model, init=True)(
+    tokenizer: Any = AutoTokenizer.from_pretrained(a.model)
+    trainer: Any = sharded(SFTTrainer, stage=3, weights=a.model, init=True)(
         model,
         SFTConfig(
             a.output,

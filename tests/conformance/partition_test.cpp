@@ -126,24 +126,24 @@ TEST(Partition, SeveralUnitsGatherInOneCallAndGathersNest) {
 }
 
 TEST(Partition, TheCallersMemoryIsAcquiredAndReleasedInPairs) {
-  struct Lender {
+  struct Ledger {
     DeviceArray<float> memory;
     std::map<int32_t, void*> lent;
     bool empty = false;
   };
   const Shared<std::atomic<int>> gathered;
   run_ranks(2, [&](const Rank& rank) {
-    Lender lender{{rank.comm, Floats(512)}, {}};
+    Ledger lender{{rank.comm, Floats(512)}, {}};
     sw_partition_config config = released();
     config.memory = {[](void* user, int32_t buffer, int64_t bytes) -> void* {
-                       auto& self = *static_cast<Lender*>(user);
+                       auto& self = *static_cast<Ledger*>(user);
                        EXPECT_EQ(bytes, 512);
                        EXPECT_EQ(self.lent.count(buffer), 0U);
                        if (self.empty) return nullptr;
                        return self.lent[buffer] = self.memory.data() + int64_t{128} * buffer;
                      },
                      [](void* user, int32_t buffer, void* data) {
-                       EXPECT_EQ(static_cast<Lender*>(user)->lent.extract(buffer).mapped(), data);
+                       EXPECT_EQ(static_cast<Ledger*>(user)->lent.extract(buffer).mapped(), data);
                      },
                      &lender};
     auto partition = make(rank, chain({100, 100, 100, 100}), config);
