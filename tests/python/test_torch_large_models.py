@@ -106,6 +106,37 @@ def test_adapters_on_a_stored_base_start_as_in_peft(tmp_path):
     run_ranks(2, body)
 
 
+def test_a_stored_adapter_keeps_its_values_or_is_refused(tmp_path):
+    def loaded(base, **options):
+        return peft.PeftModel.from_pretrained(base, adapter, low_cpu_mem_usage=True, **options)
+
+    def body(_rank):
+        build(llama).save_pretrained(tmp_path)
+        options = {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["lm_head"]}
+        trained = peft.get_peft_model(build(llama), peft.LoraConfig(use_dora=True, **options))
+        for parameter in filter(lambda p: p.requires_grad, trained.parameters()):
+            parameter.data.normal_()
+        trained.save_pretrained(adapter, save_embedding_layers=False)
+        model, plain = loaded(on_meta(llama), is_trainable=True), on_meta(llama)
+        plain.load_adapter(str(adapter))
+        for each in (model, loaded(on_meta(llama)), plain):
+            with pytest.raises(ValueError, match=r"default.*loses its values"):
+                filled(each, weights=tmp_path)
+        named = ((name, p) for name, p in model.named_parameters() if ".default" in name)
+        blanks = {name: torch.zeros_like(p, device="cpu") for name, p in named}
+        model.load_state_dict(blanks, strict=False, assign=True)
+        model.load_adapter(adapter, "default", is_trainable=True)
+        for each in (model, loaded(build(llama, seed=1))):
+            filled(each, None, weights=tmp_path)
+            assert_same_weights(each, trained, tolerance=0)
+        fresh = peft.get_peft_model(build(llama, seed=1), peft.LoraConfig(**options))
+        filled(fresh, None, weights=tmp_path)
+        assert_same_logits(fresh, build(llama))
+
+    adapter = tmp_path / "adapter"
+    run_ranks(1, body)
+
+
 def test_a_new_head_and_a_larger_vocabulary(tmp_path):
     def body(rank):
         for index, make in enumerate((gpt2, bart, llama)):

@@ -77,6 +77,18 @@ def adapter_tensors(model: nn.Module) -> set[torch.Tensor]:
     return {tensor for module in modules for tensor in _tensors(module, recurse=False).values()}
 
 
+def stored_adapters(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The tensors of the adapters whose config PEFT has read from files, as it does to load one."""
+    adapters = {
+        name
+        for module in model.modules()
+        for name, config in (vars(module).get("peft_config") or {}).items()
+        # A load on the meta device leaves no trace but these two.
+        if config.inference_mode or hasattr(config, "_peft_version_missing")
+    }
+    return {name: t for name, t in _tensors(model).items() if adapters & set(name.split("."))}
+
+
 def _tensors(module: nn.Module, recurse: bool = True) -> dict[str, torch.Tensor]:
     return {
         **dict(module.named_parameters(recurse=recurse)),

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._init_rules import Rule, Step, copies_in, function_steps, own_steps
+from ._init_rules import Rule, Step, copies_in, function_steps, own_steps, stored_adapters
 from ._layout import ROOT, Layout, plain_name
 from ._private import TorchDispatchMode, tree_leaves, unsaved_buffers
 from ._stand_ins import Slot, outline, slots_of, standing_in
@@ -46,10 +46,19 @@ def initialize(
     slots = slots_of(model)
     tensors = list(dict.fromkeys(slot.tensor for slot in slots))
 
+    def lacks(tensor: torch.Tensor) -> bool:
+        return tensor.is_meta and not (loader and loader.has(tensor))
+
     def plan() -> list[list[int]]:
+        if lost := [name for name, tensor in stored_adapters(model).items() if lacks(tensor)]:
+            raise ValueError(
+                f"{listing(lost)}: an adapter that is loaded on the meta device loses its values,"
+                " and init would start a new one. Give its tensors memory and load it again, as"
+                " docs/large-models.md shows. For a new adapter, make a new config for training"
+            )
         units, groups = _units(model, layout, slots), dict[int, list[int]]()
         for index, tensor in enumerate(tensors):
-            if tensor.is_meta and not (loader and loader.has(tensor)):
+            if lacks(tensor):
                 groups.setdefault(units[tensor], []).append(index)
         return list(groups.values())
 

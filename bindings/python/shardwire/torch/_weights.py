@@ -67,7 +67,7 @@ class Loader:
         self.targets = targets_of(model)
         names = {target.tensor: target.names for target in self.targets}
         for target in self.targets:
-            if copies and target.tensor in copies:
+            if copies and target.tensor in copies and _is_copy(target.tensor, copies):
                 target.copy_of = names.get(copies[target.tensor], ())
         self._source: Source | None = None
 
@@ -136,6 +136,14 @@ class Loader:
     def read(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The source's value for one of the model's tensors; None on the other ranks."""
         return None if self._source is None else self._source.read(self._keys[id(tensor)])
+
+
+def _is_copy(tensor: torch.Tensor, copies: Mapping[torch.Tensor, torch.Tensor]) -> bool:
+    """It no longer is one if it was trained or loaded since."""
+    original = copies[tensor]
+    if tensor.is_meta or original.is_meta or isinstance(original, ShardedParameter):
+        return tensor.is_meta
+    return torch.equal(tensor.to(original), original)
 
 
 def _unused_message(label: str, unused: list[str]) -> str:
