@@ -114,15 +114,18 @@ def check_a_save_that_gathers_what_has_a_ds_id(rank, path):
     train(engine, 0, 2)
     expected = dict(deepspeed.full_state_dict(model))
     if rank == 0:
-        with pytest.warns(UserWarning, match="empty tensors are saved in place of weights"):
+        with pytest.warns(UserWarning, match="this file will not load"):
             torch.save(model.state_dict(), path)
-        with pytest.raises(RuntimeError, match="size mismatch"):
-            make_model().load_state_dict(torch.load(path))
+        for weights_only in (True, False):
+            with pytest.raises(RuntimeError, match="saved without its weights"):
+                torch.load(path, weights_only=weights_only)
         absent = engine.module_state_dict(prefix="m.")["m.0.0.weight"]
         assert (absent.shape, absent.dtype) == ((6, 6), torch.bfloat16)
         for use in (absent.cpu, absent.clone, absent.data_ptr, lambda: absent.data):
             with pytest.raises(RuntimeError, match="save_16bit_model"):
                 use()
+        with pytest.raises(RuntimeError, match="incompatible tensor type"):
+            make_model()[0][0].weight.data = absent
     weights = {"frequencies": model.frequencies.cpu()}
     for name, parameter in model.named_parameters():
         assert (parameter.ds_shape, parameter.ds_numel) == (parameter.shape, parameter.numel())

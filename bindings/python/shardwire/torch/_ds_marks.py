@@ -38,13 +38,13 @@ class Absent(torch.Tensor):
     """A released weight in a state dict. It has a shape, and no values.
 
     DeepSpeed-Chat and its many copies save such a state dict on rank 0, and only then gather the
-    weights and write over that file. So it can be pickled, as a tensor that no model loads.
+    weights and write over that file. So it can be pickled, but loading it fails.
     """
 
     @staticmethod
     def like(weight: torch.Tensor) -> torch.Tensor:
-        one = torch.empty((), dtype=weight.dtype, device=weight.device)
-        return one.expand(weight.shape).as_subclass(Absent)
+        # Some uses pass by __torch_function__, as `p.data = ...` does. They must find no values.
+        return torch.empty(weight.shape, dtype=weight.dtype, device="meta").as_subclass(Absent)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,9 +57,9 @@ class Absent(torch.Tensor):
             return func(*args, **(kwargs or {}))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        warnings.warn(f"empty tensors are saved in place of weights. {_ADVICE}", stacklevel=2)
-        empty = torch.empty(0, dtype=self.dtype, device="cpu")
-        return empty.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        warnings.warn(f"this file will not load. {_ADVICE}", stacklevel=2)
+        # Its error quotes the text, also with weights_only=True and where Shardwire is absent.
+        return torch.device, (f"this file was saved without its weights. {_ADVICE}",)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return "<released weight>"
