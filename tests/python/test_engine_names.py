@@ -169,8 +169,32 @@ def check_a_checkpoint_inside_an_update(folder, stage, **keys):
         train(saving, saving.micro_steps, more)
     assert saving.get_global_grad_norm() == pytest.approx(steady.get_global_grad_norm())
     assert_same(*(deepspeed.full_state_dict(each.module) for each in (saving, steady)))
+    for passes in (0, 1):  # What reads the gradients after a save sees all of them.
+        for engine in (saving, steady):
+            train(engine, 0, 2 - passes)
+            if engine is saving:
+                with pytest.warns(UserWarning, match="between the micro-batches"):
+                    saving.save_checkpoint(folder, "d", save_latest=False)
+            if passes:
+                engine.scale(loss_of(engine, 0, engine.global_rank)).backward()
+        norms = (nn.utils.clip_grad_norm_(each.parameters(), 0.1) for each in (saving, steady))
+        assert_same(*norms)
+        for engine in (saving, steady):
+            train(engine, 0, 1 + passes)
+    assert_same(*(deepspeed.full_state_dict(each.module) for each in (saving, steady)))
     saving.load_checkpoint(folder)
     assert (saving.global_steps, saving.micro_steps) == (1, 3)
+
+
+def check_a_checkpoint_just_before_a_step(folder):
+    model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(6)))
+    engine = start(3, model, zero={"reduce_bucket_size": 1})
+    train(engine, 0, 1)
+    engine.backward(loss_of(engine, 1, engine.global_rank))
+    with pytest.warns(UserWarning, match="between the micro-batches"):
+        engine.save_checkpoint(folder)
+    engine.step()
+    assert engine.get_global_grad_norm() > 0 and engine.optimizer.stats()["spill_bytes"] == 0
 
 
 class SampleCounter:
@@ -216,6 +240,7 @@ def test_the_last_save_of_a_script_works(tmp_path):
         check_a_checkpoint_inside_an_update(tmp_path / "1", 1, optimizer={"type": "Lion"})
         check_a_checkpoint_inside_an_update(tmp_path / "2", 2, zero=HALF_OFFLOADED)
         check_a_checkpoint_inside_an_update(tmp_path / "3", 3, fp16={"enabled": 1, "loss_scale": 8})
+        check_a_checkpoint_just_before_a_step(tmp_path / "4")
         check_odd_schedulers_buffers_and_folders(tmp_path / "odd")
 
     run_ranks(3, body)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -81,6 +81,8 @@ class State:
         for unit in self.units:
             unit.is_end = unit.index in (layout.embeddings, layout.heads)
         self.gradients = Gradients(library, backend, self.members)
+        # Adds the gradients that a save has set aside, if there are any. Collective.
+        self.restore_gradients: Callable[[State], None] | None = None
         self.passes = Passes(library, backend, self.gatherer, self.gradients)
         # What shard() has added to the model.
         self.hooks: list[RemovableHandle] = []
@@ -160,6 +162,8 @@ class State:
         gradients, member = self.gradients, self.members[tensor]
         if (shown := gradients.shown.get(tensor)) is not None:
             return shown
+        if self.restore_gradients is not None and self.library.phase.kind is None:
+            self.restore_gradients(self)
         if (refusal := gradients.refusal(member)) is not None:
             raise RuntimeError(refusal + framework_advice())
         if not gradients.may_have(member) or (shards := self._gradient_shards()) is None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 
 from .._state import State
@@ -29,6 +31,7 @@ class Carry:
         for tensor in sorted(shards.used - shards.emptied):
             self._shards[tensor] = [piece.to("cpu", copy=True) for _, piece in shards.open(tensor)]
         state.zero_model_grad()
+        state.restore_gradients = partial(self.give_back, everything=True)
 
     def give_back(self, state: State, everything: bool = False) -> None:
         """To the tensors that have a gradient again. Collective."""
@@ -45,7 +48,10 @@ class Carry:
             # No pass has used these since, and a step takes only the tensors that one has.
             members = [state.members[tensor] for tensor in self._shards]
             members = [member for member in members if member.parameter.requires_grad]
-            zeros = [m.resting.new_zeros(()).expand(m.shape) for m in members]
-            torch.autograd.backward([member.parameter for member in members], zeros)
+            # No unit closes in such a pass, so one for all would hold every whole gradient.
+            for unit in sorted({member.unit for member in members}):
+                own = [member for member in members if member.unit == unit]
+                zeros = [m.resting.new_zeros(()).expand(m.shape) for m in own]
+                torch.autograd.backward([member.parameter for member in own], zeros)
             self.give_back(state)
             self.clear()
