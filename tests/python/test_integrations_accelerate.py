@@ -99,6 +99,20 @@ def test_it_resumes_on_other_ranks_and_saves_a_model(tmp_path):
     run_ranks(3, second)
 
 
+def test_only_the_last_save_to_a_folder_counts(tmp_path):
+    def body():
+        stock, ours = Job(0).accelerator, Job(3).accelerator
+        ours.save_state(tmp_path)
+        stock.save_state(tmp_path)
+        stock.wait_for_everyone()
+        with pytest.raises(ValueError, match="another engine"):
+            ours.load_state(tmp_path)
+        ours.save_state(tmp_path)
+        ours.load_state(tmp_path)
+
+    run(2, body)
+
+
 def test_accumulation_keeps_no_whole_gradients_but_at_stage_1():
     def body():
         for stage, reductions in [(1, 1), (2, 2), (3, 2)]:
@@ -194,6 +208,9 @@ def test_misuse_is_named():
         pair = [build(), build()]
         with pytest.raises(NotImplementedError, match="one loss scale"):
             start(3, {"dtype": torch.float16}).prepare(*pair, *map(sgd, pair))
+        pair = [build().half(), build()]
+        with pytest.raises(NotImplementedError, match="one loss scale"):
+            start(3).prepare(*pair, *map(sgd, pair))
         for stage in (2, 3):
             model, _ = swt.shard(build(), stage=stage, **RELEASING)
             with pytest.raises(RuntimeError, match=r"shardwire\.integrations"):

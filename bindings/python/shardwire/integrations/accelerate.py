@@ -30,6 +30,8 @@ require_hooks("accelerate", AcceleratedOptimizer, "step_was_skipped")
 
 # The folder of Shardwire's checkpoint, inside a framework's.
 CHECKPOINT = "shardwire"
+# The stock class writes it, and this one removes it. So the weights beside it are not Shardwire's.
+_STOCK_STATE = "optimizer.bin"
 # The settings that fit only the model they were written for, and not its teacher or reward model.
 _PARTICULAR = ("weights", "init", "units", "elementwise")
 
@@ -52,6 +54,12 @@ def _parameters(optimizer: torch.optim.Optimizer) -> set[torch.Tensor]:
     return {parameter for group in optimizer.param_groups for parameter in group["params"]}
 
 
+def _has_loss_scale(optimizer: swt.ShardedOptimizer) -> bool:
+    """A dynamic scale may be 1 for now."""
+    trained = {parameter.dtype for parameter in _parameters(optimizer) if parameter.requires_grad}
+    return torch.float16 in trained or optimizer._state.library.loss_scale != 1
+
+
 def _as_one(models: Sequence[nn.Module]) -> nn.Module:
     if len(models) == 1:
         return models[0]
@@ -59,6 +67,15 @@ def _as_one(models: Sequence[nn.Module]) -> nn.Module:
     for index, model in enumerate(models):
         whole.add_module(str(index), model)
     return whole
+
+
+def _load(folder: Path, model: nn.Module, optimizers: Any) -> None:
+    if folder.with_name(_STOCK_STATE).exists():
+        raise ValueError(
+            f"{folder.parent} has the optimizer state of another engine ({_STOCK_STATE}), which"
+            " Shardwire can't resume. To go on from its weights alone, use load_weights()"
+        )
+    swt.load(folder, model, optimizers)
 
 
 class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
@@ -117,20 +134,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         self._shard([], [optimizer])
-        scaled = [part for part in _parts(optimizer) if part._state.library.loss_scale != 1]
-        if scaled or any(
-            p.dtype is torch.float16 and p.requires_grad for p in _parameters(optimizer)
-        ):
-            if (
-                len(
-                    {
-                        part._state
-                        for each in (*self._optimizers, optimizer)
-                        for part in _parts(each)
-                    }
-                )
-                > 1
-            ):
+        parts = [part for each in (*self._optimizers, optimizer) for part in _parts(each)]
+        if any(map(_has_loss_scale, parts)):
+            if len({part._state for part in parts}) > 1:  # One would get the other's scale.
                 raise NotImplementedError(
                     "models in float16 need one loss scale. Put them into one module, and prepare"
                     " that with all the optimizers"
@@ -226,11 +232,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         with self._instead(swt.save, self.register_save_state_pre_hook):
             folder = super().save_state(*args, **kwargs)
+        if self.is_main_process:
+            Path(folder, _STOCK_STATE).unlink(missing_ok=True)
         self.wait_for_everyone()
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        with self._instead(swt.load, self.register_load_state_pre_hook):
+        with self._instead(_load, self.register_load_state_pre_hook):
             super().load_state(*args, **kwargs)
 
     @contextlib.contextmanager
