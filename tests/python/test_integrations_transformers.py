@@ -171,6 +171,53 @@ def test_it_rotates_checkpoints_and_ends_with_the_best(tmp_path, model):
     run(2, body)
 
 
+def test_only_the_last_save_to_a_folder_counts(tmp_path):
+    def saving(stage, **options):
+        trainer = trained(stage, tmp_path, max_steps=1, save_strategy="steps", **options)
+        trainer.accelerator.wait_for_everyone()
+        return trainer
+
+    def body():
+        saving(3, learning_rate=0.1)
+        reference = saving(0)
+        with pytest.raises(ValueError, match="another engine"):
+            make(3, tmp_path).train(True)
+        best = EVALUATING | {"eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
+        assert_alike(saving(3, save_only_model=True, **best), reference)
+        with pytest.warns(UserWarning, match="weights only"):
+            make(3, tmp_path, max_steps=2).train(True)
+
+    run(2, body)
+
+
+def test_a_stop_between_two_steps_saves_and_a_new_trainer_loads_it(tmp_path):
+    class Stop(transformers.TrainerCallback):
+        def on_substep_end(self, _args, state, control, **_):
+            control.should_training_stop = state.global_step == 1
+
+    def body():
+        trainer = make(3, tmp_path, model=lora, save_strategy="epoch")
+        trainer.add_callback(Stop)
+        trainer.train()
+        other = make(3, tmp_path, model=lora)
+        other._load_from_checkpoint(str(tmp_path / "checkpoint-1"))
+        assert_alike(other, trainer, (), tolerance=0)
+
+    run(2, body)
+
+
+def test_a_compiled_model_trains_after_an_evaluation(tmp_path):
+    def body():
+        trainer = make(3, tmp_path, max_steps=1, torch_compile_backend="eager")
+        with torch.compiler.set_stance("force_eager"):  # Only the wrapper matters.
+            trainer.evaluate()
+            trainer.train()
+        assert trainer.model_wrapped is not trainer.model
+        assert_alike(trainer, trained(0, tmp_path, max_steps=1))
+
+    run(2, body)
+
+
 def test_save_model_writes_what_from_pretrained_reads(tmp_path):
     class OwnSave(Trainer):
         def _save(self, output_dir=None, state_dict=None):
@@ -277,7 +324,7 @@ def test_what_it_cannot_do_is_refused_at_the_start(tmp_path):
         require_hooks("transformers", Trainer, "train", "_gone")
 
     def body():
-        for name in ("auto_find_batch_size", "save_on_each_node"):
+        for name in ("auto_find_batch_size", "save_on_each_node", "enable_jit_checkpoint"):
             with pytest.raises(ValueError, match=name):
                 make(3, tmp_path, **{name: True})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -32,6 +33,7 @@ _REFUSED = {
     "fp16_full_eval": "give sharded() dtype=torch.float16",
     "bf16_full_eval": "give sharded() dtype=torch.bfloat16",
     "save_on_each_node": "a checkpoint needs a folder that all ranks share",
+    "enable_jit_checkpoint": "ranks would save apart and in the middle of a step; use save_steps",
     "use_transformers_continuous_batching": "it converts the model, so generate without it",
     "use_transformers_paged": "it converts the model, so generate without it",
 }
@@ -96,9 +98,11 @@ class _Trainer(transformers.Trainer):
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
 
-    def evaluation_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self.accelerator._shard([self.model], [])  # The base leaves it out beside another model.
-        return super().evaluation_loop(*args, **kwargs)
+    def _wrap_model(self: Any, model: Any, training: bool = True, dataloader: Any = None) -> Any:
+        """The base leaves out prepare() for a model that it has compiled, or beside another."""
+        optimizers = [self.optimizer] if training and self.optimizer is not None else []
+        self.accelerator._shard([self.model], optimizers)
+        return super()._wrap_model(model, training, dataloader)
 
     def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Collective. No rank holds the whole model, unless a subclass has its own `_save`."""
@@ -123,9 +127,17 @@ class _Trainer(transformers.Trainer):
         torch.save(self.args, Path(folder, TRAINING_ARGS_NAME))
 
     def _save_checkpoint(self: Any, model: nn.Module, trial: Any) -> None:
+        name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        folder = Path(self._get_output_dir(trial), name)
+        if self.args.should_save:  # What an earlier run left there would pass for this one's.
+            (folder / OPTIMIZER_NAME).unlink(missing_ok=True)
+            if self.args.save_only_model:
+                (folder / SCHEDULER_NAME).unlink(missing_ok=True)
+                shutil.rmtree(folder / CHECKPOINT, ignore_errors=True)
+        if self.control.should_training_stop:  # That may have been between two steps.
+            self.model.zero_grad()
         if self.args.save_only_model and self._has_adapters():  # For _load_weights().
-            name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-            self._write(Path(self._get_output_dir(trial), name), None)
+            self._write(folder, None)
         super()._save_checkpoint(model, trial)
 
     def _save_optimizer_and_scheduler(self: Any, output_dir: str) -> None:
@@ -139,8 +151,9 @@ class _Trainer(transformers.Trainer):
             self._load_weights(resume_from_checkpoint)
             return
         folder = Path(resume_from_checkpoint)
-        others = [path.name for name in _OTHERS_STATE for path in folder.glob(name)]
-        if others and not (folder / CHECKPOINT).is_dir():
+        # A save removes DDP's file, so one that lies beside ours is newer.
+        names = (OPTIMIZER_NAME,) if (folder / CHECKPOINT).is_dir() else _OTHERS_STATE
+        if others := [path.name for name in names for path in folder.glob(name)]:
             raise ValueError(
                 f"{folder} has the optimizer state of another engine ({others[0]}), which Shardwire"
                 " can't resume. To go on from its weights alone, load them with from_pretrained()"
@@ -171,7 +184,10 @@ class _Trainer(transformers.Trainer):
         return bool(getattr(self.model, "peft_config", None))
 
     def _trained(self: Any) -> list[str]:
-        return [member.names[0] for member in state_of(self.model).members if member.trained]
+        """Before there is an optimizer, those that it would train."""
+        members = state_of(self.model).members
+        trained = [member.names[0] for member in members if member.trained]
+        return trained or [member.names[0] for member in members if member.parameter.requires_grad]
 
     def _write(self: Any, folder: str | Path, optimizers: Any) -> None:
         whole = not self._has_adapters()
@@ -191,5 +207,5 @@ require_hooks(
     transformers.Trainer,
     *("create_accelerator_and_postprocess", "_move_model_to_device", "_get_output_dir", "_save"),
     *("_save_checkpoint", "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
-    *("_load_from_checkpoint", "_load_best_model"),
+    *("_load_from_checkpoint", "_load_best_model", "_wrap_model"),
 )
