@@ -5,6 +5,7 @@ import peft
 import pytest
 import torch
 import transformers
+import trl
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 import shardwire.torch as swt
@@ -114,10 +115,33 @@ def test_dpo_with_each_kind_of_reference(base, tmp_path, fixed, others):
     run(2, body)
 
 
-def grpo(base, **fixed):
-    def letters(completions, **_):
-        return [float(sum(map(ord, text)) % 7) for text in completions]
+@pytest.mark.parametrize("name", ["KTO", "RLOO"])
+def test_related_trainers_sync_their_reference(base, tmp_path, name):
+    fixed = {"sync_ref_model": True, "ref_model_sync_steps": 1, "max_steps": 2, "beta": 0.1}
+    data, others = {"prompt": texts(0)}, {}
+    if name == "KTO":
+        data |= {"completion": texts(1), "label": [row % 2 == 0 for row in range(19)]}
+    else:
+        fixed |= {"num_generations": 2, "max_completion_length": 3}
+        others["reward_funcs"] = lambda: letters
+    kind, config = getattr(trl, f"{name}Trainer"), getattr(trl, f"{name}Config")
+    make = maker(kind, config, base, data, fixed, **others)
 
+    def body():
+        trainers = []
+        for stage in (3, 0):
+            trainers.append(make(stage, tmp_path))
+            trainers[-1].train()
+        assert_alike(*trainers, ["loss"], tolerance=1e-4)
+
+    run(2, body)
+
+
+def letters(completions, **_):
+    return [float(sum(map(ord, text)) % 7) for text in completions]
+
+
+def grpo(base, **fixed):
     def rewards():
         config = llama(num_labels=1).config
         config.name_or_path = "judge"

@@ -64,4 +64,9 @@ class _Grpo(_Referring):
             return super()._generate(*args, **kwargs)  # type: ignore[misc]
 
 
-_MIXINS: dict[str, type] = {"DPOTrainer": _Dpo, "GRPOTrainer": _Grpo}
+_MIXINS: dict[str, type] = {
+    "DPOTrainer": _Dpo,
+    "KTOTrainer": _Dpo,
+    "GRPOTrainer": _Grpo,
+    "RLOOTrainer": _Grpo,
+}
