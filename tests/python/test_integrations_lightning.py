@@ -7,6 +7,7 @@ import importlib
 import logging
 import os
 import re
+import signal
 import sys
 import warnings
 import weakref
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.nn.functional import all_gather
 from torch.utils.data import DataLoader
 
 import shardwire as sw
@@ -27,7 +29,9 @@ from unsharded import RELEASING, WIDTH, Net, adamw, assert_same_weights, batch, 
 L = pytest.importorskip("lightning")
 
 from lightning.pytorch import callbacks, plugins  # noqa: E402
+from lightning.pytorch.plugins.environments import SLURMEnvironment  # noqa: E402
 from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
+from lightning.pytorch.trainer.connectors import signal_connector  # noqa: E402
 from torchmetrics import MeanMetric  # noqa: E402
 
 from shardwire.integrations.lightning import ShardwireStrategy  # noqa: E402
@@ -96,6 +100,15 @@ class Manual(Module):
         ends = [*self.net.first.parameters(), *self.net.last.parameters()]
         optimizers = [sgd(self.net.blocks), torch.optim.RMSprop(ends, lr=0.01, eps=1e-3)]
         return optimizers, [torch.optim.lr_scheduler.StepLR(optimizers[0], 2)]
+
+
+class Normed(Module):
+    def __init__(self):
+        super().__init__()
+        self.net.blocks[0].norm = nn.BatchNorm1d(WIDTH)
+
+    def validation_step(self, x, _index):
+        self.log("loss", self.loss(x), sync_dist=True)
 
 
 def loader(count=5, seed=0):
@@ -176,6 +189,34 @@ def test_it_ends_with_the_weights_and_metrics_of_ddp(run, world_size):
                 torch.testing.assert_close(model.trainer.callback_metrics, expected)
 
     run(world_size, body)
+
+
+def test_evaluation_has_the_running_statistics_and_averages_of_ddp(run):
+    def train(stage):
+        model = fitted(stage, Normed(), validation=loader(2))
+        return float(model.trainer.callback_metrics["loss"])
+
+    found, expected = run(2, lambda: train(3), "shardwire"), run(2, lambda: train(None))
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+@host_only
+def test_sync_batchnorm_converts_a_model_that_was_validated_first(run):
+    def forward(self, x):
+        """PyTorch's own runs only on GPUs."""
+        rows = torch.cat(all_gather(x))
+        normed = nn.functional.batch_norm(rows, None, None, self.weight, self.bias, True)
+        return normed.chunk(2)[ranks()[0]]
+
+    def body():
+        nn.SyncBatchNorm.forward = forward
+        nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda *_: None
+        model = Normed()
+        trainer(3).validate(model, loader(1), verbose=False)
+        fitted(3, model, sync_batchnorm=True)
+        assert_same_weights(model, fitted(None, Normed(), sync_batchnorm=True))
+
+    run(2, body)
 
 
 def test_accumulation_keeps_no_whole_gradients(run):
@@ -369,6 +410,31 @@ def test_saves_between_two_steps_wait_or_are_refused_at_the_start(run):
         fitted(3, callbacks=[callbacks.ModelCheckpoint("even")], val_check_interval=2, **common)
         with pytest.raises(NotImplementedError, match="multiple of accumulate_grad_batches=2"):
             fitted(3, callbacks=[callbacks.ModelCheckpoint("odd")], val_check_interval=3, **common)
+
+    run(2, body)
+
+
+def test_slurm_requeues_after_the_step_that_its_signal_comes_in(run):
+    class Signalled(Module):
+        def training_step(self, x, index):
+            loss = self.loss(x)
+            if index == 1 + self.global_rank:
+                signal.raise_signal(signal.SIGUSR1)
+            return loss
+
+    def body():
+        rank, commands = ranks()[0], []
+        job = {"JOB_ID": 7, "NTASKS": 2, "NTASKS_PER_NODE": 2, "NODEID": 0}
+        job |= {"PROCID": rank, "LOCALID": rank}
+        os.environ.update({f"SLURM_{key}": str(value) for key, value in job.items()})
+        signal_connector.call = commands.append
+        settings = {"accumulate_grad_batches": 2, "plugins": [SLURMEnvironment()]}
+        fitted(3, Signalled(), **settings)
+        assert commands == ([] if rank else [["scontrol", "requeue", "7"]])
+        resumed = fitted(3, Module(seed=1), max_steps=2, **settings)  # It finds the checkpoint.
+        for key in job:
+            del os.environ[f"SLURM_{key}"]
+        assert_same_weights(resumed, fitted(accumulate_grad_batches=2, max_steps=2))
 
     run(2, body)
 

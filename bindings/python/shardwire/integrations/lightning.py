@@ -6,6 +6,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Generator, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,13 +17,15 @@ from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.loops.prediction_loop import _PredictionLoop
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 import shardwire.torch as swt
 
-from ..torch._layout import dtype_of
+from ..torch._layout import dtype_of, persistent_buffers
 from ..torch._parameters import ShardedParameter
 from ..torch._state import by_state, state_of
+from ..torch._transfer import Broadcaster
 from . import _lightning_checkpoints as checkpoints
 from ._hooks import require_hooks
 
@@ -127,6 +130,8 @@ class ShardwireStrategy(DDPStrategy):
         if fitting and module.automatic_optimization:
             for callback in checkpoints.resumable_savers(trainer):
                 self._wrap(callback, "on_train_batch_end", self._unless_accumulating)
+        if getattr(self.cluster_environment, "auto_requeue", False):
+            self._requeue_between_steps(trainer)
 
     def _refuse_unsupported(self, trainer: Trainer) -> None:
         if (precision := self.precision_plugin.precision) not in _DTYPES:
@@ -189,6 +194,23 @@ class ShardwireStrategy(DDPStrategy):
     def on_train_start(self) -> None:
         checkpoints.check_validation_interval(self._module.trainer)
 
+    def on_validation_start(self) -> None:
+        """Metrics must be those of the model that is exported, which has rank 0's buffers."""
+        if buffers := persistent_buffers(self._module):
+            broadcaster = Broadcaster(state_of(self._module).backend)
+            for buffer in buffers.values():
+                broadcaster.copy(buffer, buffer)
+
+    on_test_start = on_predict_start = on_validation_start
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Lightning averages batch sizes, and the "shardwire" back end averages no integers."""
+        is_integer = isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.int32, torch.int64)
+        if is_integer and reduce_op in ("mean", "avg"):
+            total = super().reduce(tensor, group, "sum")
+            return total.div_(torch.distributed.get_world_size(group), rounding_mode="trunc")
+        return super().reduce(tensor, group, reduce_op)
+
     @contextlib.contextmanager
     def block_backward_sync(self) -> Generator[None, None, None]:
         """The base class would enter the model's no_sync(), which keeps whole gradients."""
@@ -243,6 +265,22 @@ class ShardwireStrategy(DDPStrategy):
         """A checkpoint holds no gradients, so one that is due waits for the step."""
         if not self._has_gradients:
             method(*args, **kwargs)
+
+    def _requeue_between_steps(self, trainer: Trainer) -> None:
+        """SLURM's signal finds each rank somewhere else, so its handler's save has to wait."""
+        waiting: list[Callable[[], None]] = []
+
+        def note(handler: Callable[..., None], *args: Any) -> None:
+            waiting.append(partial(handler, *args))
+
+        def after_batch(method: Callable[..., None], *args: Any) -> None:
+            method(*args)
+            accumulates = self._module.automatic_optimization and self._has_gradients
+            if self.reduce_boolean_decision(bool(waiting) and not accumulates):
+                waiting.pop()()
+
+        self._wrap(trainer._signal_connector, "_slurm_sigusr_handler_fn", note)
+        self._wrap(trainer.fit_loop.epoch_loop, "on_advance_end", after_batch)
 
     # Checkpoints.
 
@@ -310,5 +348,6 @@ require_hooks(
 )
 require_hooks("lightning", _EvaluationLoop, "_store_dataloader_outputs")
 require_hooks("lightning", _PredictionLoop, "on_run_end")
-require_hooks("lightning", _TrainingEpochLoop, "done")
+require_hooks("lightning", _TrainingEpochLoop, "done", "on_advance_end")
+require_hooks("lightning", _SignalConnector, "_slurm_sigusr_handler_fn")
 require_hooks("lightning", ModelCheckpoint, "_should_save_on_train_epoch_end")
