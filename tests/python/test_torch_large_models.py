@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -132,6 +133,8 @@ def test_a_stored_adapter_keeps_its_values_or_is_refused(tmp_path):
         fresh = peft.get_peft_model(build(llama, seed=1), peft.LoraConfig(**options))
         filled(fresh, None, weights=tmp_path)
         assert_same_logits(fresh, build(llama))
+        with pytest.raises(ValueError, match="is a PEFT adapter"):
+            swt.load_weights(fresh, adapter / "adapter_model.safetensors", strict=False)
 
     adapter = tmp_path / "adapter"
     run_ranks(1, body)
@@ -147,12 +150,10 @@ def test_a_new_head_and_a_larger_vocabulary(tmp_path):
                 base.save_pretrained(folder)
             with pytest.warns(UserWarning, match="lacks the last rows"):
                 weights = filled(on_meta(lambda: make(vocab_size=50)), weights=folder)  # noqa: B023
-            new = filled(on_meta(lambda: make(vocab_size=50)))  # noqa: B023
-            for name, stored in base.state_dict().items():
-                kept, rest = weights[name].flatten().tensor_split([stored.numel()])
-                assert torch.equal(kept, stored.flatten().cpu())
-                if rest.numel():
-                    assert_drawn_alike({name: rest}, {name: new[name].flatten()[stored.numel() :]})
+            base.resize_token_embeddings(50)
+            if make is bart:  # Transformers pads this one with zeros.
+                base.final_logits_bias.fill_(0.5)
+            torch.testing.assert_close(weights, dict(base.cpu().state_dict()), rtol=0, atol=1e-5)
         model = on_meta(lambda: llama(LlamaForSequenceClassification, num_labels=5))
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
         with pytest.warns(
@@ -163,6 +164,44 @@ def test_a_new_head_and_a_larger_vocabulary(tmp_path):
         assert torch.equal(original, copy) and 0.015 < copy.std() < 0.025
 
     run_ranks(2, body)
+
+
+def test_a_head_for_other_labels_is_new_and_further_positions_are_drawn(tmp_path):
+    def body(_rank):
+        base = build(lambda: llama(LlamaForSequenceClassification, num_labels=7))
+        base.save_pretrained(tmp_path)
+        for labels in (5, 9):
+            model = on_meta(partial(llama, LlamaForSequenceClassification, num_labels=labels))
+            with pytest.raises(ValueError, match=r"score\.weight.*a new head, give shard\(init"):
+                filled(model, None, weights=tmp_path)
+            with pytest.warns(UserWarning, match=r"initialized: 'score\.weight'$"):
+                weights = filled(model, weights=tmp_path)
+            assert 0.015 < weights.pop("score.weight").std() < 0.025
+            assert all(torch.equal(t, base.state_dict()[name].cpu()) for name, t in weights.items())
+        with pytest.raises(ValueError, match=r"embed_tokens.*in the model$"):
+            filled(on_meta(partial(llama, vocab_size=30)), weights=tmp_path)
+        (base := build(gpt2)).save_pretrained(tmp_path)
+        base.config.n_positions = 32
+        weights = filled(on_meta(lambda: GPT2LMHeadModel(base.config)), weights=tmp_path)
+        assert 0.015 < weights["transformer.wpe.weight"][16:].std(0).mean() < 0.025
+
+    run_ranks(1, body)
+
+
+def test_files_with_two_values_for_a_tied_weight_need_it_untied(tmp_path):
+    def body(_rank):
+        base, model = build(t5), on_meta(t5)
+        base.lm_head.weight = torch.nn.Parameter(torch.randn_like(base.lm_head.weight))
+        base.save_pretrained(tmp_path)
+        with pytest.raises(ValueError, match=r"and 'lm_head\.weight' differ.*Untie"):
+            filled(model, None, weights=tmp_path)
+        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
+        filled(model, None, weights=tmp_path)
+        swt.save_pretrained(model, tmp_path / "saved")
+        for reference in (base, T5ForConditionalGeneration.from_pretrained(tmp_path / "saved")):
+            assert_same_weights(model, reference, tolerance=0)
+
+    run_ranks(1, body)
 
 
 def test_fused_experts_load_beside_a_larger_vocabulary_and_a_function(tmp_path):

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._converted import is_pretrained
 from ._init_rules import Rule, Step, copies_in, function_steps, own_steps, stored_adapters
 from ._layout import ROOT, Layout, plain_name
 from ._private import TorchDispatchMode, tree_leaves, unsaved_buffers
@@ -112,6 +113,8 @@ class _Filler:
         self._copies = {self._behind[c]: self._behind[o] for c, o in copies_in(model).items()}
         self._blanks: Values = {}
         self._function = init if callable(init) else None
+        configs = (module.config for module in filter(is_pretrained, self._paths))
+        self._vocabularies = {getattr(config, "vocab_size", None) for config in configs}
         self._thorough = own_steps(model, self._final, quick=False)
         self._steps = (
             function_steps(model, init)
@@ -183,6 +186,11 @@ class _Filler:
         if self._loader is None or (rows := self._loader.read_rows(tensor)) is None:
             return values
         values = values.to(torch.promote_types(values.dtype, rows.dtype)).contiguous()
+        count = next(size for size in values.shape if size != 1)  # A bias may be one row.
+        if self._function is None and count in self._vocabularies:
+            # Drawn rows would give new tokens far higher logits than GPT-2 gives the stored ones.
+            table = values.view(count, -1)
+            table[:] = rows.reshape(-1, table.shape[1]).mean(0, dtype=torch.float32)
         values.view(-1)[: rows.numel()] = rows.detach().reshape(-1)
         return values
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import shardwire as sw
 
-from ._converted import converted
+from ._converted import converted, is_pretrained
 from ._gatherer import Hold
 from ._layout import persistent_buffers, plain_name
 from ._parameters import ShardedParameter
@@ -63,7 +63,7 @@ class Loader:
         copies: Mapping[torch.Tensor, torch.Tensor] | None = None,
         may_grow: bool = False,
     ) -> None:
-        """With `may_grow`, a tensor on the meta device may have a larger vocabulary."""
+        """With `may_grow`, the meta device may have a larger vocabulary, or another head."""
         self.targets = targets_of(model)
         names = {target.tensor: target.names for target in self.targets}
         for target in self.targets:
@@ -81,8 +81,8 @@ class Loader:
             keys, unused = _match(source, spellings, self.targets)
             if unused and refuse_unused and isinstance(source, DictSource):
                 raise ValueError(_unused_message(source.label, unused))
-            pairs = list(zip(self.targets, keys, strict=True))
-            grown = _check_shapes(source, model, pairs, may_grow)
+            pairs, grown = _fit_shapes(source, model, self.targets, keys, may_grow)
+            keys = [key for _, key in pairs]
             lacking = [target.names[0] for target, key in pairs if not key and required(target)]
             if lacking:
                 raise ValueError(f"{source.label} lacks {listing(lacking)}{advice}")
@@ -167,36 +167,78 @@ def _match(
         known.update(found)
         if isinstance(source, DictSource):
             found.reverse()  # Of a tied weight's names, load_state_dict() leaves the last's values.
+        else:
+            _refuse_untied(source, found)
         keys.append(found[0] if found else "")
     unused = [key for key in source.outlines if key not in known and not spellings.is_leftover(key)]
+    _refuse_adapter(source, targets, unused)
     if not known:
         raise ValueError(f"{source.label} has none of the model's names; it has {listing(unused)}")
     _refuse_quantized(source, {k: t for k, t in zip(keys, targets, strict=True) if k}, unused)
     return keys, unused
 
 
-def _check_shapes(
-    source: Source, model: nn.Module, pairs: list[tuple[Target, str]], may_grow: bool
-) -> list[bool]:
-    """Whether each target has more rows than its key: as an embedding has, and so its head."""
+def _refuse_untied(source: Source, keys: list[str]) -> None:
+    """Transformers builds T5 1.1 with a tied head, and unties it only as it reads the files."""
+    for key in keys[1:]:
+        first = source.read(keys[0])
+        if not torch.equal(first, source.read(key).to(first.dtype)):
+            raise ValueError(
+                f"{keys[0]!r} and {key!r} differ in {source.label}, but are one tied tensor in the"
+                " model. Untie them before you make the optimizer, as with model.lm_head.weight ="
+                " torch.nn.Parameter(torch.empty_like(model.lm_head.weight))"
+            )
+
+
+def _refuse_adapter(source: Source, targets: list[Target], unused: list[str]) -> None:
+    names = (name for target in targets for name in target.names if ".default" in name)
+    if stored := {name.replace(".default", "") for name in names}.intersection(unused):
+        raise ValueError(
+            f"{source.label} is a PEFT adapter, with names such as {min(stored)!r}."
+            " Load it with load_adapter(), as docs/large-models.md shows"
+        )
+
+
+def _fit_shapes(
+    source: Source, model: nn.Module, targets: list[Target], keys: list[str], may_grow: bool
+) -> tuple[list[tuple[Target, str]], list[bool]]:
+    """Drops the keys of heads that have another shape.
+
+    Also tells which targets have more rows than their keys: as an embedding has, and so its head.
+    """
     tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
     embeddings = {parameter for table in tables for parameter in table.parameters()}
+    pairs = list(zip(targets, keys, strict=True))
     growths = [
         None if not key else _growth(source.outlines[key].shape, target.tensor.shape)
         for target, key in pairs
     ]
-    vocabularies = {g for g, (t, _) in zip(growths, pairs, strict=True) if t.tensor in embeddings}
-    for growth, (target, key) in zip(growths, pairs, strict=True):
+    vocabularies = {
+        g for g, t in zip(growths, targets, strict=True) if g and t.tensor in embeddings
+    }
+    grown, heads = [growth in vocabularies for growth in growths], _heads(model)
+    for index, (target, key) in enumerate(pairs):
         if not key or source.outlines[key].shape == target.tensor.shape:
             continue
-        could_grow = growth is not None and growth in vocabularies and target.tensor.is_meta
-        if not (could_grow and may_grow):
+        fillable = target.tensor.is_meta and (grown[index] or target.tensor in heads)
+        if not (fillable and may_grow):
+            new = "the new rows" if grown[index] else "a new head"
             raise ValueError(
                 f"{key!r} has the shape {tuple(source.outlines[key].shape)} in {source.label}, but"
                 f" {tuple(target.tensor.shape)} in the model"
-                + (". To fill the new rows, give shard(init=True)" if could_grow else "")
+                + (f". To fill {new}, give shard(init=True)" if fillable else "")
             )
-    return [growth is not None for growth in growths]
+        if not grown[index]:
+            pairs[index] = target, ""
+    return pairs, grown
+
+
+def _heads(model: nn.Module) -> set[torch.Tensor]:
+    """The parameters of a model of Transformers that lie outside its base model."""
+    outermost: Any = next(filter(is_pretrained, model.modules()), None)
+    if outermost is None:
+        return set()
+    return set(outermost.parameters()) - set(outermost.base_model.parameters())
 
 
 def _growth(stored: Sequence[int], shape: Sequence[int]) -> tuple[int, int] | None:
