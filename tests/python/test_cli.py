@@ -129,6 +129,12 @@ def test_the_single_file_wins_over_an_index_which_must_stay_in_its_folder(plan, 
     assert plan(3, "--model", tmp_path)["parameters"] == 77
 
 
+def test_with_no_config_the_plan_is_that_of_stage_3(plan, capsys):
+    job = ["--params", "1B", "--ranks", "4"]
+    assert main(["plan", *job, "--dtype", "bf16", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == plan(3, *job)
+
+
 def test_a_mistake_gets_one_line_and_a_failing_status(plan):
     assert "ds.json: zero_optimization.stage: expected" in plan(4, "--params", "1e6")
     batch = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2}

@@ -30,6 +30,7 @@ _BYTE_UNITS = {"": 1, "b": 1} | {
     for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
 }
 _STAGES = (1, 2, 3)
+_STAGE_3 = {"zero_optimization": {"stage": 3}}
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # The optimizers that the library's kernels don't run.
 _RULES = {
@@ -77,9 +78,11 @@ def _dtype(text: str) -> str:
 
 
 def add_plan_command(subparsers: Any) -> None:
-    summary = "print the memory and traffic of each rank under a DeepSpeed config"
+    summary = "print the memory and traffic of each rank for a model and its settings"
     parser = subparsers.add_parser("plan", help=summary, description=summary)
-    parser.add_argument("config", metavar="CONFIG", help="the ds_config.json")
+    parser.add_argument(
+        "config", nargs="?", metavar="CONFIG", help="a ds_config.json (default: stage 3)"
+    )
     size = parser.add_mutually_exclusive_group(required=True)
     size.add_argument(
         "--params",
@@ -133,7 +136,7 @@ def add_plan_command(subparsers: Any) -> None:
 def _run(args: argparse.Namespace) -> int:
     if args.lora_targets and not args.lora_rank:
         raise ArgumentError("--lora-targets needs --lora-rank")
-    config = read_config(args.config)
+    config = read_config(_STAGE_3 if args.config is None else args.config)
     model: shapes.Shapes | Built | None = None if args.model is None else _built(args)
     if model is None and args.lora_rank:
         raise ArgumentError("--lora-rank needs --model with a config.json or a hub name")
