@@ -557,3 +557,20 @@ def test_the_recipe_in_the_docs_runs(run, tmp_path):
         assert_same_weights(names["model"], plain, 0)
 
     run(2, body)
+
+
+def test_persistent_metrics_are_saved_and_a_save_on_rank_0_alone_times_out(run):
+    def body():
+        model, other = Module(), Module()
+        for each in (model, other):
+            each.mean.persistent(True)
+        fitted(3, model, {"timeout": 2}).mean.update(7.0)
+        model.trainer.save_checkpoint("saved")
+        fitted(3, other, ckpt_path="saved")
+        assert other.mean.mean_value == 7 and other.mean.weight == 1
+        if ranks()[0] == 0:
+            with pytest.raises(sw.Error, match="Every rank must take part in a save"):
+                model.trainer.save_checkpoint("alone")
+        dist.barrier()
+
+    run(2, body)

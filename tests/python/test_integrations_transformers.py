@@ -9,11 +9,13 @@ import torch
 import transformers
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer
 
+import shardwire as sw
 import shardwire.torch as swt
 from ranks import DEVICE, host_only, run_ranks
 from shardwire.dsconfig import ConfigError
 from shardwire.integrations._hooks import require_hooks
 from shardwire.integrations.transformers import sharded
+from shardwire.torch._state import state_of
 from trainers import (
     TOKENS,
     arguments,
@@ -309,6 +311,21 @@ def test_a_deepspeed_config(tmp_path):
         for key, value in [("train_batch_size", 3), ("gradient_clipping", 2.0)]:
             with pytest.raises(ConfigError, match=f"disagrees .* {key} is {value}"):
                 configured(AUTOMATIC | {key: value})
+
+    run(2, body)
+
+
+def test_a_stock_trainer_fails_to_resume_and_a_save_on_rank_0_alone_is_named(tmp_path):
+    def body():
+        (trainer := make(3, tmp_path, save_strategy="steps", save_steps=3)).train()
+        with pytest.raises(FileNotFoundError, match=r"optimizer\.pt"):
+            make(0, tmp_path).train(str(tmp_path / "checkpoint-3"))
+        if trainer.is_world_process_zero():
+            with pytest.raises(sw.Error, match="Every rank must take part in a save"):
+                trainer.save_model()
+        else:
+            with pytest.raises(sw.Error, match="differs between ranks"):
+                state_of(trainer.model).comm.barrier()
 
     run(2, body)
 

@@ -1,5 +1,7 @@
 """TRL's trainers, against themselves under DistributedDataParallel."""
 
+import math
+
 import datasets
 import peft
 import pytest
@@ -9,6 +11,7 @@ import trl
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 import shardwire.torch as swt
+from shardwire.integrations.transformers import sharded
 from trainers import (
     WORDS,
     arguments,
@@ -75,6 +78,11 @@ def test_sft_with_an_adapter_saves_what_peft_loads(base, tmp_path):
         plain = transformers.AutoModelForCausalLM.from_pretrained(base)
         loaded = peft.PeftModel.from_pretrained(plain, tmp_path / "saved", torch_device="cpu")
         torch.testing.assert_close(dict(loaded.state_dict()), weights(trainer), rtol=0, atol=0)
+        with swt.gathered(trainer.model, write=True):
+            merged = trainer.model.merge_and_unload()
+        swt.save_pretrained(merged, tmp_path / "merged")
+        plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+        torch.testing.assert_close(plain.state_dict(), loaded.merge_and_unload().state_dict())
 
     run(2, body)
 
@@ -85,6 +93,25 @@ PAIRS = {"prompt": texts(0), "chosen": texts(1), "rejected": texts(2)}
 def test_dpo(base, tmp_path):
     make = maker(DPOTrainer, DPOConfig, base, PAIRS, {"beta": 1.0})
     run(2, assert_like_ddp_and_resumes, make, tmp_path, ["rewards/margins"], tolerance=1e-4)
+
+
+def test_a_reference_from_other_weights_than_the_models_is_refused(base, tmp_path):
+    def make(weights, **given):
+        config = transformers.AutoConfig.from_pretrained(base)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config)
+        given |= {"args": arguments(tmp_path, DPOConfig), "processing_class": tokenizer()}
+        data = datasets.Dataset.from_dict(PAIRS)
+        return sharded(DPOTrainer, weights=weights)(model, train_dataset=data, **given)
+
+    def body():
+        with pytest.raises(ValueError, match=r"reference model from .*base.* other weights"):
+            make(tmp_path / "tuned")
+        make(tmp_path / "tuned", ref_model=llama())
+        losses = make(f"{base}/").evaluate(datasets.Dataset.from_dict(PAIRS))
+        assert losses["eval_loss"] == pytest.approx(math.log(2))
+
+    run(1, body)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import nn
+from torchmetrics import Metric
 
 import shardwire.torch as swt
 
@@ -26,6 +27,7 @@ from ..torch._transfer import failing_together
 
 Path = str | pathlib.Path
 _KEY = "lightning"
+_METRICS = "persistent_metrics"
 
 
 class Restore(NamedTuple):
@@ -42,12 +44,12 @@ def save(
 ) -> None:
     """Keeps rank 0's `checkpoint`, as DDPStrategy does. Collective."""
     state, data = state_of(module), io.BytesIO()
-    state.join()
     with failing_together(state.backend):
         _refuse_url(path)
         refuse_edited(checkpoint, "on_save_checkpoint")
         if state.comm.rank == 0:
-            torch.save(checkpoint, data)
+            metrics = {key: getattr(*place) for key, place in _metric_states(module).items()}
+            torch.save(checkpoint | {_METRICS: metrics}, data)
     swt.save(path, module, optimizers or None, extra={_KEY: data.getvalue()})
 
 
@@ -71,6 +73,25 @@ def read(path: str, weights_only: bool | None) -> dict[str, Any]:
         io.BytesIO(extra[_KEY]), map_location="cpu", weights_only=weights_only
     )
     return checkpoint
+
+
+def restore_metrics(module: nn.Module, checkpoint: Mapping[str, Any]) -> None:
+    saved = checkpoint.get(_METRICS, {})
+    for key, (metric, name) in _metric_states(module).items():
+        if key in saved:
+            setattr(metric, name, saved[key])
+            metric.to(metric.device)
+
+
+def _metric_states(module: nn.Module) -> dict[str, tuple[Metric, str]]:
+    """What TorchMetrics adds to a state dict. These are neither parameters nor buffers."""
+    return {
+        f"{path}.{name}": (metric, name)
+        for path, metric in module.named_modules()
+        if isinstance(metric, Metric)
+        for name, is_saved in metric._persistent.items()
+        if is_saved
+    }
 
 
 def blanks_for_meta_tensors(module: nn.Module) -> dict[str, torch.Tensor] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from typing import Any
 
 from torch import nn
@@ -25,6 +26,8 @@ def mixins_for(trainer: type) -> list[type]:
 class _Referring:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if not any(self.ref_model is each for each in (None, *args, *kwargs.values())):
+            _check_origin(self.ref_model.config.name_or_path, self._shard_settings.get("weights"))
         if self.args.sync_ref_model:
             from trl.trainer.callbacks import SyncRefModelCallback
 
@@ -32,6 +35,18 @@ class _Referring:
             for callback in self.callback_handler.callbacks:
                 if isinstance(callback, SyncRefModelCallback):
                     vars(callback)["sync_target_model"] = _by_units(callback.sync_target_model)
+
+
+def _check_origin(reference: str, weights: Any) -> None:
+    """TRL takes the name in the model's config for the weights that the model starts from."""
+    is_path = isinstance(weights, (str, os.PathLike))
+    if weights is None or (is_path and os.path.realpath(weights) == os.path.realpath(reference)):
+        return
+    raise ValueError(
+        f"TRL has loaded its reference model from {reference!r}, which the model's config names,"
+        " but the model starts from other weights. Read the config from the folder or name that"
+        " weights= has, or give the trainer a ref_model"
+    )
 
 
 def _by_units(mix: Any) -> Any:

@@ -296,6 +296,7 @@ class ShardwireStrategy(DDPStrategy):
         if storage_options is not None:
             raise TypeError("ShardwireStrategy takes no storage_options")
         module = self._module
+        state_of(module).meet_to_save()
         optimizers = self._sharded_optimizers if checkpoint.get("optimizer_states") else []
         if optimizers and _has_stopped(module):
             module.zero_grad()  # That may have been between two steps.
@@ -311,6 +312,7 @@ class ShardwireStrategy(DDPStrategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         """Lightning mostly calls it before setup(), and the weights then wait for the shards."""
         checkpoints.refuse_edited(checkpoint, "on_load_checkpoint")
+        checkpoints.restore_metrics(self._module, checkpoint)
         fitting = self._module.trainer.state.fn == TrainerFn.FITTING
         resumes = fitting and bool(checkpoint.get("optimizer_states"))
         self._restore = checkpoints.Restore(self._folder, strict, resumes)

@@ -11,7 +11,12 @@ from typing import Any, ClassVar, TypeVar
 import torch
 import transformers
 from torch import nn
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import (
+    OPTIMIZER_NAME,
+    OPTIMIZER_NAME_BIN,
+    SCHEDULER_NAME,
+    TRAINING_ARGS_NAME,
+)
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from .. import torch as swt
@@ -38,7 +43,9 @@ _REFUSED = {
     "use_transformers_paged": "it converts the model, so generate without it",
 }
 # What Trainer's checkpoints have of the optimizer under DDP, FSDP and DeepSpeed.
-_OTHERS_STATE = (OPTIMIZER_NAME, "optimizer.bin", "optimizer_0", "global_step*")
+_OTHERS_STATE = (OPTIMIZER_NAME, OPTIMIZER_NAME_BIN, "optimizer_0", "global_step*")
+# A stock Trainer fails at a file of that name. With none, it would silently start a new optimizer.
+_POINTER = f"The optimizer's state is in {CHECKPOINT}/. Resume it with sharded(Trainer).\n"
 
 
 def sharded(trainer: TrainerClass, *, config: Any = None, **settings: Any) -> TrainerClass:
@@ -133,6 +140,7 @@ class _Trainer(transformers.Trainer):
             (folder / OPTIMIZER_NAME).unlink(missing_ok=True)
             if self.args.save_only_model:
                 (folder / SCHEDULER_NAME).unlink(missing_ok=True)
+                (folder / OPTIMIZER_NAME_BIN).unlink(missing_ok=True)
                 shutil.rmtree(folder / CHECKPOINT, ignore_errors=True)
         if self.control.should_training_stop:  # That may have been between two steps.
             self.model.zero_grad()
@@ -144,6 +152,7 @@ class _Trainer(transformers.Trainer):
         self._write(output_dir, _parts(self.optimizer))
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+            Path(output_dir, OPTIMIZER_NAME_BIN).write_text(_POINTER)
 
     def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
         """In train(), the weights come later, with the optimizer's state."""

@@ -112,7 +112,7 @@ def save(
     bytes, NumPy arrays and tensors, in lists, tuples, sets and dicts. Nothing is pickled.
     """
     state = state_of(model)
-    state.meet()
+    state.meet_to_save()
     with checkpoint.Extras() as extras:
         with failing_together(state.backend):
             _check(state, path, model)

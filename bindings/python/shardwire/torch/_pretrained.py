@@ -46,7 +46,7 @@ def save_pretrained(
     if max_file_bytes < 1:
         raise ValueError(f"max_file_bytes must be at least 1, not {max_file_bytes}")
     state = state_of(model)
-    state.meet()
+    state.meet_to_save()
     state.library.compare_weights(state.backend.stream())
     reader = _Reader(state)
 

@@ -140,6 +140,15 @@ class State:
         self.join()
         self.catch_up()
 
+    def meet_to_save(self) -> None:
+        """As meet(). Scripts for DistributedDataParallel often save on rank 0 alone."""
+        try:
+            self.meet()
+        except sw.Error as error:
+            if error.status in (sw.Status.MISMATCH, sw.Status.PEER, sw.Status.TIMEOUT):
+                error.args = (f"{error}\nEvery rank must take part in a save, and not only rank 0",)
+            raise
+
     def ask_for_gradient(self, tensor: int) -> None:
         """Collective, on a rank that has none."""
         if tensor in self.gradients.shown or not self.members[tensor].trained:

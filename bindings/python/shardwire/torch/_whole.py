@@ -98,7 +98,7 @@ def full_state_dict(
     memory for it. With `trained_only`, frozen parameters and buffers are left out.
     """
     state = state_of(model)
-    state.meet()
+    state.meet_to_save()
     state.library.compare_weights(state.backend.stream())
     wanted = not rank0_only or state.comm.rank == 0
     result = model.state_dict(keep_vars=True)
