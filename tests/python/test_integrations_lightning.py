@@ -1,173 +1,44 @@
 """ShardwireStrategy against Lightning's own DDP strategy, on the same ranks."""
 
 import copy
-import datetime
-import gc
 import importlib
-import logging
 import os
 import re
-import signal
 import sys
-import warnings
 import weakref
+from functools import partial
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
-import torch.distributed as dist
+from lightning.pytorch import callbacks, plugins
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.nn.functional import all_gather
-from torch.utils.data import DataLoader
 
 import shardwire as sw
 import shardwire.torch as swt
-from ranks import DEVICE, host_only, run_ranks
-from unsharded import RELEASING, WIDTH, Net, adamw, assert_same_weights, batch, ranks, sgd
-
-L = pytest.importorskip("lightning")
-
-from lightning.pytorch import callbacks, plugins  # noqa: E402
-from lightning.pytorch.plugins.environments import SLURMEnvironment  # noqa: E402
-from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
-from lightning.pytorch.trainer.connectors import signal_connector  # noqa: E402
-from torchmetrics import MeanMetric  # noqa: E402
-
-from shardwire.integrations.lightning import ShardwireStrategy  # noqa: E402
-
-
-def large(value):
-    return pytest.param(value, marks=pytest.mark.large)
-
-
-sharding_stages = pytest.mark.parametrize("stage", [large(2), 3])
-
-
-class Module(L.LightningModule):
-    def __init__(self, rule="sgd", seed=0):
-        super().__init__()
-        self.save_hyperparameters()
-        torch.manual_seed(seed)
-        self.net = Net()
-        self.register_buffer("shift", torch.full((WIDTH,), 0.1, device="cpu"))
-        self.mean = MeanMetric().cpu() if self.shift.device == self.net.last.bias.device else None
-
-    def forward(self, x):
-        return self.net(x) + self.shift
-
-    def loss(self, x):
-        return self(x).float().square().mean()
-
-    def training_step(self, x, _index):
-        return self.loss(x)
-
-    def validation_step(self, x, _index, dataloader_idx=0):
-        self.log("loss", loss := self.loss(x), sync_dist=True, reduce_fx="sum")
-        self.log("own", loss, batch_size=len(x))
-        if self.mean is not None and dataloader_idx == 0:  # It calls torch.distributed itself.
-            self.mean(loss)
-            self.log("mean", self.mean)
-
-    test_step = validation_step
-
-    def on_predict_epoch_end(self):
-        dist.barrier()
-
-    def configure_optimizers(self):
-        optimizer = {"sgd": sgd, "adamw": adamw}[self.hparams.rule](self)
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
-
-
-class Manual(Module):
-    """Two optimizers take turns, as in a GAN."""
-
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-    def training_step(self, x, _index):
-        for optimizer in self.optimizers():
-            with optimizer.toggle_model():
-                self.manual_backward(self.loss(x))
-                self.clip_gradients(optimizer, 0.3, "norm")
-                optimizer.step()
-                optimizer.zero_grad()
-        self.lr_schedulers().step()
-
-    def configure_optimizers(self):
-        ends = [*self.net.first.parameters(), *self.net.last.parameters()]
-        optimizers = [sgd(self.net.blocks), torch.optim.RMSprop(ends, lr=0.01, eps=1e-3)]
-        return optimizers, [torch.optim.lr_scheduler.StepLR(optimizers[0], 2)]
-
-
-class Normed(Module):
-    def __init__(self):
-        super().__init__()
-        self.net.blocks[0].norm = nn.BatchNorm1d(WIDTH)
-
-    def validation_step(self, x, _index):
-        self.log("loss", self.loss(x), sync_dist=True)
-
-
-def loader(count=5, seed=0):
-    """This rank's own batches."""
-    return DataLoader([batch(seed, ranks()[0], i).cpu() for i in range(count)], batch_size=None)
-
-
-def uneven():
-    return loader(1 + ranks()[0], seed=1)
-
-
-def trainer(stage=None, options=None, **settings):
-    """With no stage, it is the reference."""
-    if stage is None:
-        strategy = DDPStrategy(find_unused_parameters=True)
-    else:
-        strategy = ShardwireStrategy(stage=stage, **RELEASING, **(options or {}))
-    defaults = {
-        "max_epochs": 1,
-        "logger": False,
-        "enable_checkpointing": any(
-            isinstance(each, callbacks.ModelCheckpoint) for each in settings.get("callbacks", ())
-        ),
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-        "use_distributed_sampler": False,
-    }
-    if DEVICE == "cuda":  # Ranks may share a GPU, which `devices` can't say.
-        count = torch.cuda.device_count()
-        strategy.parallel_devices = [torch.device("cuda", r % count) for r in range(ranks()[1])]
-    else:
-        defaults["devices"] = ranks()[1]
-    return L.Trainer(accelerator=DEVICE, strategy=strategy, **(defaults | settings))
-
-
-def fitted(stage=None, model=None, options=None, ckpt_path=None, validation=None, **settings):
-    model = Module() if model is None else model
-    trainer(stage, options, **settings).fit(model, loader(), validation, ckpt_path=ckpt_path)
-    return model
+from lightnings import (
+    Manual,
+    Module,
+    Normed,
+    fitted,
+    large,
+    loader,
+    run_in,
+    sharding_stages,
+    trainer,
+    uneven,
+)
+from ranks import DEVICE, host_only
+from shardwire.integrations.lightning import ShardwireStrategy
+from unsharded import RELEASING, WIDTH, Net, assert_same_weights, ranks, sgd
 
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs body() on each rank, in a folder of their own."""
-
-    def run(world_size, body, backend="nccl" if DEVICE == "cuda" else "gloo"):
-        def on_rank(rank):
-            os.chdir(tmp_path)
-            warnings.simplefilter("ignore")
-            logging.disable(logging.INFO)
-            gc.freeze()  # Lightning collects often, and the imports have left many objects.
-            store = tmp_path / f"store-{os.environ['TORCHELASTIC_RUN_ID']}"
-            limit = datetime.timedelta(seconds=60)
-            dist.init_process_group(backend, f"file://{store}", limit, world_size, rank)
-            return body()
-
-        return run_ranks(world_size, on_rank)
-
-    return run
+    return partial(run_in, tmp_path)
 
 
 @pytest.mark.parametrize("world_size", [large(1), 2, large(3)])
@@ -318,127 +189,6 @@ def test_every_entry_point_works_before_and_after_fit_on_uneven_batches(run, sta
     run(3, body, "shardwire")  # Under Gloo, Lightning would not evaluate in inference mode.
 
 
-@pytest.mark.parametrize("precision", ["32-true", large("bf16-true"), large("16-true")])
-def test_it_resumes_exactly_and_on_other_ranks_and_stages(run, precision):
-    settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
-
-    def train(stage, epochs, name, **more):
-        # A resumed run is due a save by steps at its first micro-batch.
-        every = 3 if "ckpt_path" in more else None
-        saver = callbacks.ModelCheckpoint(name, save_last=True, every_n_train_steps=every)
-        more |= {"callbacks": [saver], "max_epochs": epochs, "precision": precision}
-        return fitted(stage, Module("adamw", seed=int("ckpt_path" in more)), **settings, **more)
-
-    def first():
-        for stage in (2, 3):
-            whole = train(stage, 2, "whole")
-            train(stage, 1, f"{stage}")
-            resumed = train(stage, 2, f"{stage}-on", ckpt_path=f"{stage}/last.ckpt")
-            assert resumed.trainer.global_step == whole.trainer.global_step == 6
-            assert_same_weights(resumed, swt.full_state_dict(whole), 0)
-        train(None, 1, "ddp")
-
-    def second():
-        reference = train(None, 2, "ddp-on", ckpt_path="ddp/last.ckpt")
-        assert_same_weights(train(3, 2, "on", ckpt_path="2/last.ckpt"), reference)
-
-    run(2, first)
-    if precision == "32-true":
-        run(3, second)
-
-
-def test_model_checkpoint_keeps_what_it_does_under_ddp(run):
-    def train(stage):
-        # "own" differs between ranks, and so do the names that they make of it.
-        best = callbacks.ModelCheckpoint(
-            f"{stage}/best", "{epoch}-{own:.2f}", "loss", save_top_k=2, mode="max", save_last=True
-        )
-        light = callbacks.ModelCheckpoint(
-            f"{stage}/light", save_weights_only=True, save_last="link"
-        )
-        model = fitted(stage, callbacks=[best, light], max_epochs=3, validation=loader(2))
-        if stage is None:  # DDP would look for this rank's own name.
-            best.best_model_path = model.trainer.strategy.broadcast(best.best_model_path)
-        dist.barrier()
-        files = sorted(str(path.relative_to(str(stage))) for path in Path(str(stage)).glob("*/*"))
-        results = [
-            model.trainer.test(model, loader(), ckpt_path=path, verbose=False)
-            for path in ("best", f"{stage}/light/last.ckpt")
-        ]
-        return model, files, results
-
-    def body():
-        reference, files, expected = train(None)
-        assert expected[0] != expected[1] and len(files) == 5
-        model, ours, results = train(3)
-        assert ours == files
-        torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-5)
-        with pytest.raises(KeyError, match="only the model"):
-            fitted(3, ckpt_path="3/light/last.ckpt", max_epochs=4)
-        sw.export("3/light/last.ckpt", file := f"{ranks()[0]}.safetensors")
-        plain = Module(seed=1)
-        plain.load_state_dict(load_file(file))
-        assert_same_weights(model, plain, 0)
-        assert_same_weights(model, reference)
-
-    run(2, body)
-
-
-def test_saves_between_two_steps_wait_or_are_refused_at_the_start(run):
-    class Stop(L.Callback):
-        def on_train_batch_end(self, trainer, _module, _outputs, _batch, index):
-            trainer.should_stop = index == 2
-
-    class Early(L.Callback):
-        def on_before_optimizer_step(self, trainer, _module, _optimizer):
-            trainer.save_checkpoint("early")
-
-    def body():
-        with pytest.raises(sw.Error, match="would lose the gradients"):
-            fitted(3, callbacks=[Early()], limit_train_batches=1)
-        common = {"accumulate_grad_batches": 2, "validation": uneven()}
-        always = datetime.timedelta(microseconds=1)
-        timed = callbacks.ModelCheckpoint(
-            "timed", "{step}", save_top_k=-1, train_time_interval=always
-        )
-        # The validation itself leaves the gradients alone.
-        model = fitted(3, callbacks=[timed], val_check_interval=3, **common)
-        assert_same_weights(model, fitted(accumulate_grad_batches=2))
-        assert sorted(os.listdir("timed")) == [f"step={step}.ckpt" for step in (1, 2, 3)]
-        fitted(3, callbacks=[Stop(), callbacks.ModelCheckpoint("stopped")], **common)
-        assert os.listdir("stopped") == ["epoch=0-step=1.ckpt"]
-        fitted(3, callbacks=[callbacks.ModelCheckpoint("even")], val_check_interval=2, **common)
-        with pytest.raises(NotImplementedError, match="multiple of accumulate_grad_batches=2"):
-            fitted(3, callbacks=[callbacks.ModelCheckpoint("odd")], val_check_interval=3, **common)
-
-    run(2, body)
-
-
-def test_slurm_requeues_after_the_step_that_its_signal_comes_in(run):
-    class Signalled(Module):
-        def training_step(self, x, index):
-            loss = self.loss(x)
-            if index == 1 + self.global_rank:
-                signal.raise_signal(signal.SIGUSR1)
-            return loss
-
-    def body():
-        rank, commands = ranks()[0], []
-        job = {"JOB_ID": 7, "NTASKS": 2, "NTASKS_PER_NODE": 2, "NODEID": 0}
-        job |= {"PROCID": rank, "LOCALID": rank}
-        os.environ.update({f"SLURM_{key}": str(value) for key, value in job.items()})
-        signal_connector.call = commands.append
-        settings = {"accumulate_grad_batches": 2, "plugins": [SLURMEnvironment()]}
-        fitted(3, Signalled(), **settings)
-        assert commands == ([] if rank else [["scontrol", "requeue", "7"]])
-        resumed = fitted(3, Module(seed=1), max_steps=2, **settings)  # It finds the checkpoint.
-        for key in job:
-            del os.environ[f"SLURM_{key}"]
-        assert_same_weights(resumed, fitted(accumulate_grad_batches=2, max_steps=2))
-
-    run(2, body)
-
-
 def test_models_that_are_built_late_on_the_meta_device_or_sharded_beforehand(run):
     class Late(Module):
         def __init__(self, device=None):
@@ -555,22 +305,5 @@ def test_the_recipe_in_the_docs_runs(run, tmp_path):
         plain = Module(seed=1)
         plain.load_state_dict(load_file("model.safetensors"))
         assert_same_weights(names["model"], plain, 0)
-
-    run(2, body)
-
-
-def test_persistent_metrics_are_saved_and_a_save_on_rank_0_alone_times_out(run):
-    def body():
-        model, other = Module(), Module()
-        for each in (model, other):
-            each.mean.persistent(True)
-        fitted(3, model, {"timeout": 2}).mean.update(7.0)
-        model.trainer.save_checkpoint("saved")
-        fitted(3, other, ckpt_path="saved")
-        assert other.mean.mean_value == 7 and other.mean.weight == 1
-        if ranks()[0] == 0:
-            with pytest.raises(sw.Error, match="Every rank must take part in a save"):
-                model.trainer.save_checkpoint("alone")
-        dist.barrier()
 
     run(2, body)
