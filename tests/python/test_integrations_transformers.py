@@ -356,6 +356,8 @@ def test_ranks_that_trainer_does_not_know_of_are_refused(tmp_path):
             pytest.skip("this Accelerate finds CPU ranks by itself")
         with pytest.raises(ValueError, match=r"1 of the 2 ranks.*use_cpu=True"):
             trainer.train()
+        with pytest.raises(ValueError, match="1 of the 2 ranks"):
+            trainer.accelerator.prepare(swt.shard(llama())[0])
 
     run(2, body)
 

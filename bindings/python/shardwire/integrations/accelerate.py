@@ -14,7 +14,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
 from .. import torch as swt
-from ..torch._state import State, by_state, state_of
+from ..torch._state import State, by_state
 from ..torch.deepspeed.optimizers import parts_of
 from ._hooks import require_hooks
 
@@ -167,6 +167,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             theirs = [optimizer for optimizer in new if own & _parameters(optimizer)]
             if theirs or (model in models and own and not by_state(own)):
                 self._shard_as_one(_as_one(team), theirs)
+            for state in by_state(own):  # Also one that the caller has sharded.
+                self._check_ranks(state.comm.world_size)
+
+    def _check_ranks(self, ranks: int) -> None:
+        if ranks != self.num_processes:
+            raise ValueError(
+                f"Accelerate knows of {self.num_processes} of the {ranks} ranks, so it would not"
+                " divide the data among them. On CPUs, give Accelerator cpu=True, or the training"
+                " arguments use_cpu=True"
+            )
 
     def _shard_as_one(self, model: nn.Module, optimizers: list[Any]) -> None:
         former = by_state(model.parameters())
@@ -178,12 +188,6 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         swt.shard(model, optimizers, **({"device": self.device} | settings))
         self._optimizers[:] = kept
         self._wholes.append(model)
-        if (ranks := state_of(model).comm.world_size) != self.num_processes:
-            raise ValueError(
-                f"Accelerate knows of {self.num_processes} of the {ranks} ranks, so it would not"
-                " divide the data among them. On CPUs, give Accelerator cpu=True, or the training"
-                " arguments use_cpu=True"
-            )
 
     def free_memory(self, *objects: Any) -> Any:
         self._wholes = []
