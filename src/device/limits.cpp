@@ -39,9 +39,8 @@ std::vector<std::string> cgroup_folders(const std::string& root, const std::stri
       continue;
     }
     const std::string path = line.substr(second + 1) + "/";
-    for (std::size_t end = path.find('/'); end != std::string::npos;
-         end = path.find('/', end + 1)) {
-      folders.push_back(mount + path.substr(0, end + 1));
+    for (std::size_t end = 0; end < path.size(); ++end) {
+      if (path[end] == '/') folders.push_back(mount + path.substr(0, end + 1));
     }
   }
   return folders;
