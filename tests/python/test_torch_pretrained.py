@@ -1,10 +1,14 @@
 """save_pretrained(), beside what Transformers and PEFT write for the unsharded model."""
 
+import errno
 import json
+import os
 import resource
 import signal
+import stat
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -189,3 +193,17 @@ def test_no_rank_holds_more_than_a_file_and_a_few_units(tmp_path):
     peaks = run_ranks(2, body)
     print("MiB above the sharded model:", [round(peak / MIB, 1) for peak in peaks])
     assert max(peaks) < MODEL_BYTES / 3
+
+
+def test_a_file_system_that_cannot_sync_a_folder_takes_a_save(tmp_path):
+    def sync_files_only(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    def body(_rank):
+        model, _ = shard(optimizer=None)
+        with mock.patch("os.fsync", sync_files_only):
+            swt.save_pretrained(model, tmp_path)
+        assert load_file(tmp_path / "model.safetensors").keys() == build().state_dict().keys()
+
+    run_ranks(1, body)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -32,13 +33,13 @@ def replacing(folder: Path, stale: str) -> Iterator[Path]:
         yield new
         coming = {path.relative_to(new) for path in new.rglob("*") if path.is_file()}
         for name in coming:
-            _sync(new / name)
+            sync(new / name)
         going = {Path(name) for name in os.listdir(folder) if re.fullmatch(stale, name)}
         going = {name for name in going | coming if (folder / name).is_file()}
         moves = [(folder / name, old / name) for name in reversed(_entry_points_last(going))]
         _move_all(moves + [(new / name, folder / name) for name in _entry_points_last(coming)])
         replaced = True
-        _sync(folder)
+        sync(folder)
     finally:
         # Files that could not be moved back are all that is left of the earlier save.
         if replaced or not any(path.is_file() for path in old.rglob("*")):
@@ -58,9 +59,12 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
         undo.pop_all()
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems can't sync a folder.
+            raise
     finally:
         os.close(descriptor)

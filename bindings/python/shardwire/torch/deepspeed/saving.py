@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import warnings
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from torch import nn
 
 from ...errors import ArgumentError, Error, Status
 from .. import _checkpoint, _extra
+from .._folder import sync
 from .._state import state_of
 from .._transfer import Broadcaster
 from .._whole import full_state_dict
@@ -150,19 +150,8 @@ def _replace(path: Path, write: Callable[[Path], object]) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
         write(partial)
-        _sync(partial)
+        sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    _sync(path.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # Some file systems can't sync a folder.
-            raise
-    finally:
-        os.close(descriptor)
+    sync(path.parent)
