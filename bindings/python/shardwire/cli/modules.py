@@ -96,8 +96,7 @@ def _job(model: nn.Module, base: Any, config: Config, dtype: torch.dtype) -> Job
     except ValueError as error:
         raise ConfigError(f"{config.origin}: optimizer.params: {error}") from None
     sharding = prepare(model, config)
-    parts = optimizers.parts_of(optimizer)
-    choice = Choice(model, parts if isinstance(parts, list) else [parts], None)
+    choice = Choice(model, optimizers.parts_of(optimizer), None)
     layout = lay_out(model, None, None, sharding["keep_bytes"])
     trained = {p: group for p, group in choice.groups.items() if p.requires_grad}
     description = Model()

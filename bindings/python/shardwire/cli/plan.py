@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .._weight_files import HUB_NAME
 from ..dsconfig import Config, ConfigError, ConfigWarning, read_config, values
 from ..errors import ArgumentError
 from ..model import Model
@@ -31,7 +32,6 @@ _BYTE_UNITS = {"": 1, "b": 1} | {
 }
 _STAGES = (1, 2, 3)
 _STAGE_3 = {"zero_optimization": {"stage": 3}}
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # The optimizers that the library's kernels don't run.
 _RULES = {
     "adagrad": shapes.Rule(1),
@@ -201,7 +201,7 @@ def _built(args: argparse.Namespace) -> Built | None:
     source, path = args.model, Path(args.model)
     is_config = path.suffix == ".json" and not source.endswith(".index.json")
     if not os.path.exists(source):
-        if not _HUB_NAME.fullmatch(source) or path.suffix in (".json", ".safetensors"):
+        if not HUB_NAME.fullmatch(source):
             raise ArgumentError(f"{source} is no file, folder or hub name")
     elif not (is_config or (path / "config.json").is_file()):
         return None

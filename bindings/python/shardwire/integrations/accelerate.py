@@ -46,8 +46,7 @@ def settings_for(model: nn.Module, settings: Mapping[str, Any], is_main: bool) -
 def _parts(optimizer: torch.optim.Optimizer) -> list[Any]:
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
-    parts = parts_of(optimizer)
-    return parts if isinstance(parts, list) else [parts]
+    return list(parts_of(optimizer))
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> set[torch.Tensor]:

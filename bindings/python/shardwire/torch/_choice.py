@@ -16,7 +16,7 @@ from ._fused import FusedRoute, algorithm_of, group_settings
 from ._loss_scale import Scaling
 from ._optimizer import RESERVED, ShardedOptimizer, take_over
 from ._own import OwnRoute
-from ._private import tree_leaves
+from ._private import tensors_in
 from ._route import Route
 from ._state import State
 from ._traits import Traits, refuse_at_sight, try_out
@@ -110,8 +110,7 @@ class Choice:
         """Refuses bad settings, and state that ranks made from different weights. Collective."""
         library = state.library
         for own in self._own.values():
-            leaves = tree_leaves([entry for _, entry in own.first.values()])
-            tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+            tensors = tensors_in([entry for _, entry in own.first.values()])
             sums = (
                 math.nan if t.is_meta else float(t.detach().sum(dtype=torch.float32))
                 for t in tensors

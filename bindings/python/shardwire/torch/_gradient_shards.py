@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +14,7 @@ import shardwire as sw
 
 from ._backend import Backend
 from ._memory import as_tensor
+from ._transfer import advising
 from ._unit import Member
 
 _ALL_RANKS = (
@@ -22,6 +22,7 @@ _ALL_RANKS = (
     " .grad, clipping, full_grad() and zero_grad() alike on every rank, and then log on one. If a"
     " rank may have made no backward pass, call shardwire.torch.join() first"
 )
+advised = partial(advising, _ALL_RANKS)
 # Temporaries in float64 have at most this many elements.
 _CHUNK = 1 << 22
 
@@ -310,15 +311,3 @@ class GradientShards:
     def _exchange(self, numbers: Sequence[Any]) -> torch.Tensor:
         with advised():
             return self._backend.exchange(numbers)
-
-
-@contextlib.contextmanager
-def advised() -> Iterator[None]:
-    try:
-        yield
-    except sw.Error as error:
-        if error.status not in (sw.Status.MISMATCH, sw.Status.PEER, sw.Status.TIMEOUT):
-            raise
-        cause, line_break, calls = str(error).partition("\n")
-        message = f"{cause}. {_ALL_RANKS}{line_break}{calls}"
-        raise sw.Error(message, error.status) from error.__cause__

@@ -19,7 +19,7 @@ from torch import nn
 from ._converted import is_pretrained
 from ._init_rules import Rule, Step, copies_in, function_steps, own_steps, stored_adapters
 from ._layout import ROOT, Layout, plain_name
-from ._private import TorchDispatchMode, tree_leaves, unsaved_buffers
+from ._private import TorchDispatchMode, tensors_in, unsaved_buffers
 from ._stand_ins import Slot, outline, slots_of, standing_in
 from ._transfer import Broadcaster
 from ._weights import Loader, listing
@@ -240,8 +240,8 @@ class _RefusingLostReads(TorchDispatchMode):  # type: ignore[misc]
     ) -> Any:
         options = options or {}
         in_place = operator.__name__.partition(".")[0].endswith("_")
-        written = _tensors_in(arguments[:1] if in_place else options.get("out"))
-        reads_meta = any(tensor.is_meta for tensor in _tensors_in((arguments, options)))
+        written = tensors_in(arguments[:1] if in_place else options.get("out"))
+        reads_meta = any(tensor.is_meta for tensor in tensors_in((arguments, options)))
         if reads_meta and not all(tensor.is_meta for tensor in written):
             raise ValueError(
                 f"init, for {self._module}, computes a tensor from one that has no values there."
@@ -249,7 +249,3 @@ class _RefusingLostReads(TorchDispatchMode):  # type: ignore[misc]
                 " inside gathered(write=True)"
             )
         return operator(*arguments, **options)
-
-
-def _tensors_in(values: Any) -> list[torch.Tensor]:
-    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]

@@ -20,7 +20,7 @@ from ._backend import return_freed_memory
 from ._common_state import CommonState, Task
 from ._memory import as_tensor
 from ._pieces import Piece, cut
-from ._private import tree_leaves, tree_map_only, unguarded, version_of
+from ._private import tensors_in, tree_map_only, unguarded, version_of
 from ._route import Entry, Route, copied_to_host
 from ._state import State
 from ._traits import Traits, placed
@@ -254,7 +254,7 @@ class OwnRoute(Route):
 
     def _require_no_array(self, piece: Piece, key: Any, value: Any) -> None:
         """The rest of a shard's state stands for all the shards of its parameter."""
-        if not self.whole and any(1 < leaf.numel() == piece.length for leaf in _tensors_in(value)):
+        if not self.whole and any(1 < leaf.numel() == piece.length for leaf in tensors_in(value)):
             raise NotImplementedError(
                 f"the state {key!r} of {self.state.members[piece.tensor].names[0]!r} has a value"
                 f" for each element, but is not a plain tensor that {self.name} makes from its"
@@ -294,13 +294,9 @@ class OwnRoute(Route):
     def rest_bytes(self) -> tuple[int, int]:
         """The state that PyTorch's memory holds: on the device, and offloaded."""
         sizes = [0, 0]
-        for leaf in _tensors_in([kept.rest for kept in self.kept.values()]):
+        for leaf in tensors_in([kept.rest for kept in self.kept.values()]):
             sizes[leaf.device != self.state.backend.device] += leaf.nbytes
         return sizes[0], sizes[1]
-
-
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _fits(value: Any, home: torch.Tensor) -> bool:
@@ -319,7 +315,7 @@ def _apart_from(value: Any, memory: torch.Tensor | None) -> Any:
 
     if isinstance(value, torch.Tensor):
         return apart(value)
-    copies = any(apart(leaf) is not leaf for leaf in _tensors_in(value))
+    copies = any(apart(leaf) is not leaf for leaf in tensors_in(value))
     return tree_map_only(torch.Tensor, apart, value) if copies else value
 
 

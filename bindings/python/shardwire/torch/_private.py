@@ -62,6 +62,10 @@ def swap_tensors(tensor: torch.Tensor, other: torch.Tensor) -> None:
     _C._swap_tensor_impl(tensor, other)
 
 
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
 # Sharded gradients.
 
 # How the functions on lists of tensors are named, and the one that GradScaler calls.

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from .._weight_files import INDEX, SINGLE, find_weight_files
+from .._weight_files import HUB_NAME, INDEX, SINGLE, find_weight_files
 from ._layout import plain_name
 
 Weights = Mapping[str, torch.Tensor] | str | os.PathLike[str]
@@ -25,7 +25,6 @@ _DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
 }
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.json)")
 # A repository may hold the same weights again, in other formats and types.
 _HUB_FILES = [SINGLE, INDEX, "model-*-of-*.safetensors", f"{SINGLE}-*-of-*.safetensors"]
 # Where PEFT moves a layer that it adapts, or trains a copy of.
@@ -82,7 +81,7 @@ class Source(Protocol):
 def open_source(weights: Weights | None) -> Source:
     if isinstance(weights, Mapping):
         return DictSource(weights)
-    if isinstance(weights, str) and _HUB_NAME.fullmatch(weights) and not os.path.lexists(weights):
+    if isinstance(weights, str) and HUB_NAME.fullmatch(weights) and not os.path.lexists(weights):
         return FileSource(_download(weights), label=weights)
     if isinstance(weights, (str, os.PathLike)):
         return FileSource(Path(weights))

@@ -37,6 +37,7 @@ from ._private import (
     swap_tensors,
     unguarded,
 )
+from ._transfer import advising
 from ._tree import Tree
 from ._unit import Member, Unit
 from ._weak import WeakList
@@ -142,12 +143,8 @@ class State:
 
     def meet_to_save(self) -> None:
         """As meet(). Scripts for DistributedDataParallel often save on rank 0 alone."""
-        try:
+        with advising("Every rank must take part in a save, and not only rank 0"):
             self.meet()
-        except sw.Error as error:
-            if error.status in (sw.Status.MISMATCH, sw.Status.PEER, sw.Status.TIMEOUT):
-                error.args = (f"{error}\nEvery rank must take part in a save, and not only rank 0",)
-            raise
 
     def ask_for_gradient(self, tensor: int) -> None:
         """Collective, on a rank that has none."""
@@ -183,6 +180,12 @@ class State:
         shown = GradientTensor.of(source, member.shape, member.resting.dtype, member.device)
         gradients.shown[tensor] = shown
         return shown
+
+    def shards_of(self, tensor: int) -> GradientShards | None:
+        """None if no rank has a gradient for it. Collective, also on a rank that made no pass."""
+        self.ask_for_gradient(tensor)
+        gradient = self.gradient(tensor)
+        return None if gradient is None else gradient.shards()
 
     def shards_behind(self, source: Source) -> GradientShards:
         shown = self.gradients.shown.get(source.tensor)

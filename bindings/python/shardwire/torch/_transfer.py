@@ -105,3 +105,15 @@ def failing_together(backend: Backend) -> Iterator[None]:
     for rank, message in enumerate(exchange("")):
         if message:
             raise sw.Error(f"rank {rank} failed: {message}", sw.Status.PEER)
+
+
+@contextlib.contextmanager
+def advising(advice: str) -> Iterator[None]:
+    """Adds a sentence to the errors that come from a rank which is absent or does otherwise."""
+    try:
+        yield
+    except sw.Error as error:
+        if error.status not in (sw.Status.MISMATCH, sw.Status.PEER, sw.Status.TIMEOUT):
+            raise
+        cause, line_break, calls = str(error).partition("\n")
+        raise sw.Error(f"{cause}. {advice}{line_break}{calls}", error.status) from error.__cause__

@@ -141,7 +141,6 @@ def full_grad(parameter: torch.Tensor) -> torch.Tensor | None:
     if not isinstance(parameter, torch.Tensor) or isinstance(parameter, GradientTensor):
         raise TypeError(f"full_grad() takes a parameter, not a {type(parameter).__name__}")
     for state, (member,) in by_state([parameter]).items():
-        state.ask_for_gradient(member.tensor)
-        gradient = state.gradient(member.tensor)
-        return None if gradient is None else gradient.shards().whole(member.tensor)
+        shards = state.shards_of(member.tensor)
+        return None if shards is None else shards.whole(member.tensor)
     return None if parameter.grad is None else parameter.grad.detach().clone()

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import torch
 
-from .._gradient_shards import GradientShards
 from .._masters import catch_up_alone, read_master
 from .._route import Entry, Route
 from .._state import State, by_state
@@ -17,7 +16,7 @@ from .._unit import Member
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     """Between backward and the step. As in DeepSpeed, it is multiplied by the loss scale."""
     for state, (member,) in by_state([param]).items():
-        if (shards := _gradient_shards(state, member)) is None:
+        if (shards := state.shards_of(member.tensor)) is None:
             return None
         return shards.whole(member.tensor, torch.float32).mul_(shards.loss_scale)
     return param.grad
@@ -26,7 +25,7 @@ def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
     state, member = _require_trained(param)
     flat = _flattened(member, value)
-    if (shards := _gradient_shards(state, member)) is None:
+    if (shards := state.shards_of(member.tensor)) is None:
         raise RuntimeError(
             f"{member.names[0]!r} has no gradient to set. It has one from a backward pass that"
             " uses it until the step"
@@ -96,12 +95,6 @@ def _flattened(member: Member, value: torch.Tensor) -> torch.Tensor:
 def _meet(state: State, call: str) -> None:
     catch_up_alone(state, call)
     state.meet()
-
-
-def _gradient_shards(state: State, member: Member) -> GradientShards | None:
-    state.ask_for_gradient(member.tensor)
-    gradient = state.gradient(member.tensor)
-    return None if gradient is None else gradient.shards()
 
 
 def _own_span(state: State, member: Member) -> slice:

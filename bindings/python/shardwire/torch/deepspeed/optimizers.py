@@ -84,8 +84,10 @@ class Combined(torch.optim.Optimizer):
 
 
 def parts_of(optimizer: Any) -> Any:
-    """What shard(), save() and load() take."""
-    return optimizer.parts if isinstance(optimizer, Combined) else optimizer
+    """What shard(), save() and load() take: a list, or None for no optimizer."""
+    if optimizer is None:
+        return None
+    return optimizer.parts if isinstance(optimizer, Combined) else [optimizer]
 
 
 def make(recipe: Recipe, model: nn.Module, parameters: list[Any]) -> Any:
