@@ -22,6 +22,9 @@ enum {
   SW_NO_UPDATE = 4 /**< Holds no state: the caller updates the shards, or only runs the model. */
 };
 
+/** As `shard_size`: the ranks of each machine form a group, whatever their numbers. */
+#define SW_SHARD_BY_MACHINE (-2)
+
 typedef struct sw_optimizer_config {
   size_t size;
   int32_t stage; /**< 1, 2 or 3 (the default). */
@@ -70,6 +73,11 @@ typedef struct sw_optimizer_config {
    *  the gradients are cleared, so that activations can use that memory before. Offloaded shards
    *  keep their own. The plan still counts it. */
   sw_gather_memory gradient_memory;
+
+  /** Hybrid sharding: groups of this many consecutive ranks each hold a whole copy of the state,
+   * and average their gradient shards once in a step. It must divide the number of ranks. 0 (the
+   *  default) is one group of all. The groups must be given the same weights. */
+  int64_t shard_size;
 } sw_optimizer_config;
 
 SW_API sw_status sw_optimizer_config_init(sw_optimizer_config* config, size_t size);
@@ -87,6 +95,7 @@ typedef struct sw_memory_plan {
   int64_t gradient_bytes_sent; /**< By each pass that reduces; at stage 1, by each step. */
   int64_t gather_bytes_sent;   /**< At most, by each forward and each backward pass. */
   int64_t publish_bytes_sent;  /**< By each step. */
+  int64_t replica_bytes_sent;  /**< By each step, to other groups. */
 } sw_memory_plan;
 
 /** Plans a job on `world_size` ranks without allocating. The caller has `size` bytes at `plan`. */
@@ -198,7 +207,7 @@ SW_API sw_status sw_optimizer_step(sw_optimizer* optimizer, sw_step_result* resu
 
 /** A step in three parts is sw_reducer_finish, this call and sw_optimizer_apply. This gives the sum
  *  of squares of this rank's finished shards, without the loss scale. It is not finite if a
- *  gradient isn't. Blocks. */
+ *  gradient isn't. Otherwise it is 0 outside the first group, so all ranks' add up. Blocks. */
 SW_API sw_status sw_optimizer_local_norm(sw_optimizer* optimizer, double* sum_of_squares,
                                          sw_stream* stream);
 

@@ -59,6 +59,8 @@ typedef struct sw_tensor_info {
   int64_t buffer_bytes;
   int64_t shard_begin; /**< The elements that this rank owns, as in sw_shard. */
   int64_t shard_count;
+  /** This rank's group under an optimizer's `shard_size`. Each group owns all elements once. */
+  int64_t replica;
 } sw_tensor_info;
 
 /** Fills `info`, of which the caller has `size` bytes. */

@@ -83,6 +83,12 @@ OptimizerOptions to_options(const sw_optimizer_config* given, const Model& model
       sw_reducer_config{0, config.bucket_bytes, config.reduce_dtype, SW_AVG, 0, config.overlap});
   options.reducer.memory = to_memory(config.gradient_memory);
   options.set_stage(config.stage);
+  static_assert(kShardByMachine == SW_SHARD_BY_MACHINE);
+  require(config.shard_size == kShardByMachine ||
+              (config.shard_size >= 0 && config.shard_size <= kMaxPlannedRanks),
+          "shard_size is ", config.shard_size,
+          ", but must be a number of ranks, 0 or SW_SHARD_BY_MACHINE");
+  options.shard_size = static_cast<int>(config.shard_size);
   options.offload_ratio =
       config.offload_ratio == SW_AUTO ? std::nullopt : std::optional(config.offload_ratio);
   options.follow_edits = config.follow_edits != 0;
@@ -102,7 +108,8 @@ void write_plan(const MemoryPlan& plan, sw_memory_plan* out, std::size_t size) {
                                plan.fits(Tier::device) && plan.fits(Tier::host) ? 1 : 0,
                                wide(plan.reducer.bytes_sent),
                                wide(plan.partition.gather_bytes_sent),
-                               wide(plan.partition.publish_bytes_sent)};
+                               wide(plan.partition.publish_bytes_sent),
+                               wide(plan.reducer.replica_bytes_sent)};
   write_struct(summary, out, size, "plan");
 }
 
@@ -121,8 +128,8 @@ sw_status sw_plan_memory(const sw_model* model, const sw_optimizer_config* confi
     const Model& described = checked(model, "model").model;
     require(world_size >= 1 && world_size <= kMaxPlannedRanks, "world_size is ", world_size,
             ", but must be from 1 to ", kMaxPlannedRanks);
-    const OptimizerOptions options =
-        choose_ratio(described, to_options(config, described), world_size);
-    write_plan(MemoryPlan(described, options, world_size), plan, size);
+    const OptimizerOptions options = to_options(config, described);
+    const ShardGroup group = planned_group(world_size, options.shard_size);
+    write_plan(MemoryPlan(described, choose_ratio(described, options, group), group), plan, size);
   });
 }

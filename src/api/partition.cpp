@@ -56,7 +56,7 @@ sw_status sw_partition_create(sw_comm* comm, const sw_model* model,
       options = to_options(read_struct(config, kDefaults, "config"));
     });
     require_same_everywhere(*ranks, options.describe() + copy->describe(), label);
-    warm_up_gathers(*ranks, *copy, label);
+    warm_up_gathers(*ranks, *copy, Sharding(*ranks), label);
     auto handle = std::make_unique<sw_partition>();
     ranks->agree(label, [&] {
       handle->owned = std::make_unique<sw_partition::Owned>(ranks, copy, options);
@@ -89,7 +89,8 @@ sw_status sw_partition_tensor_info(sw_partition* partition, int32_t tensor, sw_t
                                static_cast<int64_t>(spec.place.begin * size_of(spec.type)),
                                static_cast<int64_t>(target.part_bytes(spec.part)),
                                static_cast<int64_t>(owned.begin),
-                               static_cast<int64_t>(owned.size())};
+                               static_cast<int64_t>(owned.size()),
+                               target.store().map().group().replica};
     write_struct(found, info, size, "info");
   });
 }

@@ -42,8 +42,9 @@ sw_status sw_reducer_create(sw_comm* comm, const sw_model* model, const sw_reduc
       options = to_options(read_struct(config, kReducerDefaults, "config"));
     });
     require_same_everywhere(*ranks, options.describe() + copy->describe(), label);
-    options.adapt_to(*ranks);
-    warm_up_reductions(*ranks, *copy, options.wire, label);
+    const Sharding flat(*ranks);
+    options.adapt_to(ranks->device(), flat);
+    warm_up_reductions(*ranks, *copy, flat, options.wire, label);
     auto handle = std::make_unique<sw_reducer>();
     ranks->agree(
         label, [&] { handle->owned = std::make_unique<sw_reducer::Owned>(ranks, copy, options); });

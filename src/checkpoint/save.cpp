@@ -12,12 +12,16 @@
 namespace sw::checkpoint {
 namespace {
 
-std::vector<RangeRecord> range_records(const std::vector<ShardMap::Owner>& owners) {
-  std::vector<RangeRecord> ranges;
-  for (const auto& [rank, elements] : owners) {
-    ranges.push_back({static_cast<std::size_t>(rank), elements.begin, elements.size()});
+// The replica that stores each tensor. One that has stored the least so far takes the next.
+std::vector<int> share_out(const ShardMap& map) {
+  std::vector<std::size_t> loads(static_cast<std::size_t>(map.group().replicas));
+  std::vector<int> writers;
+  for (const TensorSpec& tensor : map.model().tensors()) {
+    const auto least = std::ranges::min_element(loads);
+    *least += tensor.count();
+    writers.push_back(static_cast<int>(least - loads.begin()));
   }
-  return ranges;
+  return writers;
 }
 
 // One save, as one rank takes part in it.
@@ -70,6 +74,23 @@ class Saver {
   }
 
  private:
+  [[nodiscard]] bool writes(Id tensor) const {
+    return writers_[tensor] == store_.map().group().replica;
+  }
+  [[nodiscard]] bool writes_data(Id tensor) const {
+    return writes(tensor) && place_among_state_owners(store_.map(), tensor) == 0;
+  }
+
+  [[nodiscard]] std::vector<RangeRecord> range_records(
+      Id tensor, const std::vector<ShardMap::Owner>& owners) const {
+    std::vector<RangeRecord> ranges;
+    for (const auto& [place, elements] : owners) {
+      const int rank = store_.sharding().rank_at(writers_[tensor], place);
+      ranges.push_back({static_cast<std::size_t>(rank), elements.begin, elements.size()});
+    }
+    return ranges;
+  }
+
   void add_settings() {
     manifest_.chunk_bytes = kChunkBytes;
     if (request_.weights_only) return;
@@ -102,7 +123,7 @@ class Saver {
       record.name = tensor.name;
       record.aliases = tensor.aliases;
       record.type = array_type(tensor);
-      record.ranges = range_records(store_.map().owners(id));
+      record.ranges = range_records(id, store_.map().owners(id));
       add_shard(id, weights, record.weights());
       if (!tensor.trained() || !manifest_.optimizer) continue;
       add_state(id, record, manifest_.optimizer->rules[tensor.rule]);
@@ -115,7 +136,7 @@ class Saver {
     record.group = static_cast<std::size_t>(tensor.group);
     record.steps = static_cast<std::size_t>(optimizer_.tensor_steps()[id]);
     if (record.has_master()) add_shard(id, *store_.find(kMaster), record.master());
-    std::vector<RangeRecord> ranges = range_records(store_.map().state_owners(id));
+    std::vector<RangeRecord> ranges = range_records(id, store_.map().state_owners(id));
     if (ranges != record.ranges && !rule.states.empty()) record.state_ranges = std::move(ranges);
     for (const StateRecord& state : rule.states) {
       add_shard(id, *store_.find(state.name, tensor.rule), record.state(state));
@@ -125,8 +146,7 @@ class Saver {
   // `index` is the tensor's in the manifest.
   void add_tensor_data(Id id, std::size_t index) {
     const auto found = given_.tensor_data.find(id);
-    if (found == given_.tensor_data.end() || place_among_state_owners(store_.map(), id) != 0)
-      return;
+    if (found == given_.tensor_data.end() || !writes_data(id)) return;
     const std::string& data = found->second;
     const auto read = [this, &data](std::size_t begin, std::size_t count, void* values) {
       poller_.poll();
@@ -145,19 +165,19 @@ class Saver {
     std::vector<std::uint8_t> where(tensors.size(), kNone);
     for (const auto& [id, data] : given_.tensor_data) {
       if (tensors[id].count() == 0) continue;
-      where[id] = place_among_state_owners(store_.map(), id) == 0 ? kStored : kElsewhere;
+      where[id] = writes_data(id) ? kStored : kElsewhere;
     }
     comm_.host_all_reduce(where.data(), where.size(), DType::uint8, ReduceOp::max, label);
     const auto lost = static_cast<Id>(std::ranges::find(where, kElsewhere) - where.begin());
     if (lost == where.size()) return;
     fail(SW_ERROR_MISMATCH, "some rank has data for tensor \"", tensors[lost].name,
-         "\", but not rank ", store_.map().state_owners(lost)[0].rank,
+         "\", but not rank ", range_records(lost, store_.map().state_owners(lost))[0].rank,
          ", which holds its state and would store it; no checkpoint was saved");
   }
 
   void add_shard(Id id, const Slot& slot, const StoredArray& array) {
     const Range owned = slot.held(id);
-    if (owned.empty()) return;
+    if (owned.empty() || !writes(id)) return;
     const auto read = [this, id, &slot, owned](std::size_t begin, std::size_t count, void* values) {
       poller_.poll();
       store_.read(slot, id, {owned.begin + begin, owned.begin + begin + count}, values,
@@ -210,6 +230,7 @@ class Saver {
 
   Optimizer& optimizer_;
   const ShardStore& store_ = optimizer_.store();
+  const std::vector<int> writers_ = share_out(store_.map());
   Communicator& comm_;
   const Request& request_;
   const Extras none_{};

@@ -53,6 +53,15 @@ int Communicator::rank() const { return state_->membership.rank; }
 int Communicator::size() const { return state_->membership.size; }
 Device& Communicator::device() const { return *state_->device; }
 
+std::vector<int> Communicator::machines() const {
+  std::map<std::uint64_t, int> numbers;
+  std::vector<int> machines;
+  for (const Member& member : state_->channel->health().roster().members) {
+    machines.push_back(numbers.try_emplace(member.machine, numbers.size()).first->second);
+  }
+  return machines;
+}
+
 Buffer Communicator::allocate(std::size_t bytes) {
   if (bytes == 0) return {};
   if (device().kind() == DeviceKind::cuda) {
@@ -101,11 +110,22 @@ void Communicator::make_window(const Buffer& memory, const Label& label) {
   state.device_transport->make_window(memory, mine[0]);
 }
 
+void Communicator::connect(const Teams& teams, const Label& label) {
+  if (device().kind() != DeviceKind::cuda) return;
+  check();
+  HostChannel channel(*this, label);
+  state_->device_transport->connect(teams, channel);
+}
+
 void Communicator::warm_up(Workload workload, const Label& label) {
   State& state = *state_;
-  if (device().kind() != DeviceKind::cuda || size() == 1 || workload.most == 0) return;
-  const std::size_t buffers = workload.kind == CollectiveKind::all_to_all ? 2 : 1;
-  const std::size_t row_bytes = buffers * static_cast<std::size_t>(size()) * size_of(workload.type);
+  const int ranks = workload.teams ? workload.teams->size() : size();
+  if (device().kind() != DeviceKind::cuda || ranks == 1 || workload.most == 0) return;
+  const Pattern& pattern = pattern_of(workload.kind);
+  const int parts =
+      (pattern.has(Pattern::kScatters) ? ranks : 0) + (pattern.has(Pattern::kGathers) ? ranks : 0);
+  const std::size_t row_bytes =
+      static_cast<std::size_t>(std::max(parts, 1)) * size_of(workload.type);
   std::int64_t room = 0;
   agree(label, [&] {
     room = static_cast<std::int64_t>(

@@ -29,6 +29,8 @@ class Communicator {
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] Device& device() const;
+  // Each rank's machine. Machines are numbered in the order of their first ranks.
+  [[nodiscard]] std::vector<int> machines() const;
 
   // Device-tier memory that the transport uses with no extra copy, counted in the device's ledger.
   // Its content is undefined. Zero bytes give an empty buffer.
@@ -47,6 +49,8 @@ class Communicator {
   // rank.
   void submit_messages(std::span<const Message> messages, Stream& stream);
 
+  // Lets later calls run in these teams. Collective.
+  void connect(const Teams& teams, const Label& label);
   // Has the transport set up now what these calls will need, which may take device memory and
   // wait for peers. Collective.
   void warm_up(Workload workload, const Label& label);

@@ -30,7 +30,7 @@ void EditWatch::inspect(Partition::Scope scope, Stream& stream) {
   partition_.write_back(partition_.held_units(), stream);
   Device& device = store_.comm().device();
   std::vector<ByteSpan> wholes;
-  if (store_.map().group().size > 1) {
+  if (!store_.map().group().alone()) {
     for (const Id part : partition_.resident_parts(scope)) wholes.push_back(partition_.whole(part));
   }
   uses_.await_use(stream);

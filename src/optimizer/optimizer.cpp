@@ -4,6 +4,7 @@
 
 #include "comm/agreement.hpp"
 #include "device/host/host_device.hpp"
+#include "optimizer/replicas.hpp"
 #include "partition/warm_up.hpp"
 
 namespace sw {
@@ -13,10 +14,11 @@ std::unique_ptr<Optimizer> Optimizer::create(const std::shared_ptr<Communicator>
                                              OptimizerOptions options) {
   const Label label{"creating an optimizer"};
   require_same_everywhere(*comm, options.describe() + model->describe(), label);
-  options.reducer.adapt_to(*comm);
-  warm_up_gathers(*comm, *model, label);
-  warm_up_reductions(*comm, *model, options.reducer.wire, label);
-  warm_up_whole_tensors(*comm, *model, label);
+  const Sharding sharding(*comm, options.shard_size, label);
+  options.reducer.adapt_to(comm->device(), sharding);
+  warm_up_gathers(*comm, *model, sharding, label);
+  warm_up_reductions(*comm, *model, sharding, options.reducer.wire, label);
+  warm_up_whole_tensors(*comm, *model, sharding, label);
   std::optional<std::size_t> both_tiers;
   comm->agree(label, [&] {
     if (tiers_share_memory(comm->device()) && !(options.limits.device && options.limits.host)) {
@@ -32,23 +34,25 @@ std::unique_ptr<Optimizer> Optimizer::create(const std::shared_ptr<Communicator>
         options.limits.device.value_or(0), std::numeric_limits<std::int64_t>::max()));
     comm->host_all_reduce(&least, 1, DType::int64, ReduceOp::min, label);
     options.limits.device = static_cast<std::size_t>(least);
-    options = choose_ratio(*model, options, comm->size());
+    options = choose_ratio(*model, options, sharding.group);
   }
-  const MemoryPlan plan(*model, options, comm->size(), comm->rank());
+  const MemoryPlan plan(*model, options, sharding.group);
   comm->agree(label, [&] { plan.require_fits(both_tiers); });
   std::unique_ptr<Optimizer> optimizer;
-  comm->agree(label, [&] { optimizer = std::make_unique<Optimizer>(comm, model, options, plan); });
+  comm->agree(label, [&] {
+    optimizer = std::make_unique<Optimizer>(comm, model, sharding, options, plan);
+  });
   optimizer->partition_.make_windows(label);
   return optimizer;
 }
 
 Optimizer::Optimizer(const std::shared_ptr<Communicator>& comm,
-                     const std::shared_ptr<const Model>& model, const OptimizerOptions& options,
-                     MemoryPlan plan)
+                     const std::shared_ptr<const Model>& model, const Sharding& sharding,
+                     const OptimizerOptions& options, MemoryPlan plan)
     : options_(options),
       plan_(std::move(plan)),
       device_sum_(comm->device().allocate(sizeof(double), Tier::host)),
-      store_(comm, model, plan_.offload_ratio),
+      store_(comm, model, sharding, plan_.offload_ratio),
       pass_(*model),
       partition_(store_, options.partition),
       prefetcher_(partition_),
@@ -87,6 +91,7 @@ void Optimizer::require_same_weights(const char* outcome, Stream& stream) {
   std::vector<std::uint64_t> all(static_cast<std::size_t>(comm().size()));
   comm().host_all_gather(&mine, all.data(), sizeof mine, {"comparing the ranks' weights"});
   if (std::ranges::count(all, mine) != std::ssize(all)) edits_.refuse(outcome, stream);
+  require_same_replicas(store_, outcome, stream);
 }
 
 const Slot& Optimizer::slot_of(Id tensor, std::string_view name, Id rule) const {

@@ -32,7 +32,7 @@ class Optimizer {
                                            OptimizerOptions options);
   // Local. `plan` is that of `options`.
   Optimizer(const std::shared_ptr<Communicator>& comm, const std::shared_ptr<const Model>& model,
-            const OptimizerOptions& options, MemoryPlan plan);
+            const Sharding& sharding, const OptimizerOptions& options, MemoryPlan plan);
 
   [[nodiscard]] Communicator& comm() const { return partition_.comm(); }
   [[nodiscard]] const Model& model() const { return partition_.model(); }

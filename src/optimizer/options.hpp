@@ -4,6 +4,7 @@
 #include "optimizer/rule.hpp"
 #include "partition/partition_plan.hpp"
 #include "reduce/reducer_plan.hpp"
+#include "shard/sharding.hpp"
 
 namespace sw {
 
@@ -18,6 +19,7 @@ inline constexpr std::array kStages{Stage{false, false}, Stage{true, false}, Sta
 
 struct OptimizerOptions {
   int stage = 3;
+  int shard_size = kShardOverAll;
   Algorithm algorithm = Algorithm::adamw;
   std::size_t groups = 0;
   double clip_norm = 0;

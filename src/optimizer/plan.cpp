@@ -63,9 +63,8 @@ UpdatePlan::UpdatePlan(const ShardMap& map, Algorithm algorithm, const SlotPlan&
   }
 }
 
-MemoryPlan::MemoryPlan(const Model& model, const OptimizerOptions& options, int world_size,
-                       int rank)
-    : MemoryPlan(ShardMap(model, {world_size, rank}, options.offload_ratio.value_or(0)), options) {}
+MemoryPlan::MemoryPlan(const Model& model, const OptimizerOptions& options, ShardGroup group)
+    : MemoryPlan(ShardMap(model, group, options.offload_ratio.value_or(0)), options) {}
 
 MemoryPlan::MemoryPlan(const ShardMap& map, const OptimizerOptions& options)
     : partition(map, options.partition),
@@ -84,26 +83,29 @@ void MemoryPlan::require_fits(std::optional<std::size_t> both_tiers) const {
                format_bytes(limit.value_or(0)), " (", limit.value_or(0), " bytes)");
   };
   const PerTier<std::size_t>& need = footprint.bytes;
+  const bool hybrid = reducer.replica_bytes_sent > 0;
+  const char* more_ranks = hybrid ? "raise shard_size" : "add ranks";
   if (both_tiers && need.device + need.host > *both_tiers) {
     fail(SW_ERROR_MEMORY, "the job needs ", shortage(need.device + need.host, "host", both_tiers),
-         "; without a GPU offload saves nothing, so raise the stage or add machines");
+         "; without a GPU offload saves nothing, so raise the stage or ",
+         hybrid ? more_ranks : "add machines");
   }
   if (!fits(Tier::device)) {
     fail(SW_ERROR_MEMORY, "at offload_ratio ", offload_ratio, " the job needs ",
-         shortage(need.device, "device", limits.device),
-         "; raise the stage, offload more or add ranks");
+         shortage(need.device, "device", limits.device), "; raise the stage, offload more or ",
+         more_ranks);
   }
   if (!fits(Tier::host)) {
     fail(SW_ERROR_MEMORY, "offload needs ", shortage(need.host, "pinned host", limits.host),
-         "; lower offload_ratio or add ranks");
+         "; lower offload_ratio or ", more_ranks);
   }
 }
 
-OptimizerOptions choose_ratio(const Model& model, OptimizerOptions options, int world_size) {
+OptimizerOptions choose_ratio(const Model& model, OptimizerOptions options, ShardGroup group) {
   if (options.offload_ratio) return options;
   const auto plan_at = [&](double ratio) {
     options.offload_ratio = ratio;
-    return MemoryPlan(model, options, world_size);
+    return MemoryPlan(model, options, group);
   };
   const MemoryPlan none = plan_at(0);
   if (none.fits(Tier::device)) return options;

@@ -20,7 +20,7 @@ struct UpdatePlan {
 
 struct MemoryPlan {
   // For a ratio that is not automatic. Its footprint is the same for every rank.
-  MemoryPlan(const Model& model, const OptimizerOptions& options, int world_size, int rank = 0);
+  MemoryPlan(const Model& model, const OptimizerOptions& options, ShardGroup group);
 
   [[nodiscard]] bool fits(Tier tier) const {
     return !limits[tier] || footprint.bytes[tier] <= *limits[tier];
@@ -41,6 +41,6 @@ struct MemoryPlan {
 
 // The options with an automatic ratio replaced by the smallest that fits the device's limit. If
 // none does, it is the one that comes closest.
-OptimizerOptions choose_ratio(const Model& model, OptimizerOptions options, int world_size);
+OptimizerOptions choose_ratio(const Model& model, OptimizerOptions options, ShardGroup group);
 
 }  // namespace sw

@@ -3,6 +3,7 @@
 
 #include "base/hash.hpp"
 #include "optimizer/optimizer.hpp"
+#include "optimizer/replicas.hpp"
 
 namespace sw {
 namespace {
@@ -135,6 +136,9 @@ Optimizer::Decision Optimizer::decide(const UpdateRequest& request, Stream& stre
     if (store_.map().offloads() || edits_.enabled()) comm().synchronize(stream);
   }
   const auto [sum, finite_scale] = agree(request, stream);
+  if (first && scope_of_step(steps_) == Partition::Scope::all) {
+    require_same_replicas(store_, "the step was not taken", stream);
+  }
 
   Decision decision;
   if (first) {

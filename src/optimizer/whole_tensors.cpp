@@ -39,7 +39,8 @@ std::vector<std::size_t> WholeTensors::starts_of(Id tensor) const {
   const std::vector<ShardMap::Owner> owners = store_.map().owners(tensor);
   std::vector<std::size_t> starts(static_cast<std::size_t>(owners.front().rank) + 1);
   for (const ShardMap::Owner& owner : owners) starts.push_back(owner.elements.end);
-  starts.resize(static_cast<std::size_t>(comm_.size()) + 1, owners.back().elements.end);
+  starts.resize(static_cast<std::size_t>(store_.map().group().size) + 1,
+                owners.back().elements.end);
   return starts;
 }
 
@@ -58,9 +59,10 @@ void WholeTensors::fetch(std::span<const Trip> trips, const Label& label, Stream
     }
     group.push_back({.kind = CollectiveKind::gather,
                      .send = mine,
-                     .recv = task.owner == comm_.rank() ? whole : nullptr,
+                     .recv = task.owner == store_.map().group().rank ? whole : nullptr,
                      .root = task.owner,
-                     .recv_starts = starts_of(task.tensor)});
+                     .recv_starts = starts_of(task.tensor),
+                     .teams = store_.sharding().within});
   };
   for (const auto& [task, with_gradient] : trips) {
     gather(*store_.find(kMaster), task, weights(task));
@@ -78,10 +80,11 @@ void WholeTensors::give_back(std::span<const Trip> trips, const Label& label, St
   for (const Trip& trip : trips) {
     const Assignment::Task& task = trip.task;
     group.push_back({.kind = CollectiveKind::scatter,
-                     .send = task.owner == comm_.rank() ? weights(task) : nullptr,
+                     .send = task.owner == store_.map().group().rank ? weights(task) : nullptr,
                      .recv = stretch_of(master, task.tensor, staged),
                      .root = task.owner,
-                     .send_starts = starts_of(task.tensor)});
+                     .send_starts = starts_of(task.tensor),
+                     .teams = store_.sharding().within});
   }
   const StreamRange range(stream, "update", label.subject);
   comm_.submit(group, stream, label);
@@ -99,14 +102,16 @@ void WholeTensors::give_back(std::span<const Trip> trips, const Label& label, St
   uses_.track_use(stream);
 }
 
-void warm_up_whole_tensors(Communicator& comm, const Model& model, const Label& label) {
-  const ShardMap map(model, {comm.size(), comm.rank()});
+void warm_up_whole_tensors(Communicator& comm, const Model& model, const Sharding& sharding,
+                           const Label& label) {
+  const ShardMap map(model, sharding.group);
   std::size_t longest = 0;
   for (const TensorSpec& spec : model.tensors()) {
     if (!model.rules()[spec.rule].whole) continue;
     longest = std::max(longest, std::min(spec.count(), map.shard_size(spec.part)));
   }
-  comm.warm_up({CollectiveKind::all_to_all, DType::float32, longest, longest}, label);
+  comm.warm_up({CollectiveKind::all_to_all, DType::float32, longest, longest, sharding.within},
+               label);
 }
 
 }  // namespace sw

@@ -52,6 +52,7 @@ class WholeTensors {
 };
 
 // Collective. As warm_up_gathers, for the messages between a tensor's owner and the other ranks.
-void warm_up_whole_tensors(Communicator& comm, const Model& model, const Label& label);
+void warm_up_whole_tensors(Communicator& comm, const Model& model, const Sharding& sharding,
+                           const Label& label);
 
 }  // namespace sw

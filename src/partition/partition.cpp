@@ -153,7 +153,7 @@ void Partition::write_back(std::span<const Id> units, Stream& stream) {
   for (const Id part : readable_parts(units)) store_.edit(part, own_stretch(part), stream);
   for (const Id unit : units) {
     // A resident copy lasts, so ranks can compare it later. Any other is about to be released.
-    if (resident(unit) || map().group().size == 1) continue;
+    if (resident(unit) || map().group().alone()) continue;
     std::vector<ByteSpan> wholes;
     for (const Id part : readable_parts({&unit, 1})) wholes.push_back(whole(part));
     const std::uint64_t found = fingerprint_now(comm_, wholes, stream);
@@ -322,7 +322,8 @@ std::size_t Partition::all_gather(std::span<const Id> parts, const Label& label,
                      .send = source,
                      .recv = wholes_[part],
                      .count = count,
-                     .type = type});
+                     .type = type,
+                     .teams = store_.sharding().within});
     sent += map().sent_size(part) * size_of(type);
   }
   if (group.empty()) return 0;

@@ -14,22 +14,26 @@ void include(Workload& workload, std::size_t count) {
 
 }  // namespace
 
-void warm_up_gathers(Communicator& comm, const Model& model, const Label& label) {
-  const ShardMap map(model, {comm.size(), comm.rank()});
+void warm_up_gathers(Communicator& comm, const Model& model, const Sharding& sharding,
+                     const Label& label) {
+  const ShardMap map(model, sharding.group);
   std::map<DType, Workload> by_type;
   for (Id part = 0; part < model.parts().size(); ++part) {
     const DType type = model.parts()[part].type;
-    const auto entry = by_type.try_emplace(type, Workload{CollectiveKind::all_gather, type}).first;
-    include(entry->second, map.shard_size(part));
+    const Workload none{.kind = CollectiveKind::all_gather, .type = type, .teams = sharding.within};
+    include(by_type.try_emplace(type, none).first->second, map.shard_size(part));
   }
   for (const auto& [type, gathers] : by_type) comm.warm_up(gathers, label);
 }
 
-void warm_up_reductions(Communicator& comm, const Model& model, std::optional<DType> wire,
-                        const Label& label) {
-  const ShardMap map(model, {comm.size(), comm.rank()});
-  Workload reductions{CollectiveKind::reduce_scatter, wire.value_or(DType::float32)};
-  Workload exchanges{CollectiveKind::all_to_all, DType::bfloat16};
+void warm_up_reductions(Communicator& comm, const Model& model, const Sharding& sharding,
+                        std::optional<DType> wire, const Label& label) {
+  const ShardMap map(model, sharding.group);
+  Workload reductions{.kind = CollectiveKind::reduce_scatter,
+                      .type = wire.value_or(DType::float32),
+                      .teams = sharding.within};
+  Workload exchanges{
+      .kind = CollectiveKind::all_to_all, .type = DType::bfloat16, .teams = sharding.within};
   for (Id part = 0; part < model.parts().size(); ++part) {
     const PartSpec& spec = model.parts()[part];
     if (!spec.trained) continue;
@@ -38,6 +42,10 @@ void warm_up_reductions(Communicator& comm, const Model& model, std::optional<DT
   }
   comm.warm_up(reductions, label);
   if (exchanges.most > 0) comm.warm_up(exchanges, label);
+  if (!sharding.across) return;
+  comm.warm_up({CollectiveKind::all_reduce, DType::float32, reductions.least, reductions.most,
+                sharding.across},
+               label);
 }
 
 }  // namespace sw

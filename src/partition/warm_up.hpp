@@ -4,13 +4,13 @@
 
 #include <optional>
 
-#include "comm/communicator.hpp"
-#include "shard/map.hpp"
+#include "shard/sharding.hpp"
 
 namespace sw {
 
-void warm_up_gathers(Communicator& comm, const Model& model, const Label& label);
-void warm_up_reductions(Communicator& comm, const Model& model, std::optional<DType> wire,
-                        const Label& label);
+void warm_up_gathers(Communicator& comm, const Model& model, const Sharding& sharding,
+                     const Label& label);
+void warm_up_reductions(Communicator& comm, const Model& model, const Sharding& sharding,
+                        std::optional<DType> wire, const Label& label);
 
 }  // namespace sw

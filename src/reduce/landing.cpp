@@ -19,22 +19,25 @@ Landing::Landing(Communicator& comm, const ShardMap& map, const Slot& shards,
 
 float* Landing::take(std::span<const Id> parts, Stream& reductions) {
   std::size_t count = 0;
-  for (const Id part : parts) count += map_.shard_size(part);
+  for (const Id part : parts) count += serves(part) ? map_.shard_size(part) : 0;
   if (count == 0) return nullptr;
   end_ = other(end_);
   return reinterpret_cast<float*>(pool_.take_at(end_, count * sizeof(float), reductions));
 }
 
-void Landing::deliver(std::span<const Id> parts, float* landed, bool add, Stream& reductions) {
-  if (parts.empty()) return;
+void Landing::deliver(std::span<const Id> parts, float* landed, Earlier earlier, const Amend& amend,
+                      Stream& reductions) {
+  if (landed == nullptr) return;
   Device& device = comm_.device();
   Stream& copies = copies_.stream(reductions);
   copies.wait(*record_event(device, reductions));
   const StreamRange range(copies, "copy", "gradient shard");
   float* shard = landed;
   for (const Id part : parts) {
-    if (add) add_earlier(part, shard, copies);
+    if (!serves(part)) continue;
+    if (earlier != Earlier::drop) fetch_earlier(part, shard, earlier == Earlier::add, copies);
     const FloatSpan values{shard, map_.shard_size(part)};
+    amend({shard, values.count}, copies);
     device.sum_squares({&values, 1}, norm_of(part), copies);
     for (const Tier tier : kTiers) {
       const Range stretch = map_.split(part)[tier];
@@ -48,18 +51,18 @@ void Landing::deliver(std::span<const Id> parts, float* landed, bool add, Stream
   copies_.track_use(copies);
 }
 
-void Landing::add_earlier(Id part, float* landed, Stream& copies) {
+void Landing::fetch_earlier(Id part, float* landed, bool add, Stream& copies) {
   Device& device = comm_.device();
-  const auto add = [&](const void* earlier, std::size_t begin, std::size_t count) {
-    device.convert({earlier, DType::float32, landed + begin, DType::float32, count, true}, copies);
+  const auto fetch = [&](const void* earlier, std::size_t begin, std::size_t count) {
+    device.convert({earlier, DType::float32, landed + begin, DType::float32, count, add}, copies);
   };
   const auto& [near, far] = map_.split(part);
-  if (!near.empty()) add(shards_.at(part, 0), 0, near.size());
+  if (!near.empty()) fetch(shards_.at(part, 0), 0, near.size());
   const std::size_t most = chunk_.size() / sizeof(float);
   for (std::size_t begin = far.begin; begin < far.end; begin += most) {
     const std::size_t count = std::min(most, far.end - begin);
     device.copy(shards_.at(part, begin), chunk_.data(), count * sizeof(float), copies);
-    add(chunk_.data(), begin, count);
+    fetch(chunk_.data(), begin, count);
   }
 }
 

@@ -13,10 +13,16 @@ class Landing {
 
   [[nodiscard]] bool serves(Id part) const { return !map_.split(part).host.empty(); }
 
-  // Device memory for the shards of `parts`, end to end. Later work on `reductions` may fill it.
+  // Device memory for the shards of those `parts` that it serves, end to end. Later work on
+  // `reductions` may fill it.
   float* take(std::span<const Id> parts, Stream& reductions);
-  // Once the work on `reductions` has filled that memory, makes it the shards or adds it to them.
-  void deliver(std::span<const Id> parts, float* landed, bool add, Stream& reductions);
+  // What becomes of the values that the shards have. With `only`, nothing has filled the memory.
+  enum class Earlier { drop, add, only };
+  // Works on a shard's new values in device memory.
+  using Amend = std::function<void(std::span<float>, Stream&)>;
+  // Once the work on `reductions` has filled that memory, makes it the shards.
+  void deliver(std::span<const Id> parts, float* landed, Earlier earlier, const Amend& amend,
+               Stream& reductions);
   // Later work on `stream` sees all that was delivered.
   void await(Stream& stream);
 
@@ -29,7 +35,7 @@ class Landing {
   [[nodiscard]] std::size_t spill_bytes() const { return pool_.spill_bytes(); }
 
  private:
-  void add_earlier(Id part, float* landed, Stream& copies);
+  void fetch_earlier(Id part, float* landed, bool add, Stream& copies);
   [[nodiscard]] double* norm_of(Id part) const {
     return reinterpret_cast<double*>(norms_.data()) + part;
   }

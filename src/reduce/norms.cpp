@@ -38,6 +38,7 @@ std::vector<double> gradient_norms(const ShardStore& store, std::span<const std:
       norms[tensor] = std::accumulate(blocks.begin(), blocks.end(), norms[tensor]);
     }
   }
+  for (double& norm : norms) norm = store.map().group().counted_once(norm);
   comm.host_all_reduce(norms.data(), norms.size(), DType::float64, ReduceOp::sum,
                        {"the norms of the gradients", "every rank must read them, or none"});
   for (double& norm : norms) norm = std::sqrt(norm);

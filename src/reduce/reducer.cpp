@@ -1,8 +1,6 @@
 #include "reduce/reducer.hpp"
 
 #include "reduce/norms.hpp"
-#include "shard/callers_memory.hpp"
-#include "staging/transfer.hpp"
 
 namespace sw {
 namespace {
@@ -29,6 +27,7 @@ Reducer::Reducer(ShardStore& store, const PassState& pass, const ReducerOptions&
       intake_(store, pass, schedule_, pool_,
               options.defer ? WholeGradients::Source::homes : WholeGradients::Source::ring),
       landing_(comm_, map_, shards_, plan_.landing, options.overlap),
+      replicas_(store),
       used_(model_.tensors().size()),
       side_(comm_, "reductions", options.overlap && plan_.pool.ring.end > 0) {}
 
@@ -48,7 +47,10 @@ void Reducer::began(Pass pass, bool reduces, bool held) {
   in_reducing_pass_ = reduces;
   const bool has_sums = state_ == Gradients::local;
   state_ = reduces ? Gradients::reducing : Gradients::local;
-  if (reduces) agree_on_order();
+  if (reduces) {
+    agree_on_order();
+    replicas_.begin_pass();
+  }
   // Ranks may have deferred different numbers of passes, and some of them none.
   narrow_ = reduces && plan_.narrow && !any_rank(has_sums, "the start of a backward pass");
   intake_.open().set_narrow(narrow_);
@@ -117,7 +119,12 @@ void Reducer::finish(Stream& stream) {
   const bool deferred = agree_on_gradients(stream);
   agree_on_order();
   intake_.open().set_narrow(false);
-  if (deferred) launch_rest(stream);
+  const bool unaveraged = replicas_.finish(deferred);
+  if (deferred) {
+    launch_rest(stream);
+  } else if (unaveraged) {
+    for (const Bucket& bucket : *buckets_) launch_average(bucket, stream);
+  }
   side_.await_use(stream);
   stream.wait(*record_event(comm_.device(), side_.stream(stream)));
   landing_.await(stream);
@@ -228,113 +235,6 @@ void Reducer::require_finished(const char* call) const {
   require_state(state_ == Gradients::finished, call, " needs the gradients to be finished first");
 }
 
-void Reducer::agree_on_order() {
-  if (buckets_) return;
-  std::vector<Id> order = schedule_.proposed_order();
-  if (comm_.rank() != 0) std::ranges::fill(order, 0);
-  static_assert(sizeof(Id) == size_of(DType::int64));
-  comm_.host_all_reduce(order.data(), order.size(), DType::int64, ReduceOp::sum,
-                        label("the order of buckets"));
-  schedule_.set_order(order);
-  buckets_ = make_buckets(order, plan_.unit_bytes, plan_.bucket_bytes);
-}
-
-void Reducer::launch_closed(Stream& stream) {
-  for (; next_bucket_ < buckets_->size(); ++next_bucket_, next_unit_ = 0) {
-    const Bucket& bucket = (*buckets_)[next_bucket_];
-    while (next_unit_ < bucket.size() && schedule_.closed(bucket[next_unit_])) ++next_unit_;
-    if (next_unit_ < bucket.size()) return;
-    launch(bucket, intake_.open(), stream);
-  }
-}
-
-void Reducer::launch_rest(Stream& stream) {
-  for (; next_bucket_ < buckets_->size(); ++next_bucket_) {
-    launch((*buckets_)[next_bucket_], intake_.open(), stream);
-  }
-  next_bucket_ = next_unit_ = 0;
-  ++reductions_;
-  state_ = Gradients::reduced;
-}
-
-void Reducer::launch_late(Stream& stream) {
-  narrow_ = false;
-  std::vector<std::uint8_t> late(model_.units().size());
-  for (Id part = 0; part < model_.parts().size(); ++part) {
-    if (intake_.late().holds(part)) late[model_.parts()[part].unit] = 1;
-  }
-  comm_.host_all_reduce(late.data(), late.size(), DType::uint8, ReduceOp::max,
-                        label("the end of a backward pass"));
-  for (Bucket bucket : *buckets_) {
-    std::erase_if(bucket, [&](Id unit) { return late[unit] == 0; });
-    late_units_ += bucket.size();
-    if (!bucket.empty()) launch(bucket, intake_.late(), stream);
-  }
-}
-
-void Reducer::launch(const Bucket& bucket, WholeGradients& gradients, Stream& stream) {
-  side_.await_use(stream);
-  Device& device = comm_.device();
-  std::vector<Id> parts;
-  std::vector<Id> offloaded;
-  std::vector<Collective> group;
-  for (const Id unit : bucket) {
-    for (const Id part : model_.units()[unit].parts) {
-      const PartSpec& spec = model_.parts()[part];
-      if (spec.count == 0 || !spec.trained) continue;
-      parts.push_back(part);
-      intake_.spare_loans(part, stream);
-      if (landing_.serves(part)) {
-        offloaded.push_back(part);
-      } else if (!shards_.stores(part, Tier::device)) {
-        const std::size_t bytes = map_.shard_size(part) * sizeof(float);
-        shards_.attach(part, acquire_from(options_.memory, store_, part, bytes));
-      }
-      const DType type = options_.wire.value_or(narrow_ ? spec.type : DType::float32);
-      Collective& call = group.emplace_back(Collective{.kind = CollectiveKind::reduce_scatter,
-                                                       .send = gradients.complete(part, stream),
-                                                       .recv = shards_.at(part, 0),
-                                                       .count = map_.shard_size(part),
-                                                       .type = type,
-                                                       .op = options_.op,
-                                                       .widen = true,
-                                                       .add = reductions_ > 0});
-      if (narrow_ && type != DType::float32) call.scratch = {scratch_.data(), scratch_.size()};
-      bytes_sent_ += map_.sent_size(part) * size_of(type);
-    }
-  }
-
-  Stream& side = side_.stream(stream);
-  side.wait(*record_event(device, stream));
-  const Label units = label(model_.name_units(bucket));
-  float* const landed = landing_.take(offloaded, side);
-  {
-    const StreamRange range(side, "reduce", units.subject);
-    std::byte* wire = wire_.data();
-    float* landing = landed;
-    for (std::size_t i = 0; i < parts.size(); ++i) {
-      Collective& call = group[i];
-      if (const DType kept = gradients.type_of(parts[i]); kept != call.type) {
-        const std::size_t padded = map_.padded_size(parts[i]);
-        device.convert({call.send, kept, wire, call.type, padded}, side);
-        call.send = std::exchange(wire, element(wire, call.type, padded));
-      }
-      if (landing_.serves(parts[i])) {
-        call.recv = std::exchange(landing, landing + call.count);
-        call.add = false;
-      }
-    }
-    comm_.submit(group, side, units);
-  }
-  ++launches_;
-
-  const EventPtr sent = record_event(device, side);
-  for (const Id part : parts) gradients.retire(part, sent);
-  gradients.turn();
-  landing_.deliver(offloaded, landed, reductions_ > 0, side);
-  side_.track_use(stream);
-}
-
 void Reducer::require_readable(Id tensor) const {
   const TensorSpec& spec = model_.tensor(tensor);
   require(spec.trained(), "tensor \"", spec.name, "\" is frozen and has no gradient");
@@ -359,7 +259,7 @@ double Reducer::sum_of_squares(double* pinned, Stream& stream) {
   side_.track_use(stream);
   comm_.synchronize(stream);
   // The offloaded parts come after all others, so this continues one fixed order of additions.
-  return landing_.add_squares(*pinned, stream);
+  return map_.group().counted_once(landing_.add_squares(*pinned, stream));
 }
 
 std::vector<double> Reducer::norms(Stream& stream) {
@@ -384,7 +284,9 @@ Footprint Reducer::footprint() const {
 
 Counters Reducer::counters() const {
   return {counter("gradient_bytes", plan_.footprint.state), counter("buckets", launches_),
-          counter("gradient_bytes_sent", bytes_sent_), counter("spilled_units", late_units_)};
+          counter("gradient_bytes_sent", bytes_sent_),
+          counter("replica_bytes_sent", replicas_.bytes_sent()),
+          counter("spilled_units", late_units_)};
 }
 
 }  // namespace sw

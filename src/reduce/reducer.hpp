@@ -2,6 +2,7 @@
 
 #include "reduce/intake.hpp"
 #include "reduce/landing.hpp"
+#include "reduce/replica_sync.hpp"
 
 namespace sw {
 
@@ -76,7 +77,6 @@ class Reducer {
 
  private:
   [[nodiscard]] Label label(std::string subject) const;
-  void agree_on_order();
   // Collective. Whether `mine` is true on any rank.
   bool any_rank(bool mine, const char* subject);
   // Collective. The maximum over the ranks of the flags that `make` gives. It first takes part in
@@ -87,10 +87,19 @@ class Reducer {
   bool agree_on_gradients(Stream& stream);
   void settle_doubt(Id unit, Company company);
   void discard(Stream& stream);
+
+  // launches.cpp has these.
+  void agree_on_order();
+  [[nodiscard]] std::vector<Id> parts_of(const Bucket& bucket) const;  // Those with gradients.
   void launch_closed(Stream& stream);
   void launch_rest(Stream& stream);
   void launch_late(Stream& stream);
   void launch(const Bucket& bucket, WholeGradients& gradients, Stream& stream);
+  // Averages shards that are already reduced over the replicas.
+  void launch_average(const Bucket& bucket, Stream& stream);
+  // Takes reduced shards the rest of their way: over the replicas, and to their tiers.
+  void deliver(std::span<const Id> parts, float* landed, Landing::Earlier earlier,
+               const Label& units, Stream& side);
 
   const ShardStore& store_;
   Communicator& comm_;
@@ -107,6 +116,7 @@ class Reducer {
   Pool pool_;
   Intake intake_;
   Landing landing_;
+  ReplicaSync replicas_;
 
   bool in_reducing_pass_ = false;
   // Whether the ranks have agreed to send what is being reduced in the parts' own types.

@@ -59,10 +59,8 @@ LandingPlan plan_landing(const ShardMap& map, std::size_t limit) {
 
 }  // namespace
 
-void ReducerOptions::adapt_to(const Communicator& comm) {
-  if (!wire && comm.device().kind() == DeviceKind::cuda && comm.info().local_size < comm.size()) {
-    wire = DType::float32;
-  }
+void ReducerOptions::adapt_to(const Device& device, const Sharding& sharding) {
+  if (!wire && device.kind() == DeviceKind::cuda && sharding.spans_machines) wire = DType::float32;
 }
 
 std::string ReducerOptions::describe() const {
@@ -88,6 +86,7 @@ ReducerPlan::ReducerPlan(const ShardMap& map, const ReducerOptions& options)
       acquired_bytes += round_up(map.shard_size(id) * sizeof(float), kBufferAlignment);
     }
     bytes_sent += map.sent_size(id) * size_of(wire.value_or(spec.type));
+    replica_bytes_sent += map.group().sent_to_average(map.shard_size(id)) * sizeof(float);
     narrow = narrow || (!wire && spec.type != DType::float32);
   }
 

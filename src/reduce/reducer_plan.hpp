@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "partition/pool.hpp"
+#include "shard/sharding.hpp"
 #include "shard/slot.hpp"
 
 namespace sw {
@@ -20,7 +21,7 @@ struct ReducerOptions {
   sw_gather_memory memory{};  // For the shards that are wholly on the device.
 
   // Only inside a machine can NCCL send 16-bit gradients and have them summed in fp32.
-  void adapt_to(const Communicator& comm);
+  void adapt_to(const Device& device, const Sharding& sharding);
   // The settings that ranks must share, a line each.
   [[nodiscard]] std::string describe() const;
 };
@@ -46,7 +47,8 @@ struct ReducerPlan {
   std::size_t scratch_bytes = 0;  // See Collective::scratch.
   LandingPlan landing;
   Footprint footprint;
-  std::size_t bytes_sent = 0;  // To reduce everything once.
+  std::size_t bytes_sent = 0;          // To reduce everything once.
+  std::size_t replica_bytes_sent = 0;  // To average everything over the replicas.
 };
 
 }  // namespace sw

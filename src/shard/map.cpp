@@ -1,7 +1,5 @@
 #include "shard/map.hpp"
 
-#include <cmath>
-
 #include "kernels/work.hpp"
 
 namespace sw {

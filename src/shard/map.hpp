@@ -1,14 +1,29 @@
 #pragma once
 
+#include <cmath>
+
 #include "device/memory.hpp"
 #include "shard/assignment.hpp"
 
 namespace sw {
 
-// The ranks that share one copy of the model, and this rank's place among them.
+// The ranks that share one copy of the model, and this rank's place among them. A job may have
+// several such groups, its replicas, which hold the same shards.
 struct ShardGroup {
   int size = 1;
   int rank = 0;
+  int replicas = 1;
+  int replica = 0;
+
+  [[nodiscard]] bool alone() const { return size == 1 && replicas == 1; }
+  // What a rank sends in an all-reduce of `count` elements over the replicas.
+  [[nodiscard]] std::size_t sent_to_average(std::size_t count) const {
+    return 2 * (count - count / static_cast<std::size_t>(replicas));
+  }
+  // A rank's term in a sum over the whole job. Only one replica counts, but for an overflow.
+  [[nodiscard]] double counted_once(double term) const {
+    return replica == 0 || !std::isfinite(term) ? term : 0;
+  }
 };
 
 // Consecutive elements of this rank's shard of a part.

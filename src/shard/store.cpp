@@ -1,16 +1,18 @@
 #include "shard/store.hpp"
 
+#include "device/workers.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "staging/transfer.hpp"
 
 namespace sw {
 
 ShardStore::ShardStore(std::shared_ptr<Communicator> comm, std::shared_ptr<const Model> model,
-                       double offload_ratio)
+                       Sharding sharding, double offload_ratio)
     : comm_(std::move(comm)),
       model_(std::move(model)),
       number_(static_cast<std::uint32_t>(comm_->calls())),
-      map_(*model_, {comm_->size(), comm_->rank()}, offload_ratio),
+      sharding_(std::move(sharding)),
+      map_(*model_, sharding_.group, offload_ratio),
       edited_(model_->parts().size()) {}
 
 Slot& ShardStore::add(SlotPlan plan) {
@@ -54,6 +56,17 @@ void ShardStore::write(const Slot& slot, Id tensor, Range elements, const void* 
              window.data, slot.type(model_->tensors()[tensor].part), window.elements.size(),
              stream);
   }
+}
+
+std::uint64_t ShardStore::fingerprint(Id part, Stream& stream) const {
+  const std::size_t bytes = map_.shard_size(part) * size_of(weights_->type(part));
+  if (bytes == 0) return 0;
+  const Buffer copy = derived(part) ? derived_copy(part, stream) : Buffer();
+  const ByteSpan shard{derived(part) ? copy.data() : weights_->at(part, 0), bytes};
+  if (weights_->plan().tier_of(part) == Tier::device)
+    return fingerprint_now(*comm_, {&shard, 1}, stream);
+  comm_->synchronize(stream);
+  return comm_->device().workers().fingerprint({&shard, 1});
 }
 
 bool ShardStore::derived(Id part) const {

@@ -3,6 +3,7 @@
 #include <deque>
 #include <set>
 
+#include "shard/sharding.hpp"
 #include "shard/slot.hpp"
 
 namespace sw {
@@ -19,13 +20,16 @@ namespace sw {
 class ShardStore {
  public:
   ShardStore(std::shared_ptr<Communicator> comm, std::shared_ptr<const Model> model,
-             double offload_ratio = 0);
+             Sharding sharding, double offload_ratio);
+  ShardStore(const std::shared_ptr<Communicator>& comm, std::shared_ptr<const Model> model)
+      : ShardStore(comm, std::move(model), Sharding(*comm), 0) {}
   ShardStore(const ShardStore&) = delete;
   ShardStore& operator=(const ShardStore&) = delete;
 
   [[nodiscard]] Communicator& comm() const { return *comm_; }
   [[nodiscard]] const Model& model() const { return *model_; }
   [[nodiscard]] const ShardMap& map() const { return map_; }
+  [[nodiscard]] const Sharding& sharding() const { return sharding_; }
   // The same on every rank, and no other store's on this communicator. Stores are made together.
   [[nodiscard]] std::uint32_t number() const { return number_; }
 
@@ -41,6 +45,9 @@ class ShardStore {
   void read(const Slot& slot, Id tensor, Range elements, void* values, Stream& stream) const;
   void write(const Slot& slot, Id tensor, Range elements, const void* values, DType type,
              Stream& stream);
+
+  // Of the part's shard of the weights. Waits for `stream`, and blocks.
+  [[nodiscard]] std::uint64_t fingerprint(Id part, Stream& stream) const;
 
   [[nodiscard]] bool derived(Id part) const;
   // Writes a derived shard to device memory.
@@ -70,6 +77,7 @@ class ShardStore {
   std::shared_ptr<Communicator> comm_;
   std::shared_ptr<const Model> model_;
   std::uint32_t number_;
+  Sharding sharding_;
   ShardMap map_;
   std::deque<Slot> slots_;
   Slot* weights_ = nullptr;

@@ -6,6 +6,7 @@ from ctypes import POINTER, Structure, c_char_p, c_double, c_int32, c_int64, c_s
 from typing import Any
 
 AUTO = -1
+SHARD_BY_MACHINE = -2
 FROZEN = -1
 PASS_NONE = -1
 UNIT_OUTER = 1
@@ -104,6 +105,7 @@ class sw_tensor_info(Structure):
         ("buffer_bytes", c_int64),
         ("shard_begin", c_int64),
         ("shard_count", c_int64),
+        ("replica", c_int64),
     )
 
 
@@ -142,6 +144,7 @@ class sw_optimizer_config(Structure):
         ("min_loss_scale", c_double),
         ("follow_edits", c_int64),
         ("gradient_memory", sw_gather_memory),
+        ("shard_size", c_int64),
     )
 
 
@@ -156,6 +159,7 @@ class sw_memory_plan(Structure):
         ("gradient_bytes_sent", c_int64),
         ("gather_bytes_sent", c_int64),
         ("publish_bytes_sent", c_int64),
+        ("replica_bytes_sent", c_int64),
     )
 
 

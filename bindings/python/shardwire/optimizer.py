@@ -28,10 +28,19 @@ from ._library import check, lib
 from ._sharded import Sharded
 from .arrays import export, require_like, view
 from .comm import Communicator, refuse
+from .errors import ArgumentError
 from .model import Model, Shard, TensorSpecs
 from .partition import GatherMemory, Partition, gather_callbacks
 from .reducer import Reducer
 from .streams import Stream, pointer_of
+
+
+def _shard_size_code(size: object) -> int | None:
+    if size is None or size == "machine":
+        return None if size is None else _abi.SHARD_BY_MACHINE
+    if isinstance(size, (str, bool)) or integer(size, "shard_size") < 1:
+        raise ArgumentError(f'shard_size must be a number of ranks or "machine", not {size!r}')
+    return integer(size, "shard_size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +66,11 @@ class OptimizerConfig:
     consecutive_hysteresis: bool = False
     min_loss_scale: float | None = None
     follow_edits: bool = False
+    shard_size: int | Literal["machine"] | None = None  # None shards over all ranks.
 
     def _struct(self) -> _abi.sw_optimizer_config:
         codes = {
+            "shard_size": _shard_size_code(self.shard_size),
             "algorithm": ALGORITHM[self.algorithm],
             "reduce_dtype": wire_code(self.reduce_dtype),
             "offload_ratio": _abi.AUTO if self.offload_ratio == "auto" else self.offload_ratio,
@@ -94,6 +105,7 @@ class MemoryPlan:
     gradient_bytes_sent: int
     gather_bytes_sent: int
     publish_bytes_sent: int
+    replica_bytes_sent: int = 0
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ class TensorInfo:
     # These differ from rank to rank, so they don't count in a comparison.
     shard_begin: int = field(default=0, compare=False)
     shard_count: int = field(default=0, compare=False)
+    replica: int = field(default=0, compare=False)
 
 
 def _units(units: Iterable[int]) -> tuple[Any, int]:

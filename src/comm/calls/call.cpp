@@ -45,6 +45,7 @@ std::uint64_t hash_shape(const Collective& collective, std::uint64_t seed) {
   const bool by_pair = collective.counts_by_pair();
   // The size of the scratch decides how the messages are cut.
   seed += collective.scratch.size();
+  if (collective.teams) seed += collective.teams->digest();
   const std::uint64_t digest =
       hash_value(Shape{by_pair ? ~std::uint64_t{0} : summary.count, summary.root, summary.kind,
                        summary.type, summary.op, static_cast<std::uint8_t>(collective.widen)},

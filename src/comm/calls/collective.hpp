@@ -8,6 +8,7 @@
 
 #include "base/dtype.hpp"
 #include "comm/calls/precedence.hpp"
+#include "comm/calls/teams.hpp"
 
 namespace sw {
 
@@ -86,6 +87,11 @@ struct Collective {
   // rank's part for this one starts in that rank's `send`, and as `count` the job's longest part.
   std::vector<std::size_t> origins{};
 
+  // It runs in each of these teams apart, with the same shape in all. The root, the parts and the
+  // order of sums then go by places in a team. A call's collectives share their teams, and have no
+  // counts by pair.
+  TeamsPtr teams{};
+
   [[nodiscard]] const Pattern& pattern() const { return pattern_of(kind); }
   [[nodiscard]] bool counts_by_pair() const { return !send_starts.empty() && !recv_starts.empty(); }
 };
@@ -105,13 +111,14 @@ struct Message {
   }
 };
 
-// All-gathers or reduce-scatters that a job will make.
+// Collectives that a job will make.
 struct Workload {
   CollectiveKind kind = CollectiveKind::all_gather;
   DType type = DType::float32;
   // The range of a call's count for each rank. A group's counts add up.
   std::size_t least = 0;
   std::size_t most = 0;
+  TeamsPtr teams{};
 };
 
 // What a call is about. Ranks must agree on `subject`, which errors and traces quote.

@@ -47,7 +47,8 @@ struct Ranks {
   [[nodiscard]] bool has(int rank) const { return only == kNoRank ? rank != except : rank == only; }
 };
 
-// One exchange of pieces, as `rank` sees it. It points into its collective.
+// One exchange of pieces, as `rank` sees it. It points into its collective. Its ranks are places in
+// a team, if the collective has teams.
 struct Move {
   const Collective* collective = nullptr;
   int rank = 0;
@@ -63,6 +64,10 @@ struct Move {
   Parts result_parts{};
   std::size_t element = 1;  // In bytes.
   std::size_t longest = 0;  // The longest piece between any two ranks. It is the same on all.
+  const int* team = nullptr;
+
+  // The communicator's rank at a place.
+  [[nodiscard]] int rank_of(int place) const { return team == nullptr ? place : team[place]; }
 
   // These are empty where nothing moves, and hold for this rank's piece for itself too.
   [[nodiscard]] Piece gives(int taker) const {
@@ -116,6 +121,12 @@ std::size_t longest_part(const std::vector<std::size_t>& starts);
 // It is inline because a small call lowers three times, for a few fields each.
 [[gnu::always_inline]] inline Move lower(const Collective& collective, int rank, int size) {
   const Pattern& pattern = collective.pattern();
+  const int* team = nullptr;
+  if (const Teams* teams = collective.teams.get()) {
+    team = teams->ranks_of(teams->team_of(rank)).data();
+    rank = teams->place_of(rank);
+    size = teams->size();
+  }
   std::size_t longest = collective.count;
   const auto divide = [&](const std::vector<std::size_t>& starts) -> Parts {
     if (starts.empty())
@@ -136,7 +147,8 @@ std::size_t longest_part(const std::vector<std::size_t>& starts);
           .source_parts = divide(collective.send_starts),
           .result_parts = divide(collective.recv_starts),
           .element = size_of(collective.type),
-          .longest = longest};
+          .longest = longest,
+          .team = team};
 }
 
 // A whole move as two, in which no rank takes or gives much more than one buffer. Each rank gets a

@@ -79,6 +79,8 @@ class DeviceTransport {
                        Stream& stream) = 0;
   // How many of the enqueued messages have not ended.
   virtual std::uint64_t unfinished_messages() = 0;
+  // Lets later calls run in these teams. Collective.
+  virtual void connect(const Teams& teams, Bootstrap& bootstrap) = 0;
   // Runs such calls in `scratch`, which holds the largest, and blocks. Collective.
   virtual void warm_up(const Workload& workload, const Buffer& scratch) = 0;
   // Lets enqueued work end unless poisoned. Afterwards it takes none, and needs no host transport.

@@ -135,7 +135,7 @@ class GradientShards:
         self._agree(f"whole {tensor}")
         like = self._members[tensor].resting
         values = like.new_zeros(like.numel(), dtype=torch.float32)
-        for begin, piece in self._pieces(tensor):
+        for begin, piece in self._counted_pieces(tensor):
             values[begin : begin + len(piece)] = piece
         with advised():
             self._backend.comm.all_reduce(values, stream=self._backend.stream())
@@ -261,6 +261,10 @@ class GradientShards:
                 values = as_tensor(shard.data)
                 yield shard.begin + offset, values[offset : offset + _CHUNK]
 
+    def _counted_pieces(self, tensor: int) -> Iterable[tuple[int, torch.Tensor]]:
+        """Over all ranks, these have each element once."""
+        return () if self._library.partition.tensor_info(tensor).replica else self._pieces(tensor)
+
     def _statistic(self, tensor: int, statistic: Statistic) -> float:
         known = self._statistics.get(statistic, {})
         if tensor in known:
@@ -285,7 +289,7 @@ class GradientShards:
     def _measure(self, tensors: list[int], statistic: Statistic) -> list[float]:
         measure, combine, neutral = _STATISTICS.get(statistic) or _norm_recipe(float(statistic))
         # All work is queued before the first result is awaited.
-        measures = [[measure(piece) for _, piece in self._pieces(tensor)] for tensor in tensors]
+        measures = [[measure(piece) for _, piece in self._counted_pieces(t)] for t in tensors]
         width = 1 + max(map(len, measures))
         rows = [[*map(float, row)] + [neutral] * (width - len(row)) for row in measures]
         mine = combine(torch.tensor(rows, dtype=torch.float64, device="cpu"), dim=1)

@@ -79,6 +79,7 @@ def shard(  # type: ignore[misc]
     min_loss_scale: float | None = None,
     elementwise: bool | Sequence[bool | None] | None = None,
     init: Init = None,
+    shard_size: int | Literal["machine"] | None = None,
 ) -> tuple[Model, ShardedOptimizer | list[ShardedOptimizer] | None]:
     """Shards a model and its optimizer in place, from rank 0's weights. Collective.
 
@@ -104,6 +105,8 @@ def shard(  # type: ignore[misc]
         device: Where to train. None: where the parameters are; from the meta device, CUDA if any.
         elementwise: Whether the optimizer treats each element apart, so that it can run on shards.
             Otherwise it gets whole tensors. None: only if it is known to. A list has one for each.
+        shard_size: Hybrid sharding. Groups of this many consecutive ranks, or with "machine" the
+            ranks of each machine, hold a whole copy of the state. None shards over all ranks.
 
     The other settings are those of shardwire.OptimizerConfig.
     """
@@ -147,6 +150,7 @@ def shard(  # type: ignore[misc]
         consecutive_hysteresis=consecutive_hysteresis,
         min_loss_scale=min_loss_scale,
         follow_edits=True,
+        shard_size=shard_size,
     )
     units = list(units) if isinstance(units, Iterator) else units  # It is read twice.
     layout = lay_out(model, units, dtype, keep_bytes)

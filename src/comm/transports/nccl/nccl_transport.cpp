@@ -32,18 +32,18 @@ class NcclTransport final : public DeviceTransport {
       nccl_ = &Library::open();
       registration_ = nccl_->resolve(context.settings.nccl_register);
       session_ = std::make_shared<Session>(*nccl_, gpu_, health_.limits().timeout, registration_);
+      sessions_.add(nullptr, session_);
       if (borrowed != nullptr) session_->borrow(static_cast<ncclComm_t>(borrowed), rank_, size_);
       tokens_ = cuda::pool_of(device_).allocate(static_cast<std::size_t>(size_));
     });
     require_same_registration(gather_values(bootstrap, size_, registration_));
     ncclUniqueId id{};
     if (borrowed == nullptr) {
-      agree_on(bootstrap, size_, [&] { id = make_id(); });
-      id = gather_values(bootstrap, size_, id).front();
+      id = share_id(bootstrap, 0);
     }
 
     cuda::reclaimer::watch(in_flight_);
-    watchdog_.emplace(health_, host, *gpu_, *session_, *in_flight_);
+    watchdog_.emplace(health_, host, *gpu_, sessions_, *in_flight_);
     try {
       if (borrowed == nullptr) {
         track(Signature{}, nullptr, [&] { session_->join(id, rank_, size_, check_); });
@@ -69,7 +69,7 @@ class NcclTransport final : public DeviceTransport {
   NcclTransport& operator=(const NcclTransport&) = delete;
   ~NcclTransport() override {
     watchdog_.reset();
-    session_->close();
+    sessions_.close();
   }
 
   [[nodiscard]] const char* name() const override { return "nccl"; }
@@ -89,30 +89,43 @@ class NcclTransport final : public DeviceTransport {
     }
     const std::vector<Round> rounds = plan_rounds(gradients);
     // A single rank's gradients are their own sums.
-    const auto needs_nccl = [&](const Move& move) { return size_ > 1 || !move.collective->widen; };
+    const auto needs_nccl = [&](const Move& move) {
+      return move.size > 1 || !move.collective->widen;
+    };
+    Session* const session = sessions_.find(call.group.front().teams.get());
+    require_state(session != nullptr, "the teams of a call have not been connected");
     track(call.signature, &stream, [&] {
-      if (std::ranges::any_of(moves, needs_nccl)) launch(moves, stream);
+      if (std::ranges::any_of(moves, needs_nccl)) launch(*session, moves, stream);
       finish(moves, stream);
-      for (const Round& round : rounds) run(round, stream);
+      for (const Round& round : rounds) run(*session, gradients.front(), round, stream);
     });
   }
 
   void enqueue(std::span<const Message> messages, const Signature& first, Stream& stream) override {
     Signature all = first;
     all.members = static_cast<std::uint32_t>(messages.size());
-    track(all, &stream, [&] { launch(messages, stream); });
+    track(all, &stream, [&] { launch(*session_, messages, stream); });
   }
 
   std::uint64_t unfinished_messages() override { return in_flight_->messages(); }
+
+  void connect(const Teams& teams, Bootstrap& bootstrap) override {
+    if (sessions_.find(&teams) != nullptr) return;
+    const ncclUniqueId id = share_id(bootstrap, teams.ranks_of(teams.team_of(rank_)).front());
+    const auto session =
+        std::make_shared<Session>(*nccl_, gpu_, health_.limits().timeout, Registration::off);
+    sessions_.add(&teams, session);
+    wait_inside_nccl([&] { session->join(id, teams.place_of(rank_), teams.size(), check_); });
+  }
 
   // NCCL picks an algorithm by a call's kind, type and size. At the first use of each it connects
   // the ranks, which waits for them and takes device memory.
   void warm_up(const Workload& workload, const Buffer& scratch) override {
     std::vector<Collective> calls;
     for (auto count = std::max<std::size_t>(workload.least, 1); count < workload.most; count *= 2) {
-      calls.push_back(in_place(workload.kind, workload.type, count, scratch));
+      calls.push_back(in_place(workload.kind, workload.type, count, scratch, workload.teams));
     }
-    calls.push_back(in_place(workload.kind, workload.type, workload.most, scratch));
+    calls.push_back(in_place(workload.kind, workload.type, workload.most, scratch, workload.teams));
     run_trial_calls(calls, scratch);
   }
 
@@ -132,13 +145,7 @@ class NcclTransport final : public DeviceTransport {
   std::uint64_t open_windows() override { return session_->open_windows(); }
 
   void make_window(const Buffer& memory, std::uint64_t open) override {
-    try {
-      track(Signature{}, nullptr, [&] { session_->make_window(memory, open, check_); });
-    } catch (...) {
-      host_.probe();
-      health_.poison(current_error());  // Peers wait for this rank inside NCCL.
-    }
-    health_.check();
+    wait_inside_nccl([&] { session_->make_window(memory, open, check_); });
     ++windows_;
     // At their first use, copy engines wait for every rank and open a window of NCCL's own.
     const std::size_t count = std::min<std::size_t>(memory.size() / size_, 1);
@@ -164,9 +171,17 @@ class NcclTransport final : public DeviceTransport {
          "; set SHARDWIRE_NCCL_REGISTER alike on all");
   }
 
+  // Collective. Gives the id that the first rank of this one's team has made.
+  ncclUniqueId share_id(Bootstrap& bootstrap, int first) const {
+    ncclUniqueId id{};
+    agree_on(bootstrap, size_, [&] {
+      if (rank_ == first) id = make_id();
+    });
+    return gather_values(bootstrap, size_, id)[first];
+  }
+
   [[nodiscard]] ncclUniqueId make_id() const {
     ncclUniqueId id{};
-    if (rank_ != 0) return id;
     const cuda::Gpu::Scope scope(*gpu_);
     if (const ncclResult_t result = nccl_->get_unique_id(&id); result != ncclSuccess) {
       fail(SW_ERROR_DEVICE, "NCCL failed to open its rendezvous: ", nccl_->get_error_string(result),
@@ -176,10 +191,14 @@ class NcclTransport final : public DeviceTransport {
   }
 
   [[nodiscard]] Collective in_place(CollectiveKind kind, DType type, std::size_t count,
-                                    const Buffer& memory) const {
-    Collective call{
-        .kind = kind, .send = memory.data(), .recv = memory.data(), .count = count, .type = type};
-    void* mine = static_cast<std::byte*>(memory.data()) + rank_ * count * size_of(type);
+                                    const Buffer& memory, const TeamsPtr& teams = {}) const {
+    Collective call{.kind = kind,
+                    .send = memory.data(),
+                    .recv = memory.data(),
+                    .count = count,
+                    .type = type,
+                    .teams = teams};
+    void* mine = memory.data() + (teams ? teams->place_of(rank_) : rank_) * count * size_of(type);
     if (kind == CollectiveKind::all_gather) call.send = mine;
     if (kind == CollectiveKind::reduce_scatter) call.recv = mine;
     // An all-to-all has no form in place, so it takes twice the memory.
@@ -198,6 +217,18 @@ class NcclTransport final : public DeviceTransport {
     } catch (...) {
       host_.probe();                    // A peer's death is only a network error to NCCL.
       health_.poison(current_error());  // Poison aborts NCCL, so the stream drains.
+    }
+    health_.check();
+  }
+
+  // Runs `work`, for which peers wait inside NCCL, so that its failure must fail them too.
+  template <class Work>
+  void wait_inside_nccl(const Work& work) {
+    try {
+      track(Signature{}, nullptr, work);
+    } catch (...) {
+      host_.probe();
+      health_.poison(current_error());
     }
     health_.check();
   }
@@ -221,34 +252,36 @@ class NcclTransport final : public DeviceTransport {
 
   // Launches moves or messages as one NCCL group.
   template <class Items>
-  void launch(const Items& items, Stream& stream) {
+  void launch(Session& session, const Items& items, Stream& stream) {
     const auto add_all = [&](ncclComm_t comm) {
       Operations operations(*nccl_, comm, cuda::CudaStream::native(stream));
       for (const auto& item : items) operations.add(item);
       return operations.result();
     };
-    session_->launch(add_all, check_);
+    session.launch(add_all, check_);
   }
 
-  void run(const Round& round, Stream& stream) {
-    launch(round.messages, stream);
+  // `move` is one of the round's.
+  void run(Session& session, const Move& move, const Round& round, Stream& stream) {
+    launch(session, round.messages, stream);
     const cuda::Gpu::Scope scope(*gpu_);
-    gpu_->check(cuda::sum_pieces(round.sums, rank_, size_, cuda::CudaStream::native(stream)),
-                "launching a sum of gradients");
+    gpu_->check(
+        cuda::sum_pieces(round.sums, move.rank, move.size, cuda::CudaStream::native(stream)),
+        "launching a sum of gradients");
   }
 
   // What NCCL leaves undone: this rank's piece for itself, the average's division, and widening.
   void finish(std::span<const Move> moves, Stream& stream) {
     std::vector<Conversion> conversions;
     for (const Move& move : moves) {
-      const Piece own = move.takes(rank_);
+      const Piece own = move.takes(move.rank);
       if (own.count == 0) continue;
       if (by_messages(move) && !move.in_place()) {
-        device_.copy(move.source + move.gives(rank_).begin * move.element,
+        device_.copy(move.source + move.gives(move.rank).begin * move.element,
                      move.result + own.begin * move.element, own.count * move.element, stream);
       }
       const Collective& c = *move.collective;
-      const int divisor = c.op == ReduceOp::avg ? size_ : 1;
+      const int divisor = c.op == ReduceOp::avg ? move.size : 1;
       if (finished_by_nccl(move) || (!c.widen && divisor == 1)) continue;
       if (c.type == DType::float64) {
         const cuda::Gpu::Scope scope(*gpu_);
@@ -286,8 +319,9 @@ class NcclTransport final : public DeviceTransport {
   Registration registration_ = Registration::off;
   std::size_t windows_ = 0;
   std::atomic<std::size_t> registered_buffers_{0};
-  Buffer tokens_;  // A byte for each rank, for calls that move no data.
-  std::shared_ptr<Session> session_;
+  Buffer tokens_;                     // A byte for each rank, for calls that move no data.
+  std::shared_ptr<Session> session_;  // That of all ranks.
+  Sessions sessions_;
   std::shared_ptr<InFlightCalls> in_flight_;
   std::optional<Watchdog> watchdog_;
 };

@@ -22,9 +22,9 @@ void leave_captures_alone() {
 
 }  // namespace
 
-Watchdog::Watchdog(Health& health, HostTransport& host, cuda::Gpu& gpu, Session& session,
+Watchdog::Watchdog(Health& health, HostTransport& host, cuda::Gpu& gpu, Sessions& sessions,
                    InFlightCalls& in_flight)
-    : health_(health), host_(host), gpu_(gpu), session_(session), in_flight_(in_flight) {
+    : health_(health), host_(host), gpu_(gpu), sessions_(sessions), in_flight_(in_flight) {
   observer_ = start_thread("sw-nccl-observe", [this] { observe(); });
   try {
     decider_ = start_thread("sw-nccl-decide", [this] { decide(); });
@@ -37,7 +37,7 @@ Watchdog::Watchdog(Health& health, HostTransport& host, cuda::Gpu& gpu, Session&
 Watchdog::~Watchdog() {
   for (const cuda::Backoff backoff; !health_.poisoned() && !in_flight_.idle();) backoff.pause();
   stop();
-  if (health_.poisoned()) session_.abort();
+  if (health_.poisoned()) sessions_.abort();
 }
 
 void Watchdog::stop() {
@@ -76,7 +76,7 @@ void Watchdog::decide() {
 }
 
 void Watchdog::end_work() {
-  if (session_.abort()) {
+  if (sessions_.abort()) {
     if (!gpu_.has_unstoppable_work()) return;
     for (const cuda::Backoff backoff; !in_flight_.idle() && backoff.elapsed() < kAbortedSeconds;) {
       backoff.pause();
@@ -94,7 +94,7 @@ void Watchdog::inspect() {
   if (const std::optional<Error> failure = gpu_.failure()) throw Error(*failure);
   const std::optional<InFlightCalls::Oldest> oldest = in_flight_.oldest();
   if (!oldest) return;
-  session_.poll();
+  sessions_.poll();
   if (oldest->seconds > kOverdueSeconds) host_.probe();
   const double timeout = health_.limits().timeout;
   if (oldest->seconds < timeout + kHostChannelLead) return;

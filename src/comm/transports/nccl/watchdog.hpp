@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "comm/transports/nccl/in_flight_calls.hpp"
-#include "comm/transports/nccl/session.hpp"
+#include "comm/transports/nccl/sessions.hpp"
 #include "comm/transports/transport.hpp"
 
 namespace sw::nccl {
@@ -17,7 +17,7 @@ namespace sw::nccl {
 // one that decides and aborts never does.
 class Watchdog {
  public:
-  Watchdog(Health& health, HostTransport& host, cuda::Gpu& gpu, Session& session,
+  Watchdog(Health& health, HostTransport& host, cuda::Gpu& gpu, Sessions& sessions,
            InFlightCalls& in_flight);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
@@ -35,7 +35,7 @@ class Watchdog {
   Health& health_;
   HostTransport& host_;
   cuda::Gpu& gpu_;
-  Session& session_;
+  Sessions& sessions_;
   InFlightCalls& in_flight_;
 
   std::mutex mutex_;

@@ -8,9 +8,9 @@ namespace {
 
 constexpr int kSymmetric = 1;  // NCCL_WIN_COLL_SYMMETRIC, which older headers lack.
 
-// NCCL has no use for windows in the calls that carry out the others.
+// NCCL has no use for windows in the calls that carry out the others. Teams have no windows.
 bool may_use_windows(const Collective& c) {
-  return c.send_starts.empty() && c.recv_starts.empty() &&
+  return !c.teams && c.send_starts.empty() && c.recv_starts.empty() &&
          (c.kind == CollectiveKind::all_gather || c.kind == CollectiveKind::reduce_scatter ||
           c.kind == CollectiveKind::all_reduce);
 }

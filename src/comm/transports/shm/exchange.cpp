@@ -56,8 +56,7 @@ Exchange::Exchange(Rounds& rounds, PeerMemory& memory, const Roster& roster)
       memory_(memory),
       rank_(roster.rank),
       size_(roster.size()),
-      slice_room_(slice_room_for(size_)),
-      sources_(static_cast<std::size_t>(size_)) {
+      slice_room_(slice_room_for(size_)) {
   for (int rank = 0; rank < size_; ++rank) views_.push_back(memory.view_of(rank));
 }
 
@@ -103,7 +102,7 @@ void Exchange::plan() {
       const Relay halves = relay(move);
       move = halves.spread;
       task.collect = Offer{halves.collect};
-      staged += round_up(move.longest * move.element, kLine) * size_;
+      staged += round_up(move.longest * move.element, kLine) * move.size;
     }
   }
   fits_in_slot_ = staged <= Slot::kWindowBytes;
@@ -181,11 +180,11 @@ void Exchange::cut(std::size_t room) {
 void Exchange::stage(const Slice& slice) {
   const Move& move = slice.offer->move;
   if (slice.offer->location || !has_readers(move)) return;
-  for (int taker = 0; taker < size_; ++taker) {
+  for (int taker = 0; taker < move.size; ++taker) {
     const Piece piece = move.gives(taker).slice(slice.begin, slice.count);
-    if (taker == rank_ || piece.count == 0) continue;
+    if (taker == move.rank || piece.count == 0) continue;
     memory_.stage(move.source + piece.begin * move.element,
-                  window_ + slice.window_offset + place_of(move, rank_, taker) * slice.stride,
+                  window_ + slice.window_offset + place_of(move, move.rank, taker) * slice.stride,
                   piece.count * move.element);
     if (!move.scatters) return;
   }
@@ -236,8 +235,8 @@ void Exchange::follow_peers() {
 }
 
 SourceLocation Exchange::find(int giver, const Slice& slice, std::size_t index) const {
-  Slot& slot = rounds_.slot_of(giver);
   const Move& move = slice.offer->move;
+  Slot& slot = rounds_.slot_of(move.rank_of(giver));
   const SourceLocation source = slot.any_zero_copy ? slot.location(index) : SourceLocation();
   return source ? source + (move.origin(giver) + slice.begin) * move.element : source;
 }
@@ -245,28 +244,29 @@ SourceLocation Exchange::find(int giver, const Slice& slice, std::size_t index) 
 const std::byte* Exchange::read(int giver, const Slice& slice, std::size_t index,
                                 std::size_t count) {
   const Move& move = slice.offer->move;
-  if (giver == rank_) return move.source + (move.gives(rank_).begin + slice.begin) * move.element;
+  if (giver == move.rank)
+    return move.source + (move.gives(giver).begin + slice.begin) * move.element;
   if (const SourceLocation source = find(giver, slice, index)) {
-    return views_[giver].find(source.position(), count * move.element);
+    return views_[move.rank_of(giver)].find(source.position(), count * move.element);
   }
-  Slot& slot = rounds_.slot_of(giver);
-  const std::size_t offset = slice.window_offset + place_of(move, giver, rank_) * slice.stride;
+  Slot& slot = rounds_.slot_of(move.rank_of(giver));
+  const std::size_t offset = slice.window_offset + place_of(move, giver, move.rank) * slice.stride;
   if (fits_in_slot_) return slot.window.data() + offset;
-  return views_[giver].find(slot.window_offset + offset, count * move.element);
+  return views_[move.rank_of(giver)].find(slot.window_offset + offset, count * move.element);
 }
 
 void Exchange::copy(const Slice& slice, std::size_t index) {
   const Move& move = slice.offer->move;
   // This rank's own piece comes first, while staging it has left it in the cache.
-  for (int distance = 0; distance < size_; ++distance) {
-    const int giver = rank_ + distance - (rank_ + distance < size_ ? 0 : size_);
+  for (int distance = 0; distance < move.size; ++distance) {
+    const int giver = move.rank + distance - (move.rank + distance < move.size ? 0 : move.size);
     const Piece piece = move.takes(giver).slice(slice.begin, slice.count);
     if (piece.count == 0) continue;
     std::byte* to = move.result + piece.begin * move.element;
     const std::size_t bytes = piece.count * move.element;
-    const SourceLocation source = giver == rank_ ? SourceLocation() : find(giver, slice, index);
+    const SourceLocation source = distance == 0 ? SourceLocation() : find(giver, slice, index);
     if (source.is_in_process()) {
-      memory_.fetch(giver, source, to, bytes, call_->signature);
+      memory_.fetch(move.rank_of(giver), source, to, bytes, call_->signature);
     } else if (const std::byte* from = read(giver, slice, index, piece.count); from != to) {
       memory_.workers().copy(from, to, bytes, stores_);
     }
@@ -275,7 +275,7 @@ void Exchange::copy(const Slice& slice, std::size_t index) {
 
 void Exchange::reduce(const Slice& slice, std::size_t index) {
   const Move& move = slice.offer->move;
-  const std::size_t count = move.takes(rank_).slice(slice.begin, slice.count).count;
+  const std::size_t count = move.takes(move.rank).slice(slice.begin, slice.count).count;
   std::byte* window = nullptr;
   if (slice.collect != nullptr) {
     next_.push_back({slice.collect, nullptr, slice.begin, slice.count, window_used_, slice.stride});
@@ -285,7 +285,9 @@ void Exchange::reduce(const Slice& slice, std::size_t index) {
   }
   if (count == 0) return;
 
-  for (int giver = 0; giver < size_; ++giver) sources_[giver] = read(giver, slice, index, count);
+  sources_.resize(static_cast<std::size_t>(move.size));
+  for (int giver = 0; giver < move.size; ++giver)
+    sources_[giver] = read(giver, slice, index, count);
   std::byte* result =
       move.result == nullptr ? nullptr : move.result + slice.begin * move.result_element();
   if (window != nullptr) return reduce_and_stage(move, count, result, window);

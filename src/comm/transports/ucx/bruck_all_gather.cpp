@@ -75,12 +75,13 @@ bool BruckAllGather::run(Exchange& exchange, Workers& workers) {
   if (contest()) return true;
 
   place = blocks_.data() + kHeaderBytes;
-  std::vector<const void*> sources(size);
+  std::vector<const void*> sources;
   for (const Collective& collective : call.group) {
-    for (int peer = 0; peer < size; ++peer) {
-      sources[peer] = place + (peer - rank + size) % size * block_bytes;
-    }
     const Move move = lower(collective, rank, size);
+    sources.resize(move.size);
+    for (int peer = 0; peer < move.size; ++peer) {
+      sources[peer] = place + (move.rank_of(peer) - rank + size) % size * block_bytes;
+    }
     finish(move, sources, workers);
     place += room_for(move);
   }

@@ -23,12 +23,13 @@ std::size_t chunk_bytes_for(int size) {
 // One collective on one rank. Step s deals with chunk s of every piece.
 class Steps {
  public:
-  Steps(Exchange& exchange, Workers& workers, std::size_t chunk_bytes, std::byte* slots)
+  Steps(Exchange& exchange, Workers& workers, const Move& move, std::size_t chunk_bytes,
+        std::byte* slots)
       : exchange_(exchange),
         transfers_(exchange.transfers()),
         workers_(workers),
-        rank_(exchange.rank()),
-        size_(exchange.size()),
+        rank_(move.rank),
+        size_(move.size),
         chunk_bytes_(chunk_bytes),
         slots_(slots),
         sources_(size_) {}
@@ -84,10 +85,10 @@ class Steps {
       const int peer = (rank_ + distance) % size_;
       if (const Piece in = chunk(move, move.takes(peer), step); in.count > 0) {
         std::byte* to = move.reduces ? slot(distance, step) : move.result + in.begin * move.element;
-        transfers_.receive(peer, phase, to, in.count * move.element);
+        transfers_.receive(move.rank_of(peer), phase, to, in.count * move.element);
       }
       if (const Piece out = chunk(move, move.gives(peer), step); out.count > 0) {
-        transfers_.send(peer, phase, source_of(out), out.count * move.element);
+        transfers_.send(move.rank_of(peer), phase, source_of(out), out.count * move.element);
       }
     }
     const Piece own = chunk(move, move.takes(rank_), step);
@@ -128,7 +129,7 @@ ChunkedCollectives::ChunkedCollectives(int size)
     : chunk_bytes_(chunk_bytes_for(size)), slots_(kDepth * size * chunk_bytes_) {}
 
 void ChunkedCollectives::run(Exchange& exchange, Workers& workers, const Move& move) {
-  Steps steps(exchange, workers, chunk_bytes_, slots_.data());
+  Steps steps(exchange, workers, move, chunk_bytes_, slots_.data());
   // Between two ranks, a relay sends no less unless both give and both take.
   const bool rooted = move.givers.only != kNoRank || move.takers.only != kNoRank;
   if (!move.whole() || move.size < (rooted ? 3 : 2)) return steps.run(move);

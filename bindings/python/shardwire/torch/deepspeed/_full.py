@@ -102,6 +102,11 @@ def _own_span(state: State, member: Member) -> slice:
     return slice(info.shard_begin, info.shard_begin + info.shard_count)
 
 
+def _counts(state: State, member: Member) -> bool:
+    """Whether this rank is of the one replica that stands for all."""
+    return state.library.partition.tensor_info(member.tensor).replica == 0
+
+
 def _state_share(state: State, member: Member, key: str) -> tuple[Route, Entry, slice | None]:
     """A copy of this rank's state, and the elements that it has under `key`, if any."""
     state.meet()
@@ -112,7 +117,7 @@ def _state_share(state: State, member: Member, key: str) -> tuple[Route, Entry, 
     span = slice(0, size) if getattr(route, "whole", False) else _own_span(state, member)
     values, count = entry.get(key), span.stop - span.start
     has = type(values) is torch.Tensor and values.is_floating_point() and values.numel() == count
-    if state.backend.exchange([count * has]).sum() != size:
+    if state.backend.exchange([count * has * _counts(state, member)]).sum() != size:
         raise ValueError(
             f"{route.name} has no state {key!r} with a value for each element of"
             f" {member.names[0]!r}. Its first update makes {sorted(map(str, route.keys))}"
@@ -124,7 +129,7 @@ def _assembled(
     state: State, member: Member, span: slice | None, own: torch.Tensor | None
 ) -> torch.Tensor:
     whole = torch.zeros(member.shape.numel(), dtype=torch.float32, device=member.device)
-    if own is not None:
+    if own is not None and _counts(state, member):
         whole[span] = own.reshape(-1)
     state.comm.all_reduce(whole, stream=state.backend.stream())
     state.backend.wait()

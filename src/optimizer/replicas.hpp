@@ -1,0 +1,11 @@
+#pragma once
+
+#include "shard/store.hpp"
+
+namespace sw {
+
+// Replicas exchange no weights, and stay alike only by making the same updates. This compares their
+// shards, and fails with `outcome` if they differ. Collective; blocks.
+void require_same_replicas(const ShardStore& store, const char* outcome, Stream& stream);
+
+}  // namespace sw
