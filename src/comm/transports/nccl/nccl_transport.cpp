@@ -281,7 +281,7 @@ class NcclTransport final : public DeviceTransport {
                      move.result + own.begin * move.element, own.count * move.element, stream);
       }
       const Collective& c = *move.collective;
-      const int divisor = c.op == ReduceOp::avg ? move.size : 1;
+      const int divisor = c.op == ReduceOp::avg && !averaged_by_nccl(move) ? move.size : 1;
       if (finished_by_nccl(move) || (!c.widen && divisor == 1)) continue;
       if (c.type == DType::float64) {
         const cuda::Gpu::Scope scope(*gpu_);

@@ -10,7 +10,7 @@ namespace {
 ncclRedOp_t op_for(const Move& move) {
   const ReduceOp op = move.collective->op;
   const DType type = move.collective->type;
-  if (op == ReduceOp::avg && finished_by_nccl(move)) return ncclAvg;
+  if (averaged_by_nccl(move)) return ncclAvg;
   constexpr std::array kOps{ncclSum, ncclMin, ncclMax, ncclSum, ncclProd};
   static_assert(kOps.size() == static_cast<std::size_t>(kLastOp) + 1);
   return kOps.at(static_cast<std::size_t>(type == DType::boolean ? op_on_bytes(op) : op));
@@ -28,12 +28,19 @@ void* taken(const Move& move, int giver) {
 }  // namespace
 
 // 1/W is exact for a power of two, so NCCL's average then gives the bits of a division, short of
-// underflow.
+// underflow. `add` has no say: it differs on a rank that has cleared its gradients alone, and NCCL
+// may hang if operations differ.
+bool averaged_by_nccl(const Move& move) {
+  const Collective& c = *move.collective;
+  return c.widen && c.op == ReduceOp::avg && c.type == DType::float32 && move.size > 1 &&
+         std::has_single_bit(static_cast<unsigned>(move.size));
+}
+
 bool finished_by_nccl(const Move& move) {
   const Collective& c = *move.collective;
   if (!c.widen) return !move.reduces || c.op != ReduceOp::avg;
   return c.type == DType::float32 && !c.add && move.size > 1 &&
-         (c.op == ReduceOp::sum || std::has_single_bit(static_cast<unsigned>(move.size)));
+         (c.op == ReduceOp::sum || averaged_by_nccl(move));
 }
 
 void* sums_of(const Move& move) {

@@ -11,7 +11,8 @@ inline bool by_messages(const Move& move) {
   return !move.reduces && (move.scatters || move.takers.only != kNoRank);
 }
 
-// Whether NCCL leaves nothing to divide, widen or add.
+// Whether NCCL leaves nothing to divide, and nothing to divide, widen or add.
+bool averaged_by_nccl(const Move& move);
 bool finished_by_nccl(const Move& move);
 
 // Where NCCL leaves this rank's part of a reduction.
