@@ -4,6 +4,7 @@ The namespaces have no names, and end with the processes in them. Making them ta
 """
 
 import contextlib
+import ctypes
 import os
 import subprocess
 import tempfile
@@ -50,6 +51,21 @@ class Machines:
     def command(self, machine: int, *words: object) -> list[str]:
         """The command that runs `words` on a machine, in the folder where it was made."""
         return _inside(self._holders[machine], *words)
+
+    def enter(self, machine: int) -> None:
+        """Moves this process, which has one thread, to a machine."""
+        for name in LOOPBACK_SETTINGS:
+            os.environ.pop(name, None)
+        folder, libc = os.getcwd(), ctypes.CDLL(None, use_errno=True)
+        root = os.open(f"/proc/{self._holders[machine]}/root", os.O_PATH)
+        for kind in ("net", "uts", "mnt"):
+            with open(f"/proc/{self._holders[machine]}/ns/{kind}") as namespace:
+                if libc.setns(namespace.fileno(), 0) != 0:
+                    raise OSError(ctypes.get_errno(), f"can't enter a {kind} namespace")
+        os.fchdir(root)
+        os.chroot(".")
+        os.chdir(folder)
+        os.close(root)
 
     def limit(self, rate: str) -> None:
         """Holds every cable to a rate such as "1gbit", in each direction."""

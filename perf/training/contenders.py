@@ -113,8 +113,13 @@ def ddp(model: Any, setting: Setting, updater: Updater | None = None) -> Step:
 
 
 def fsdp2(
-    model: Any, setting: Setting, mesh: DeviceMesh | None = None, updater: Updater = clip_and_step
+    model: Any,
+    setting: Setting,
+    mesh: DeviceMesh | None = None,
+    updater: Updater = clip_and_step,
+    switch: str = "set_requires_gradient_sync",
 ) -> Step:
+    """`switch` is the method that puts off work until a step's last pass."""
     mesh = mesh or init_device_mesh(setting.device.type, (dist.get_world_size(),))
     precision = MixedPrecisionPolicy(param_dtype=setting.dtype, reduce_dtype=torch.float32)
     on_gpu = setting.device.type == "cuda"
@@ -124,9 +129,9 @@ def fsdp2(
 
     @contextmanager
     def no_sync() -> Iterator[None]:
-        model.set_requires_gradient_sync(False)
+        getattr(model, switch)(False)
         yield
-        model.set_requires_gradient_sync(True)
+        getattr(model, switch)(True)
 
     return plain_loop(model, updater(list(model.parameters()), setting), no_sync)
 
@@ -169,7 +174,7 @@ def deepspeed(stage: int, model: Any, setting: Setting) -> Step:
     return step
 
 
-def shardwire(stage: int, model: Any, setting: Setting) -> Step:
+def shardwire(stage: int, model: Any, setting: Setting, **options: Any) -> Step:
     import shardwire.torch as swt  # Only in the ranks, so that they may run different builds.
 
     model, optimizer = swt.shard(
@@ -183,6 +188,7 @@ def shardwire(stage: int, model: Any, setting: Setting) -> Step:
         offload_params=setting.offload and stage == 3,
         # The peers have no limit, and a VM whose memory grows on demand reports too little.
         host_limit_bytes=1 << 50 if setting.offload else None,
+        **options,
     )
     return plain_loop(model, optimizer.step)
 

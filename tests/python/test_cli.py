@@ -49,6 +49,19 @@ def test_the_plan_follows_the_formulas_of_zero(plan, stage, held, sent):
     assert report["bytes_sent_per_step"] == pytest.approx(sent * BILLIONS * 7 / 8, rel=1e-3)
 
 
+def test_a_hybrid_plan_has_the_state_of_one_group_and_one_average(plan):
+    job = ("--params", "7B", "--ranks", 32)
+    report = plan(3, *job, zero={"mics_shard_size": 8}, gradient_accumulation_steps=3)
+    assert report == plan(3, *job, "--shard-size", 8, gradient_accumulation_steps=3)
+    assert report["state_bytes"] == pytest.approx(16 / 8 * BILLIONS, rel=1e-3)
+    across = 2 * 3 / 4 * 4 * BILLIONS / 8
+    assert report["replica_bytes_sent_per_step"] == pytest.approx(across, rel=1e-3)
+    assert report["bytes_sent_per_step"] == pytest.approx(18 * BILLIONS * 7 / 8 + across, rel=1e-3)
+    assert "4.89 GiB  leaves its group of 8" in plan(3, *job, "--shard-size", 8, as_json=False)
+    assert "does not divide" in plan(3, *job, "--shard-size", 5)
+    assert plan(3, *job, zero={"zero_hpz_partition_size": 8}) == plan(3, *job)
+
+
 @pytest.mark.parametrize(
     ("kind", "params", "values"),
     [

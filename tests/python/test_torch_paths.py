@@ -127,6 +127,7 @@ def test_random_paths_match_one_process(world_size):
                 "keep_bytes": choose.choice([0, 512]),
                 "prefetch_bytes": choose.choice([0, None, 1 << 20]),
                 "offload_ratio": choose.choice([0, 0.5]),
+                "shard_size": 2 if world_size == 4 and seed % 2 else None,
             }
             model, optimizer = swt.shard(model, sgd(model), **(RELEASING | options))
             clips = choose.random() < 0.5

@@ -96,6 +96,9 @@ def add_plan_command(subparsers: Any) -> None:
     count = _quantity({"": 1}, 1 << 16, "8")
     parser.add_argument("--ranks", type=count, default=1, metavar="W", help="default: 1")
     parser.add_argument(
+        "--shard-size", type=count, metavar="S", help="ranks in a group (default: the config's)"
+    )
+    parser.add_argument(
         "--layers", type=count, metavar="L", help="with --params (default: typical of that size)"
     )
     parser.add_argument(
@@ -137,6 +140,8 @@ def _run(args: argparse.Namespace) -> int:
     if args.lora_targets and not args.lora_rank:
         raise ArgumentError("--lora-targets needs --lora-rank")
     config = read_config(_STAGE_3 if args.config is None else args.config)
+    if args.shard_size:
+        config.settings.values["zero_optimization.mics_shard_size"] = args.shard_size
     model: shapes.Shapes | Built | None = None if args.model is None else _built(args)
     if model is None and args.lora_rank:
         raise ArgumentError("--lora-rank needs --model with a config.json or a hub name")
@@ -172,6 +177,7 @@ def make_report(
         "dtype": dtype,
         "optimizer": _optimizer(config),
         "ranks": ranks,
+        "shard_size": job.settings.shard_size or ranks,
         "accumulation_steps": steps,
         **_plan(job.description, ranks, steps, job.settings),
         "activations": load.estimate(job.dimensions, dtype, batch),
@@ -269,6 +275,7 @@ def _plan(model: Model, ranks: int, steps: int, settings: OptimizerConfig) -> di
     if settings.stage == 1 and steps > 1 and settings.reduce_dtype == "auto":
         wide = dataclasses.replace(settings, reduce_dtype="float32")  # As a sum of passes travels.
         gradients = _plan_memory(model, ranks, wide, None).gradient_bytes_sent
+    gradients += plan.replica_bytes_sent
     parameters = plan.publish_bytes_sent + 2 * steps * plan.gather_bytes_sent
     return {
         "stage": settings.stage,
@@ -280,4 +287,5 @@ def _plan(model: Model, ranks: int, steps: int, settings: OptimizerConfig) -> di
         "bytes_sent_per_step": gradients + parameters,
         "gradient_bytes_sent_per_step": gradients,
         "parameter_bytes_sent_per_step": parameters,
+        "replica_bytes_sent_per_step": plan.replica_bytes_sent,
     }

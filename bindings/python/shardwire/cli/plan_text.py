@@ -40,6 +40,10 @@ def as_text(report: dict[str, Any]) -> str:
         f"  sent per step  {_size(report['bytes_sent_per_step']):>11}"
         f"  (gradients {gradients}, parameters {parameters})",
     ]
+    hybrid = report["shard_size"] < report["ranks"]
+    if hybrid:
+        across = _size(report["replica_bytes_sent_per_step"])
+        lines.append(f"  of that        {across:>11}  leaves its group of {report['shard_size']}")
     if estimate := report["activations"]:
         batch = "{batch_size} x {sequence_length:,} tokens, ".format_map(estimate)
         batch += "with" if estimate["checkpointing"] else "without"
@@ -57,12 +61,16 @@ def as_text(report: dict[str, Any]) -> str:
         sizes = (option[key] for key in ("device_bytes", "host_bytes", "bytes_sent_per_step"))
         row = f"  {_settings(option):49}" + "".join(f"{_size(size):>12}" for size in sizes)
         lines.append(row + ("" if option["fits"] else "  does not fit"))
+    in_a_group = " in a group" * hybrid
     if best := report["recommended"]:
         spare = _size(report["device_memory"] - best["device_bytes"])
         lines += ["", f"Use {_settings(best)}. That leaves {spare} free."]
     elif 2 * report["room_bytes"] > report["device_memory"] and estimate:
         fewer = "a smaller micro-batch" + ", --checkpointing" * (not estimate["checkpointing"])
-        lines += ["", f"No setting fits in {limit}; try {fewer}, or more ranks."]
+        lines += ["", f"No setting fits in {limit}; try {fewer}, or more ranks{in_a_group}."]
     else:
-        lines += ["", f"No setting fits in {limit}; add ranks, or lower the bucket sizes."]
+        lines += [
+            "",
+            f"No setting fits in {limit}; add ranks{in_a_group}, or lower the bucket sizes.",
+        ]
     return "\n".join(lines)

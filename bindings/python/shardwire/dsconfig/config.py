@@ -125,6 +125,7 @@ class Config:
         if prefetch and prefetch < 1.1 * largest_unit:
             prefetch = None
         offload = self._offloads("offload_optimizer")
+        shard_size = self.get(f"{_ZERO}mics_shard_size", 0)
         return {
             "stage": stage,
             "clip_norm": self.clip_norm or None,
@@ -135,6 +136,7 @@ class Config:
             "keep_bytes": _bytes(self.get(f"{_ZERO}param_persistence_threshold"), dtype),
             "offload_ratio": self.get(f"{_ZERO}offload_optimizer.ratio", 1.0) if offload else 0.0,
             "offload_params": self._offloads("offload_param") and stage == 3,
+            **({"shard_size": shard_size} if shard_size > 0 else {}),
             **(self._loss_scaling() if "float16" in (dtype, self.autocast_dtype) else {}),
         }
 

@@ -122,8 +122,7 @@ _ZERO: Block = {
     "zero_quantized_nontrainable_weights": Lacks(_QUANTIZED),
     "zero_quantized_gradients": Lacks(_QUANTIZED),
     "zeropp_loco_param": _present(_QUANTIZED),
-    "zero_hpz_partition_size": _above_one("secondary partitions (hpZ)"),
-    "mics_shard_size": Lacks("sharding within subgroups (MiCS)", count(-1), (-1, 0)),
+    "mics_shard_size": count(-1),
     **_no_effect(
         """allgather_bucket_size allgather_partitions contiguous_gradients reduce_scatter
         sub_group_size round_robin_gradients use_multi_rank_bucket_allreduce elastic_checkpoint
@@ -131,7 +130,7 @@ _ZERO: Block = {
         mics_hierarchical_params_gather pipeline_loading_checkpoint override_module_apply
         log_trace_cache_warnings enable_sanity_checks save_muon_momentum_buffer_in_memory
         load_from_fp32_weights compute_grad_norm parameter_alignment reflow
-        retain_gpu_grad_partition_until_step"""
+        retain_gpu_grad_partition_until_step zero_hpz_partition_size"""
     ),
 }
 
