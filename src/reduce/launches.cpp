@@ -121,7 +121,6 @@ void Reducer::launch(const Bucket& bucket, WholeGradients& gradients, Stream& st
 void Reducer::launch_average(const Bucket& bucket, Stream& stream) {
   side_.await_use(stream);
   Stream& side = side_.stream(stream);
-  side.wait(*record_event(comm_.device(), stream));
   const std::vector<Id> parts = parts_of(bucket);
   deliver(parts, landing_.take(parts, side), Landing::Earlier::only,
           label(model_.name_units(bucket)), side);

@@ -99,6 +99,8 @@ def test_whole_gradients_weights_and_state_are_read_and_set(world):
         ):
             check_whole_values(rank, world, stage, *recipe, zero)
         check_whole_values_in_fp16(rank)
+        for recipe in (adam, lamb):
+            check_whole_values(rank, world, 3, *recipe, {"mics_shard_size": 1})
 
     run_ranks(world, body)
 
