@@ -30,7 +30,7 @@ typedef struct sw_reducer_config {
    *  rank's sum is rounded. SW_AUTO rounds nothing. It is for a caller that gives each tensor one
    *  gradient in a pass, in the tensor's own type: those are kept and sent as they are, and summed
    *  in fp32 by their owner. Any other gradient, and a sum over deferred passes, travels as fp32.
-   *  On CUDA between machines, SW_AUTO means SW_FLOAT32. */
+   *  On CUDA with shards on several machines, SW_AUTO means SW_FLOAT32. */
   sw_dtype reduce_dtype;
   /** SW_AVG (the default) or SW_SUM, over ranks. */
   sw_op op;
