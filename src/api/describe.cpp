@@ -35,6 +35,7 @@ Json not_built(const char* dependency) {
 
 Json backends() {
   Json parts{{"shm", built("")},
+             {"tcp", built("")},
              {"cuda", not_built("the CUDA Toolkit")},
              {"ucx", not_built("UCX")},
              {"hwloc", not_built("hwloc")}};

@@ -3,14 +3,18 @@
 #include <array>
 #include <charconv>
 #include <cstdlib>
+#include <limits>
 
 namespace sw {
 namespace {
 
-constexpr std::array kTransports{"auto", "shm", "ucx", "nccl"};
+constexpr std::array kTransports{"auto", "shm", "ucx", "nccl", "tcp"};
 constexpr std::array kLogLevels{"off", "warn", "info", "debug"};
 constexpr std::array kRegistrations{"0", "1", "window", "copy-engine"};
 constexpr double kMaxTimeout = 1e9;
+// A machine is probed once a second, and the first probe must get its answer in time.
+constexpr double kMinSilence = 2;
+constexpr double kMaxSilence = 3600;
 
 // `names` are in the order of the enum's values, of which the first is the default.
 template <class Enum, std::size_t kCount>
@@ -29,14 +33,15 @@ Enum read_choice(const char* variable, const std::array<const char*, kCount>& na
   fail(SW_ERROR_ARGUMENT, variable, " is \"", text, "\"; it must be one of ", known);
 }
 
-double read_seconds(const char* variable, double otherwise) {
+double read_seconds(const char* variable, double otherwise, double least, double most,
+                    const char* range) {
   const std::string text = environment(variable);
   if (text.empty()) return otherwise;
   double seconds = 0;
   const char* end = text.data() + text.size();
   const auto parsed = std::from_chars(text.data(), end, seconds);
-  require(parsed.ec == std::errc{} && parsed.ptr == end && seconds > 0 && seconds <= kMaxTimeout,
-          variable, " is \"", text, "\"; it must be a number of seconds, above 0 and at most 1e9");
+  require(parsed.ec == std::errc{} && parsed.ptr == end && seconds >= least && seconds <= most,
+          variable, " is \"", text, "\"; it must be a number of seconds, ", range);
   return seconds;
 }
 
@@ -53,7 +58,11 @@ Settings Settings::from_environment() {
   settings.address = environment("SHARDWIRE_ADDR");
   settings.token = environment("SHARDWIRE_TOKEN");
   settings.interface = environment("SHARDWIRE_INTERFACE");
-  settings.timeout = read_seconds("SHARDWIRE_TIMEOUT", settings.timeout);
+  settings.timeout =
+      read_seconds("SHARDWIRE_TIMEOUT", settings.timeout, std::numeric_limits<double>::min(),
+                   kMaxTimeout, "above 0 and at most 1e9");
+  settings.silence = read_seconds("SHARDWIRE_SILENCE_TIMEOUT", settings.silence, kMinSilence,
+                                  kMaxSilence, "from 2 to 3600");
   settings.single_copy = read_choice<int>("SHARDWIRE_SINGLE_COPY", std::array{"on", "off"}) == 0;
   settings.log = read_choice<LogLevel>("SHARDWIRE_LOG", kLogLevels);
   settings.trace = environment("SHARDWIRE_TRACE");

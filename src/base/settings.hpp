@@ -7,12 +7,15 @@
 
 namespace sw {
 
-enum class TransportChoice { automatic, shm, ucx, nccl };
+enum class TransportChoice { automatic, shm, ucx, nccl, tcp };
 // Each includes those before it.
 enum class Registration { off, buffers, window, copy_engine };
 
+// It leaves room, within the promised ten seconds, for the last probe and for the news to spread.
+inline constexpr double kDefaultSilence = 6;
+
 struct Settings {
-  // SHARDWIRE_TRANSPORT: auto, shm, ucx or nccl.
+  // SHARDWIRE_TRANSPORT: auto, shm, ucx, nccl or tcp.
   TransportChoice transport = TransportChoice::automatic;
   // SHARDWIRE_ADDR: "host:port" of rank 0, for a job on several machines.
   std::string address;
@@ -22,6 +25,8 @@ struct Settings {
   std::string interface;
   // SHARDWIRE_TIMEOUT: seconds to wait for a rank that is alive but absent, above 0 and up to 1e9.
   double timeout = 600;
+  // SHARDWIRE_SILENCE_TIMEOUT: seconds after which a machine that answers nothing is given up.
+  double silence = kDefaultSilence;
   // SHARDWIRE_SINGLE_COPY: on or off. Whether ranks on one machine may read each other's own
   // memory.
   bool single_copy = true;

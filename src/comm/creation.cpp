@@ -92,6 +92,10 @@ DeviceOptions device_options(const sw_comm_config& config) {
   return options;
 }
 
+bool is_network(TransportChoice transport) {
+  return transport == TransportChoice::tcp || transport == TransportChoice::ucx;
+}
+
 // What each rank tells the others first. The version comes first and the struct's size never
 // changes, so that any two releases can compare versions.
 struct Introduction {
@@ -106,7 +110,7 @@ struct Introduction {
   [[nodiscard]] std::string terms() const {
     return cat("Shardwire ", version[0], ".", version[1], ".", version[2], ", world size ", size,
                device == DeviceKind::cuda ? ", device cuda" : ", device host",
-               transport == TransportChoice::ucx ? ", SHARDWIRE_TRANSPORT=ucx" : "",
+               is_network(transport) ? cat(", SHARDWIRE_TRANSPORT=", name_of(transport)) : "",
                borrows != 0 ? ", the caller's NCCL communicator" : "");
   }
 };
@@ -136,31 +140,15 @@ Roster introduce(const Membership& membership, Bootstrap& bootstrap) {
   return roster;
 }
 
-// Whether host data needs UCX.
-bool choose_ucx(const Membership& membership, const Roster& roster) {
+// Whether host data crosses the network.
+bool needs_network(const Membership& membership, const Roster& roster) {
   const bool spread = roster.local_size() < roster.size();
   require(!spread || membership.settings.transport != TransportChoice::shm,
           "SHARDWIRE_TRANSPORT is shm, but the ranks are on several machines");
   require(membership.settings.transport != TransportChoice::nccl ||
               membership.device.kind == DeviceKind::cuda,
           "SHARDWIRE_TRANSPORT is nccl, but the communicator's device is the host");
-  const bool ucx = spread || membership.settings.transport == TransportChoice::ucx;
-#ifndef SHARDWIRE_WITH_UCX
-  if (ucx) {
-    fail(SW_ERROR_UNAVAILABLE, spread ? "a job on several machines" : "SHARDWIRE_TRANSPORT=ucx",
-         " needs UCX, which this build lacks; install libucx-dev and build again");
-  }
-#endif
-  return ucx;
-}
-
-std::unique_ptr<HostTransport> make_host_transport([[maybe_unused]] bool ucx,
-                                                   const TransportContext& context,
-                                                   Bootstrap& bootstrap) {
-#ifdef SHARDWIRE_WITH_UCX
-  if (ucx) return make_ucx_transport(context, bootstrap);
-#endif
-  return make_shm_transport(context, bootstrap);
+  return spread || is_network(membership.settings.transport);
 }
 
 }  // namespace
@@ -168,9 +156,9 @@ std::unique_ptr<HostTransport> make_host_transport([[maybe_unused]] bool ucx,
 void Communicator::State::connect(Bootstrap& bootstrap) {
   channel = std::make_shared<Channel>(introduce(membership, bootstrap), membership.limits);
   const Roster& roster = channel->health().roster();
-  bool ucx = false;
+  bool network = false;
   agree_on(bootstrap, membership.size, [&] {
-    ucx = choose_ucx(membership, roster);
+    network = needs_network(membership, roster);
     if (!membership.placed) {
       membership.device.local_rank = roster.local_rank();
       membership.device.local_size = roster.local_size();
@@ -181,7 +169,8 @@ void Communicator::State::connect(Bootstrap& bootstrap) {
   });
 
   const TransportContext context{membership.settings, channel->health(), *device};
-  std::unique_ptr<HostTransport> opened = make_host_transport(ucx, context, bootstrap);
+  std::unique_ptr<HostTransport> opened =
+      network ? make_network_transport(context, bootstrap) : make_shm_transport(context, bootstrap);
   HostTransport& host = *opened;
   channel->open(std::move(opened));
   transport_name = host.name();

@@ -35,7 +35,7 @@ TEST(Settings, ABadValueIsNamedWithItsVariable) {
   for (const char* value : {"0", "-1", "60s", "nan", "inf", "1e10", " ", "1,5"}) {
     EXPECT_CONTAINS(refusal_of("SHARDWIRE_TIMEOUT", value), cat("SHARDWIRE_TIMEOUT is \"", value));
   }
-  EXPECT_CONTAINS(refusal_of("SHARDWIRE_TRANSPORT", "tcp"), "one of auto, shm, ucx, nccl");
+  EXPECT_CONTAINS(refusal_of("SHARDWIRE_TRANSPORT", "udp"), "one of auto, shm, ucx, nccl, tcp");
   EXPECT_CONTAINS(refusal_of("SHARDWIRE_LOG", "loud"), "SHARDWIRE_LOG is \"loud\"");
 }
 

@@ -26,7 +26,7 @@ Error RollCall::verdict(const Health& health) const {
   return {SW_ERROR_TIMEOUT,
           cat("call ", call_.number, ", ", describe(call_), ", moved no data for ",
               health.limits().timeout, " s ", where, "; check ",
-              "SHARDWIRE_INTERFACE, and that no firewall blocks UCX's ports")};
+              "SHARDWIRE_INTERFACE, and that no firewall stands between the machines")};
 }
 
 }  // namespace sw::net

@@ -10,12 +10,15 @@
 #include <string>
 #include <vector>
 
+#include "base/settings.hpp"
+
 namespace sw {
 
 // How many seconds a wait may last, and the caller's cancel word, which ends it early.
 struct WaitLimits {
   double timeout = 0;
   const volatile std::int32_t* cancel = nullptr;
+  double silence = kDefaultSilence;  // For a machine that acknowledges nothing.
 
   // Throws SW_ERROR_ABORTED once the word is set.
   void check_cancel() const;

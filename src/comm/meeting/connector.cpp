@@ -12,8 +12,11 @@ namespace {
 // better, and obstacle() then says what stopped this one.
 class ConnectAttempt {
  public:
-  ConnectAttempt(const Address& address, const Introduction& self, const Key& key)
-      : where_(place_of(address, self.job)), self_(self), key_(key), link_(Link::to(address)) {}
+  ConnectAttempt(const Address& address, const Introduction& self, const Key& key, double silence)
+      : where_(place_of(address, self.job)),
+        self_(self),
+        key_(key),
+        link_(Link::to(address, silence)) {}
 
   std::optional<Admission> run(const WaitLimits& limits, const Deadline& deadline) {
     while (link_.open() && !deadline.expired()) {
@@ -76,7 +79,7 @@ Admission connect_to_leader(const ConnectOptions& options, const Introduction& s
   bool seen = false;
   for (std::chrono::milliseconds pause{1};; pause = std::min(2 * pause, kPollInterval)) {
     for (const Address& address : options.addresses) {
-      ConnectAttempt attempt(address, self, key);
+      ConnectAttempt attempt(address, self, key, options.limits.silence);
       // Unlike a port, a Unix socket is never shut and opened again for the rank that waits at it.
       if (seen && attempt.port_refused()) {
         fail(SW_ERROR_PEER, "rank 0 exited or gave up while the job was starting");
@@ -103,7 +106,7 @@ void warn_other_leader(const Address& address, const Introduction& self, const K
                        const WaitLimits& limits) {
   try {
     const Deadline deadline(std::min(limits.timeout, kHandshakeSeconds));
-    ConnectAttempt(address, self, key).run(limits, deadline);
+    ConnectAttempt(address, self, key, limits.silence).run(limits, deadline);
   } catch (const Error& error) {
     if (error.status() != SW_ERROR_MISMATCH) throw;  // A second rank 0 is always refused.
   }

@@ -122,7 +122,8 @@ JobOptions resolve_job(const sw_comm_config& config, const Settings& settings) {
   job.name = text_or(config.job, "", "job");
   if (job.name.empty()) job.name = derive_name(job.address.empty());
 
-  job.limits = {config.timeout == SW_AUTO ? settings.timeout : config.timeout, config.cancel};
+  job.limits = {config.timeout == SW_AUTO ? settings.timeout : config.timeout, config.cancel,
+                settings.silence};
   require(job.limits.timeout > 0 && job.limits.timeout <= kMaxTimeout, "timeout is ",
           config.timeout, ", but SW_AUTO or seconds above 0 and up to 1e9 are expected");
 

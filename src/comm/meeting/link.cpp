@@ -8,10 +8,6 @@
 namespace sw::net {
 namespace {
 
-// A machine that acknowledges nothing for this long is gone. It leaves room, within the promised
-// ten seconds, for the last probe and for the news to spread.
-constexpr int kSilenceMilliseconds = 6000;
-
 void set_option(int socket, int level, int name, int value) {
   setsockopt(socket, level, name, &value, sizeof value);
 }
@@ -23,17 +19,17 @@ bool means_silence(int error) {
 }  // namespace
 
 // A Unix socket needs none of these options, and refuses or ignores them.
-Link::Link(Socket socket) : socket_(std::move(socket)), state_(State::open) {
+Link::Link(Socket socket, double silence) : socket_(std::move(socket)), state_(State::open) {
   set_option(socket_.get(), IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(socket_.get(), IPPROTO_TCP, TCP_KEEPIDLE, 1);
   set_option(socket_.get(), IPPROTO_TCP, TCP_KEEPINTVL, 1);
-  set_option(socket_.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, kSilenceMilliseconds);
+  set_option(socket_.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(silence * 1000));
   set_option(socket_.get(), SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
-Link Link::to(const Address& address) {
+Link Link::to(const Address& address, double silence) {
   Link link;
-  if (Socket socket = connect_to(address, link.error_)) return Link(std::move(socket));
+  if (Socket socket = connect_to(address, link.error_)) return Link(std::move(socket), silence);
   link.close();
   return link;
 }
@@ -81,6 +77,11 @@ std::optional<Frame> Link::receive() {
 }
 
 void Link::close() { end(means_silence(error_) ? State::silent : State::closed); }
+
+Socket Link::release() {
+  state_ = State::closed;
+  return std::move(socket_);
+}
 
 void Link::end(State state) {
   state_ = state;

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "base/settings.hpp"
 #include "comm/meeting/address.hpp"
 #include "comm/meeting/frame.hpp"
 #include "comm/meeting/socket.hpp"
@@ -20,9 +21,10 @@ class Link {
   enum class State { open, closed, silent, garbled };
 
   Link() = default;
-  explicit Link(Socket socket);
+  // A machine that acknowledges nothing for `silence` seconds is gone.
+  explicit Link(Socket socket, double silence = kDefaultSilence);
   // Starts connecting. A failure shows as a link that ends.
-  static Link to(const Address& address);
+  static Link to(const Address& address, double silence = kDefaultSilence);
 
   // Allows large frames, once the peer has proved that it holds the token.
   void trust() { parser_.set_limit(kMaxMemberBytes); }
@@ -34,6 +36,8 @@ class Link {
   // Frames that arrived before the link ended are still delivered.
   std::optional<Frame> receive();
   void close();
+  // Gives up the socket, for another protocol. No frame may be half sent or half received.
+  Socket release();
 
   // The state changes only when receive() finds no frame.
   [[nodiscard]] State state() const { return state_; }

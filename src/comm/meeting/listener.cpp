@@ -53,6 +53,7 @@ Listener::Listener(const Address& address, Introduction leader, std::function<Ke
                    const WaitLimits& limits)
     : leader_(std::move(leader)),
       key_of_(std::move(key_of)),
+      silence_(limits.silence),
       members_(leader_.size),
       siblings_(leader_.size),
       missing_(leader_.size) {
@@ -103,7 +104,7 @@ void Listener::accept_connections() {
     if (Socket socket = accept_from(*socket_, error)) {
       if (pending_.size() >= kMaxStrangers + missing_) pending_.pop_front();
       PendingConnection& connection = pending_.emplace_back(PendingConnection{
-          .link = Link(std::move(socket)), .deadline = Deadline(kHandshakeSeconds)});
+          .link = Link(std::move(socket), silence_), .deadline = Deadline(kHandshakeSeconds)});
       connection.link.send(FrameType::challenge, connection.challenger.challenge());
       continue;
     }
@@ -112,8 +113,8 @@ void Listener::accept_connections() {
     if (exhausted && std::ssize(pending_) > missing_) {
       pending_.pop_front();
     } else if (exhausted && !complete()) {
-      fail(SW_ERROR_SYSTEM, "rank 0 has no file descriptors left for ", leader_.size,
-           " ranks; raise `ulimit -n`");
+      fail(SW_ERROR_SYSTEM, "rank ", leader_.rank, " has no file descriptors left for ",
+           leader_.size, " ranks; raise `ulimit -n`");
     } else if (exhausted || error == EINVAL) {
       listening_ = false;
     }

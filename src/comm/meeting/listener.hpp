@@ -1,4 +1,4 @@
-// Rank 0's listening socket.
+// A socket at which a job's ranks are admitted: rank 0's, or a rank's own for data over TCP.
 #pragma once
 
 #include <deque>
@@ -52,6 +52,7 @@ class Listener {
 
   Introduction leader_;
   std::function<Key(int)> key_of_;
+  double silence_;
   Address address_;
   std::shared_ptr<Socket> socket_;
   bool listening_ = true;

@@ -105,9 +105,9 @@ class DeviceTransport {
 // These are collective. `bootstrap` must not be kept; a split child gets one like any other.
 std::unique_ptr<HostTransport> make_shm_transport(const TransportContext& context,
                                                   Bootstrap& bootstrap);
-// Defined with SHARDWIRE_WITH_UCX.
-std::unique_ptr<HostTransport> make_ucx_transport(const TransportContext& context,
-                                                  Bootstrap& bootstrap);
+// Over TCP or UCX.
+std::unique_ptr<HostTransport> make_network_transport(const TransportContext& context,
+                                                      Bootstrap& bootstrap);
 // Defined with SHARDWIRE_WITH_CUDA. `host` lasts until drain(). `borrowed`: an ncclComm_t or null.
 std::unique_ptr<DeviceTransport> make_nccl_transport(const TransportContext& context,
                                                      Bootstrap& bootstrap, HostTransport& host,

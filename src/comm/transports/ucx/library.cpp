@@ -47,7 +47,7 @@ void* open_handle() {
   const LoadEnvironment environment;
   void* handle = dlopen("libucp.so.0", RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) {
-    fail(SW_ERROR_UNAVAILABLE, "ranks on several machines need UCX, which could not be loaded (",
+    fail(SW_ERROR_UNAVAILABLE, "UCX could not be loaded (",
          dlerror(),  // NOLINT(concurrency-mt-unsafe): glibc keeps it per thread.
          "); install libucx0, or put its folder on LD_LIBRARY_PATH");
   }

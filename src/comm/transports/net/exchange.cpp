@@ -1,13 +1,13 @@
-#include "comm/transports/ucx/exchange.hpp"
+#include "comm/transports/net/exchange.hpp"
 
 #include <array>
 #include <utility>
 
-namespace sw::ucx {
+namespace sw::net {
 namespace {
 
 // How long rank 0 gets to say what went wrong.
-constexpr double kVerdictSeconds = net::kRollCallSeconds + 1;
+constexpr double kVerdictSeconds = kRollCallSeconds + 1;
 
 }  // namespace
 
@@ -81,4 +81,4 @@ void Exchange::check_deaths() {
   }
 }
 
-}  // namespace sw::ucx
+}  // namespace sw::net

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "comm/transports/ucx/session.hpp"
+#include "comm/transports/net/session.hpp"
 
-namespace sw::ucx {
+namespace sw::net {
 
 // The transfers of one call. Its waits turn whatever stops them into an error that names the cause.
 class Exchange {
@@ -28,7 +28,7 @@ class Exchange {
   [[noreturn]] void await_verdict(bool asked, const Error& otherwise);
 
   Session& session_;
-  net::Liveness& liveness_;
+  Liveness& liveness_;
   Health& health_;
   const Call& call_;
   Transfers transfers_;
@@ -36,4 +36,4 @@ class Exchange {
   bool arrived_ = false;
 };
 
-}  // namespace sw::ucx
+}  // namespace sw::net

@@ -2,9 +2,9 @@
 #include <cstring>
 #include <vector>
 
-#include "comm/transports/ucx/algorithms.hpp"
+#include "comm/transports/net/algorithms.hpp"
 
-namespace sw::ucx {
+namespace sw::net {
 namespace {
 
 // Every rank gets every block, so both one block and their total must be small.
@@ -117,7 +117,7 @@ void BruckAllGather::circulate(Exchange& exchange, std::size_t block_bytes) {
                            .or_higher(theirs.signature.precedence);
     }
     if (theirs.contest.level > mine.contest.level) {
-      exchange.wait(transfers.ticket());  // UCX may still be reading the header.
+      exchange.wait(transfers.ticket());  // The wire may still be reading the header.
       mine.contest = theirs.contest;
     }
     copy_bytes(inbox_.data() + kHeaderBytes, blocks_.data() + kHeaderBytes + held * block_bytes,
@@ -127,4 +127,4 @@ void BruckAllGather::circulate(Exchange& exchange, std::size_t block_bytes) {
   exchange.wait(transfers.ticket());
 }
 
-}  // namespace sw::ucx
+}  // namespace sw::net

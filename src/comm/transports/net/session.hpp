@@ -3,9 +3,9 @@
 #include "comm/calls/lanes.hpp"
 #include "comm/health/health.hpp"
 #include "comm/health/liveness.hpp"
-#include "comm/transports/ucx/worker.hpp"
+#include "comm/transports/net/worker.hpp"
 
-namespace sw::ucx {
+namespace sw::net {
 
 // How long a wait polls before it sleeps: not at all where ranks share processors.
 double spin_seconds_for(const Roster& roster);
@@ -19,7 +19,7 @@ inline constexpr std::chrono::milliseconds kNap{2};
 // A thread's use of the transport, which lasts for one call or one group of messages.
 struct Session {
   Worker& worker;
-  net::Liveness& liveness;
+  Liveness& liveness;
   Health& health;
   double spin_seconds;
   std::unique_lock<std::mutex> lock = worker.lock();
@@ -55,4 +55,4 @@ struct Session {
   [[nodiscard]] Error unreachable(const Transfers::Break& broken, const Signature& during) const;
 };
 
-}  // namespace sw::ucx
+}  // namespace sw::net

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <deque>
+#include <exception>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -12,32 +12,26 @@
 #include <vector>
 
 #include "comm/health/wakeup.hpp"
-#include "comm/transports/ucx/library.hpp"
+#include "comm/transports/net/wire.hpp"
 
-namespace sw::ucx {
-
-// Messages from one rank in one phase arrive in the order in which they were sent.
-enum class Phase : std::uint8_t { bruck, spread, collect, send_signature, recv_signature, message };
-
-// A send of this size or more ends only once its receiver has asked for it, so that a fast sender
-// can't fill a slow one's memory.
-inline constexpr std::size_t kPacedBytes = std::size_t{32} << 10;
+namespace sw::net {
 
 // A ticket stands for every transfer that was started before it was taken.
 using Ticket = std::uint64_t;
 
 class Transfers;
 
-// Tagged messages to and from the other ranks. A peer is connected when it is first sent to.
+// Shares a wire among threads, and keeps it going between calls.
 class Worker {
  public:
-  // `interface` carries TCP. RDMA devices are used beside it.
-  Worker(int rank, const std::string& interface);
+  explicit Worker(std::unique_ptr<Wire> wire) : wire_(std::move(wire)) {}
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker() { close(); }
 
-  [[nodiscard]] std::string address() const;
+  [[nodiscard]] const char* name() const { return wire_->name(); }
+  [[nodiscard]] int connections() const { return wire_->connections(); }
+  [[nodiscard]] std::string address() const { return wire_->address(); }
   void start(std::vector<std::string> addresses);
 
   // The lock must be held around all of the following.
@@ -55,40 +49,21 @@ class Worker {
   // Abandons every transfer. Afterwards nothing touches their memory.
   void close() noexcept;
 
-  [[nodiscard]] int connections() const { return connections_; }
-
  private:
   friend class Transfers;
 
-  struct Peer {
-    std::string address;
-    ucp_ep_h endpoint = nullptr;
-    ucs_status_t status = UCS_OK;
-  };
-  struct Request {
-    ucs_status_ptr_t request;  // Or an error.
-    int peer;
-    bool receiving;
-  };
+  void progress_between_calls() noexcept;
+  bool progress_if_idle();
 
-  ucp_ep_h endpoint_of(Peer& peer);
-  [[nodiscard]] ucs_status_t status_of(const Request& transfer) const;
-  void wait_for_transfers(double seconds);
-  void progress_between_calls();
-
-  const Library& api_ = library();
-  int rank_;
-  std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_;
-  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_;
-  int events_ = -1;  // The worker's own descriptor.
-  std::vector<Peer> peers_;
-  std::list<std::deque<Request>> queues_;  // Of the Transfers, and what they left unfinished.
-  std::list<net::Wakeup> sleepers_;
-  std::list<net::Wakeup> spare_wakeups_;
-  std::atomic<int> connections_{0};
+  std::unique_ptr<Wire> wire_;
+  bool closed_ = false;
+  std::exception_ptr failure_;              // What the wire threw between calls.
+  std::list<std::deque<Transfer>> queues_;  // Of the Transfers, and what they left unfinished.
+  std::list<Wakeup> sleepers_;
+  std::list<Wakeup> spare_wakeups_ = std::list<Wakeup>(1);
 
   std::mutex mutex_;
-  net::Wakeup closing_;
+  Wakeup closing_;
   std::thread progress_thread_;
 };
 
@@ -113,15 +88,15 @@ class Transfers {
 
   struct Break {
     int peer;
-    const char* reason;
+    std::string reason;
   };
   // A broken connection that an unfinished transfer needs.
   [[nodiscard]] std::optional<Break> find_break() const;
 
  private:
   Worker& worker_;
-  std::list<std::deque<Worker::Request>>::iterator pending_;
+  std::list<std::deque<Transfer>>::iterator pending_;
   Ticket retired_ = 0;
 };
 
-}  // namespace sw::ucx
+}  // namespace sw::net

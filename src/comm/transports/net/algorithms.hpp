@@ -5,10 +5,10 @@
 #include <new>
 
 #include "comm/calls/lowering.hpp"
-#include "comm/transports/ucx/exchange.hpp"
+#include "comm/transports/net/exchange.hpp"
 #include "device/workers.hpp"
 
-namespace sw::ucx {
+namespace sw::net {
 
 // Memory whose pages count only once they are used.
 class Scratch {
@@ -61,4 +61,4 @@ class ChunkedCollectives {
   Scratch slots_;
 };
 
-}  // namespace sw::ucx
+}  // namespace sw::net

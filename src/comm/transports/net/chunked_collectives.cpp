@@ -2,9 +2,9 @@
 #include <array>
 #include <vector>
 
-#include "comm/transports/ucx/algorithms.hpp"
+#include "comm/transports/net/algorithms.hpp"
 
-namespace sw::ucx {
+namespace sw::net {
 namespace {
 
 // How many chunks are on their way from each peer at once.
@@ -139,4 +139,4 @@ void ChunkedCollectives::run(Exchange& exchange, Workers& workers, const Move& m
   }
 }
 
-}  // namespace sw::ucx
+}  // namespace sw::net

@@ -1,10 +1,10 @@
-#include "comm/transports/ucx/messages.hpp"
+#include "comm/transports/net/messages.hpp"
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
-namespace sw::ucx {
+namespace sw::net {
 namespace {
 
 // A large message goes in chunks, whose ends show that it is moving.
@@ -58,7 +58,7 @@ void Messages::End::check_peer(double seconds) {
   const bool stuck = seconds > kGraceSeconds;
   if (const auto gone = session_.liveness.departure_of(peer)) {
     if (!stuck || gone->since.elapsed() < kLastBytesSeconds) return;
-    const bool left = gone->state == net::Link::State::open;
+    const bool left = gone->state == Link::State::open;
     health.raise(health.peer_error(peer, left ? "left the job" : fate_of(gone->state), &mine_));
   }
   if (next_inquiry_.expired()) {
@@ -85,4 +85,4 @@ void Messages::run() {
   });
 }
 
-}  // namespace sw::ucx
+}  // namespace sw::net

@@ -1,8 +1,8 @@
-#include "comm/transports/ucx/session.hpp"
+#include "comm/transports/net/session.hpp"
 
 #include <unistd.h>
 
-namespace sw::ucx {
+namespace sw::net {
 namespace {
 
 // A wait spins for several times what going to sleep and waking up again would cost.
@@ -41,8 +41,8 @@ void Session::check_refusal(int caller, const Signature& made, const char* advic
 
 Error Session::unreachable(const Transfers::Break& broken, const Signature& during) const {
   const std::string fate =
-      cat("could not be reached from rank ", health.roster().rank, " (UCX: ", broken.reason, ")");
+      cat("could not be reached from rank ", health.roster().rank, " (", broken.reason, ")");
   return health.peer_error(broken.peer, fate.c_str(), &during);
 }
 
-}  // namespace sw::ucx
+}  // namespace sw::net

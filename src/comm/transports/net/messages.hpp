@@ -1,8 +1,8 @@
 #pragma once
 
-#include "comm/transports/ucx/session.hpp"
+#include "comm/transports/net/session.hpp"
 
-namespace sw::ucx {
+namespace sw::net {
 
 // A group of sends and receives. The two ends of a message send each other their signatures. Small
 // data follows at once, and large data when the signatures match.
@@ -39,4 +39,4 @@ class Messages {
   Lanes<End, Session> lanes_;
 };
 
-}  // namespace sw::ucx
+}  // namespace sw::net
