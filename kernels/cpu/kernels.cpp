@@ -363,8 +363,8 @@ void reduce(const Reduction& work, Stores stores) {
   Reduction plain = work;
   if (work.op == ReduceOp::avg) plain.op = ReduceOp::sum;
   if (work.source_type == DType::boolean) plain.op = op_on_bytes(work.op);
-  run_combine(plain, work.op == ReduceOp::avg ? static_cast<float>(work.sources.size()) : 1,
-              stores);
+  const auto terms = static_cast<float>(work.terms > 0 ? work.terms : std::ssize(work.sources));
+  run_combine(plain, work.op == ReduceOp::avg ? terms : 1, stores);
 }
 
 void convert(const Conversion& work, Stores stores) {

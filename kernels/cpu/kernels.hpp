@@ -11,9 +11,9 @@
 namespace sw::cpu {
 
 // destination = (add ? destination : 0) + op(sources), combined in the order given. 16-bit and fp32
-// values are summed in fp32 and rounded once; avg divides the sum by the number of sources. The
-// destination has the sources' type, or is fp32 for 16-bit sources; `add` needs it to be fp32. It
-// may be one of the sources.
+// values are summed in fp32 and rounded once; avg divides the sum by the number of terms. The
+// destination has the sources' type, or one of the two is fp32 and the other a 16-bit float; `add`
+// needs it to be fp32. It may be one of the sources.
 struct Reduction {
   std::span<const void* const> sources;
   DType source_type = DType::float32;
@@ -22,6 +22,7 @@ struct Reduction {
   std::size_t count = 0;
   ReduceOp op = ReduceOp::sum;
   bool add = false;
+  int terms = 0;  // Unless 0, the sources are partial sums of this many terms in all.
 };
 
 // How output that a loop does not also read is written. Streaming stores skip the caches, and with

@@ -64,6 +64,8 @@ Settings Settings::from_environment() {
   settings.silence = read_seconds("SHARDWIRE_SILENCE_TIMEOUT", settings.silence, kMinSilence,
                                   kMaxSilence, "from 2 to 3600");
   settings.single_copy = read_choice<int>("SHARDWIRE_SINGLE_COPY", std::array{"on", "off"}) == 0;
+  settings.sum_order = read_choice<SumOrder>("SHARDWIRE_SUM_ORDER", std::array{"rank", "machine"});
+  settings.machine = environment("SHARDWIRE_MACHINE");
   settings.log = read_choice<LogLevel>("SHARDWIRE_LOG", kLogLevels);
   settings.trace = environment("SHARDWIRE_TRACE");
   settings.nccl_register = read_choice<Registration>("SHARDWIRE_NCCL_REGISTER", kRegistrations);

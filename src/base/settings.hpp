@@ -8,6 +8,7 @@
 namespace sw {
 
 enum class TransportChoice { automatic, shm, ucx, nccl, tcp };
+enum class SumOrder { rank, machine };
 // Each includes those before it.
 enum class Registration { off, buffers, window, copy_engine };
 
@@ -30,6 +31,10 @@ struct Settings {
   // SHARDWIRE_SINGLE_COPY: on or off. Whether ranks on one machine may read each other's own
   // memory.
   bool single_copy = true;
+  // SHARDWIRE_SUM_ORDER: rank or machine. Whether the ranks of each machine are summed first.
+  SumOrder sum_order = SumOrder::rank;
+  // SHARDWIRE_MACHINE: ranks with different values count as being on different machines.
+  std::string machine;
   // SHARDWIRE_LOG: off, warn, info or debug. Lines go to standard error.
   LogLevel log = LogLevel::off;
   // SHARDWIRE_TRACE: where to write a timeline.

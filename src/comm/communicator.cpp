@@ -54,12 +54,7 @@ int Communicator::size() const { return state_->membership.size; }
 Device& Communicator::device() const { return *state_->device; }
 
 std::vector<int> Communicator::machines() const {
-  std::map<std::uint64_t, int> numbers;
-  std::vector<int> machines;
-  for (const Member& member : state_->channel->health().roster().members) {
-    machines.push_back(numbers.try_emplace(member.machine, numbers.size()).first->second);
-  }
-  return machines;
+  return state_->channel->health().roster().machine_numbers();
 }
 
 Buffer Communicator::allocate(std::size_t bytes) {
@@ -257,6 +252,14 @@ sw_comm_info Communicator::info() const {
           .transport = state_->transport_name};
 }
 
+std::uint64_t Communicator::bytes_between_machines() const {
+  if (device().kind() == DeviceKind::cuda) return state_->traffic.ring_bytes();
+  std::uint64_t bytes = 0;
+  state_->channel->with_transport(
+      [&](const HostTransport& host) { bytes = host.bytes_between_machines(); });
+  return bytes;
+}
+
 Counters Communicator::counters() const {
   Counters all{counter("calls", state_->calls.load()),
                counter("pinned_bytes", device().ledger()->pinned().in_use()),
@@ -265,6 +268,7 @@ Counters Communicator::counters() const {
     all.insert(all.end(), more.begin(), more.end());
   };
   append(state_->traffic.counters());
+  all.push_back(counter("bytes_between_machines", bytes_between_machines()));
   state_->channel->with_transport([&](const HostTransport& host) { append(host.counters()); });
   const std::lock_guard lock(state_->submit_mutex);
   if (state_->device_transport) append(state_->device_transport->counters());

@@ -110,6 +110,8 @@ class Communicator {
 
   [[nodiscard]] sw_comm_info info() const;
   [[nodiscard]] Counters counters() const;
+  // What this rank has sent to other machines. NCCL does not tell, so there it is an estimate.
+  [[nodiscard]] std::uint64_t bytes_between_machines() const;
 
  private:
   struct State;

@@ -104,26 +104,29 @@ struct Introduction {
   std::int32_t size = 0;
   DeviceKind device = DeviceKind::host;
   TransportChoice transport = TransportChoice::automatic;
-  std::int32_t borrows = 0;
+  std::int16_t borrows = 0;
+  std::int16_t sums_by_machine = 0;
   Member member;
 
   [[nodiscard]] std::string terms() const {
     return cat("Shardwire ", version[0], ".", version[1], ".", version[2], ", world size ", size,
                device == DeviceKind::cuda ? ", device cuda" : ", device host",
                is_network(transport) ? cat(", SHARDWIRE_TRANSPORT=", name_of(transport)) : "",
+               sums_by_machine != 0 ? ", SHARDWIRE_SUM_ORDER=machine" : "",
                borrows != 0 ? ", the caller's NCCL communicator" : "");
   }
 };
 
 Roster introduce(const Membership& membership, Bootstrap& bootstrap) {
-  const std::vector<Introduction> all =
-      gather_values(bootstrap, membership.size,
-                    Introduction{.rank = membership.rank,
-                                 .size = membership.size,
-                                 .device = membership.device.kind,
-                                 .transport = membership.settings.transport,
-                                 .borrows = membership.borrowed_nccl != nullptr ? 1 : 0,
-                                 .member = Member::self()});
+  const std::vector<Introduction> all = gather_values(
+      bootstrap, membership.size,
+      Introduction{.rank = membership.rank,
+                   .size = membership.size,
+                   .device = membership.device.kind,
+                   .transport = membership.settings.transport,
+                   .borrows = membership.borrowed_nccl != nullptr,
+                   .sums_by_machine = membership.settings.sum_order == SumOrder::machine,
+                   .member = Member::self(membership.settings.machine)});
   Roster roster{membership.rank, {}};
   const std::string terms = all.front().terms();
   for (const Introduction& other : all) {
@@ -183,6 +186,8 @@ void Communicator::State::connect(Bootstrap& bootstrap) {
       channel->health().raise(current_error());
     }
     transport_name = device_transport->name();
+    if (roster.local_size() < roster.size())
+      traffic.follow_rings(roster.machine_numbers(), roster.rank);
   }
 #endif
   log_info(roster.describe(membership.rank), " joined ", membership.size, " ranks over ",

@@ -118,7 +118,8 @@ Counters Optimizer::counters() const {
                counter("device_bytes", total.bytes.device),
                counter("host_bytes", total.bytes.host),
                counter("state_bytes", total.state),
-               counter("spill_bytes", total.spill)};
+               counter("spill_bytes", total.spill),
+               counter("bytes_between_machines", store_.comm().bytes_between_machines())};
   for (const Counters& more :
        {partition_.counters(), prefetcher_.counters(), reducer_.counters()}) {
     all.insert(all.end(), more.begin(), more.end());

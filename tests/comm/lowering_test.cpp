@@ -1,8 +1,12 @@
 // The lowering, run for all ranks in one process and compared with each collective's definition.
 #include "comm/calls/lowering.hpp"
 
+#include <deque>
+#include <map>
 #include <numeric>
+#include <set>
 
+#include "comm/calls/route.hpp"
 #include "support/property.hpp"
 
 namespace sw::test {
@@ -144,6 +148,125 @@ RC_GTEST_PROP(Lowering, RelaysAWholeMoveToTheSameResultInEvenShares, ()) {
       std::copy_n(job.sends[job.root].begin(), count, job.recvs[job.root].begin());
     }
     job.verify();
+  }
+}
+
+// A call's routes on random machines, as one team among the ranks of a communicator.
+struct RoutedCall {
+  RoutedCall(Kind kind, SumOrder order) : job(kind), team(job.size + pick(0, 3)) {
+    const int machine_count = pick(1, std::min<int>(4, team.size()));
+    for (std::size_t rank = 0; rank < team.size(); ++rank) {
+      machines.push_back(pick(0, machine_count - 1));
+      team[rank] = static_cast<int>(rank);
+      std::swap(team[rank], team[pick<std::size_t>(0, rank)]);
+    }
+    for (int place = 0; place < job.size; ++place) {
+      Move move = lower(job.calls[place], place, job.size);
+      move.team = team.data();
+      const Route& way = routes.emplace_back(route(move, machines, order));
+      RC_ASSERT(way.stages.size() == routes[0].stages.size());
+      RC_ASSERT(way.longest == routes[0].longest);
+      RC_ASSERT(way.slots <= slots_for_each_rank(order) * job.size);
+      slots.emplace_back(way.slots, Values(way.longest));
+    }
+    for (std::size_t stage = 0; stage < routes[0].stages.size(); ++stage) run(stage);
+  }
+
+  std::span<std::int64_t> values(int place, const Route::Stretch& stretch) {
+    RC_ASSERT(stretch.count <= routes[place].longest);
+    return {stretch.slot < 0 ? reinterpret_cast<std::int64_t*>(stretch.data)
+                             : slots[place].at(stretch.slot).data(),
+            stretch.count};
+  }
+
+  void run(std::size_t stage) {
+    std::map<std::pair<int, int>, std::deque<Values>> under_way;
+    for (int place = 0; place < job.size; ++place) {
+      for (const auto& [peer, stretch] : routes[place].stages[stage].sends) {
+        RC_ASSERT(peer != team[place]);
+        const auto sent = values(place, stretch);
+        under_way[{team[place], peer}].emplace_back(sent.begin(), sent.end());
+        if (machines[peer] != machine_at(place)) arrived[machines[peer]] += sent.size();
+      }
+    }
+    for (int place = 0; place < job.size; ++place) {
+      const Route::Stage& mine = routes[place].stages[stage];
+      for (const auto& [peer, stretch] : mine.receives) {
+        std::deque<Values>& queue = under_way[{peer, team[place]}];
+        RC_ASSERT(!queue.empty());
+        RC_ASSERT(queue.front().size() == stretch.count);
+        std::ranges::copy(queue.front(), values(place, stretch).begin());
+        queue.pop_front();
+      }
+      for (const auto& [from, to] : mine.copies) {
+        std::ranges::copy(values(place, from), values(place, to).begin());
+      }
+      for (const Route::Sum& sum : mine.sums) {
+        Values total(sum.result.count);
+        for (const Route::Stretch& term : sum.terms) {
+          RC_ASSERT(term.count == total.size());
+          std::ranges::transform(total, values(place, term), total.begin(), std::plus());
+        }
+        std::ranges::copy(total, values(place, sum.result).begin());
+      }
+    }
+    for (const auto& [ends, queue] : under_way) RC_ASSERT(queue.empty());
+  }
+
+  [[nodiscard]] int machine_at(int place) const { return machines[team[place]]; }
+  [[nodiscard]] std::set<int> machines_in_use() const {
+    std::set<int> used;
+    for (int place = 0; place < job.size; ++place) used.insert(machine_at(place));
+    return used;
+  }
+
+  JobCall job;
+  std::vector<int> team;  // Its first ranks make the call.
+  std::vector<int> machines;
+  std::vector<Route> routes;
+  std::vector<std::vector<Values>> slots;
+  std::map<int, std::size_t> arrived;  // The elements that entered each machine.
+};
+
+RC_GTEST_PROP(Route, GivesEachKindItsDefinedResultOnAnyMachines, ()) {
+  for (int kind = 0; kind < static_cast<int>(Kind::barrier); ++kind) {
+    for (const SumOrder order : {SumOrder::rank, SumOrder::machine}) {
+      RoutedCall(static_cast<Kind>(kind), order).job.verify();
+    }
+  }
+}
+
+RC_GTEST_PROP(Route, BringsEachMachineWhatItLacksOnce, ()) {
+  for (const Kind kind : {Kind::all_gather, Kind::broadcast, Kind::gather, Kind::scatter}) {
+    RoutedCall call(kind, SumOrder::rank);
+    const JobCall& job = call.job;
+    const bool from_root = kind == Kind::broadcast || kind == Kind::scatter;
+    std::map<int, std::map<std::pair<int, int>, std::size_t>> lacking;  // By giver and part.
+    for (int giver = 0; giver < job.size; ++giver) {
+      for (int taker = 0; taker < job.size && (!from_root || giver == job.root); ++taker) {
+        if (kind == Kind::gather && taker != job.root) continue;
+        if (call.machine_at(giver) == call.machine_at(taker)) continue;
+        lacking[call.machine_at(taker)][{giver, kind == Kind::scatter ? taker : 0}] =
+            job.counts[giver][taker];
+      }
+    }
+    for (const int machine : call.machines_in_use()) {
+      std::size_t least = 0;
+      for (const auto& [piece, count] : lacking[machine]) least += count;
+      RC_ASSERT(call.arrived[machine] == least);
+    }
+  }
+}
+
+RC_GTEST_PROP(Route, SendsOneSumFromEachMachineInMachineOrder, ()) {
+  for (const Kind kind : {Kind::reduce_scatter, Kind::all_reduce}) {
+    RoutedCall call(kind, SumOrder::machine);
+    const std::vector<std::size_t>& counts = call.job.counts[0];
+    // An all-reduce then brings each sum to the other machines.
+    const std::size_t sums = kind == Kind::all_reduce ? 2 * counts[0] : starts_of(counts).back();
+    std::size_t crossed = 0;
+    for (const auto& [machine, count] : call.arrived) crossed += count;
+    RC_ASSERT(crossed == sums * (call.machines_in_use().size() - 1));
   }
 }
 

@@ -54,6 +54,15 @@ void share_gpus(int rank) {
   setenv("NCCL_MNNVL_ENABLE", "0", 0);  // Nor are those machines joined by NVLink.
 }
 
+// SHARDWIRE_TEST_MACHINES=aab makes ranks 0 and 1 pose as one machine, rank 2 as another, and so on
+// from the first letter again.
+void choose_machine(int rank) {
+  const std::string_view letters = variable("SHARDWIRE_TEST_MACHINES");
+  if (letters.empty()) return;
+  setenv("SHARDWIRE_MACHINE", std::string(1, letters[rank % letters.size()]).c_str(), 1);
+  setenv("SHARDWIRE_INTERFACE", "lo", 0);
+}
+
 void run_threads(int count, const std::function<void(int)>& body) {
   std::atomic<int> ended = 0;
   std::vector<std::jthread> threads(count);
@@ -103,6 +112,7 @@ sw_comm_config Job::config(int rank) const {
 void Job::run(int rank, const std::function<void(const Rank&)>& body,
               const Configure& configure) const {
   share_gpus(rank);
+  choose_machine(rank);
   sw_comm_config settings = config(rank);
   if (configure) configure(settings);
   sw_comm* comm = nullptr;

@@ -1,6 +1,6 @@
 #include "comm/calls/traffic.hpp"
 
-#include "comm/calls/lowering.hpp"
+#include "comm/calls/route.hpp"
 
 namespace sw {
 namespace {
@@ -14,19 +14,51 @@ std::size_t bytes_sent(const Move& move) {
   return move.reduces ? 2 * (offered - offered / ranks) : offered * (ranks - 1);
 }
 
+std::size_t bytes_leaving_in_ring(const Move& move, const MachineGroups& groups) {
+  const int home = groups.machine_of(move.rank);
+  const bool straight = move.reduces ? !move.collective->scratch.empty()
+                                     : move.scatters || move.takers.only != kNoRank;
+  if (straight || groups.count() == 1) {
+    std::size_t count = 0;
+    for (int taker = 0; taker < move.size; ++taker) {
+      if (groups.machine_of(taker) != home) count += move.gives(taker).count;
+    }
+    return count * move.element;
+  }
+  const std::size_t whole = (move.gathers    ? move.result_parts.total
+                             : move.scatters ? move.source_parts.total
+                                             : move.longest) *
+                            move.element;
+  // Each piece passes all links of the ring but one. With a root, one machine's way out stays idle.
+  const std::size_t leaving = move.collective->pattern().rooted()
+                                  ? whole - whole / groups.count()
+                                  : (move.whole() ? 2 : 1) * (whole - whole / move.size);
+  return leaving / groups.ranks_on(home).size();
+}
+
 }  // namespace
+
+void TrafficCounters::follow_rings(std::vector<int> machines, int rank) {
+  machines_ = std::move(machines);
+  home_ = machines_[rank];
+}
 
 void TrafficCounters::count(std::span<const Collective> group, int rank, int size, bool control) {
   if (!control) bump(collectives_, group.size());
   for (const Collective& collective : group) {
+    const Move move = lower(collective, rank, size);
     bump(control ? control_sent_ : sent_[static_cast<std::size_t>(collective.kind)],
-         bytes_sent(lower(collective, rank, size)));
+         bytes_sent(move));
+    if (control || machines_.empty()) continue;
+    bump(ring_bytes_, bytes_leaving_in_ring(move, MachineGroups(move, machines_)));
   }
 }
 
 void TrafficCounters::count(const Message& message) {
   bump(messages_);
-  if (message.sends) bump(messages_sent_, message.bytes());
+  if (!message.sends) return;
+  bump(messages_sent_, message.bytes());
+  if (!machines_.empty() && machines_[message.peer] != home_) bump(ring_bytes_, message.bytes());
 }
 
 Counters TrafficCounters::counters() const {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <fstream>
+#include <map>
 
 #include "base/error.hpp"
 #include "base/hash.hpp"
@@ -24,7 +25,7 @@ int count_neighbours(const Roster& roster, int below) {
 
 }  // namespace
 
-Member Member::self() {
+Member Member::self(const std::string& machine_name) {
   Member member;
   member.pid = getpid();
   gethostname(member.host.data(), member.host.size() - 1);
@@ -34,12 +35,21 @@ Member Member::self() {
   if (kernel.empty()) kernel = member.host.data();
   struct stat network {};
   stat("/proc/thread-self/ns/net", &network);
-  member.machine = hash_text(cat(kernel, " ", network.st_ino));
+  member.machine = hash_text(cat(kernel, " ", network.st_ino, " ", machine_name));
   return member;
 }
 
 int Roster::local_rank() const { return count_neighbours(*this, rank); }
 int Roster::local_size() const { return count_neighbours(*this, size()); }
+
+std::vector<int> Roster::machine_numbers() const {
+  std::map<std::uint64_t, int> known;
+  std::vector<int> numbers;
+  for (const Member& member : members) {
+    numbers.push_back(known.try_emplace(member.machine, std::ssize(known)).first->second);
+  }
+  return numbers;
+}
 
 std::string Roster::describe(int other) const {
   const Member& member = members.at(static_cast<std::size_t>(other));

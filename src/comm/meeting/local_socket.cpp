@@ -87,7 +87,7 @@ class FileServer {
   std::thread thread_;
 };
 
-Descriptor fetch_file(const Address& address, const WaitLimits& limits) {
+Descriptor fetch_file(const Address& address, int owner, const WaitLimits& limits) {
   int error = 0;
   const Socket server = net::connect_to(address, error);
   DescriptorMessage envelope;
@@ -95,7 +95,7 @@ Descriptor fetch_file(const Address& address, const WaitLimits& limits) {
     const ssize_t got = server ? recvmsg(server.get(), &envelope.message, MSG_CMSG_CLOEXEC) : 0;
     if (got > 0) break;
     if (got == 0 || (errno != EAGAIN && errno != EINTR) || deadline.expired()) {
-      fail(SW_ERROR_PEER, "rank 0 did not hand over the job's shared memory");
+      fail(SW_ERROR_PEER, "rank ", owner, " did not hand over the job's shared memory");
     }
     limits.check_cancel();
   }
@@ -111,22 +111,22 @@ Descriptor fetch_file(const Address& address, const WaitLimits& limits) {
 }  // namespace
 
 Descriptor share_file(Bootstrap& bootstrap, int rank, int size, const WaitLimits& limits,
-                      const std::function<Descriptor()>& make) {
+                      const std::function<Descriptor()>& make, int owner) {
   if (size == 1) return make();
   Descriptor file;
   std::optional<FileServer> server;
   std::uint64_t key = 0;
   const auto address = [&key] { return Address::local(cat("shardwire-memory-", key)); };
   agree_on(bootstrap, size, [&] {
-    if (rank != 0) return;
+    if (rank != owner) return;
     file = make();
     std::random_device random;
     key = std::uint64_t{random()} << 32U | random();
     server.emplace(address(), file.get());
   });
-  key = gather_values(bootstrap, size, key).front();
+  key = gather_values(bootstrap, size, key)[owner];
   agree_on(bootstrap, size, [&] {
-    if (rank != 0) file = fetch_file(address(), limits);
+    if (rank != owner) file = fetch_file(address(), owner, limits);
   });
   return file;
 }

@@ -8,8 +8,9 @@
 
 namespace sw::local {
 
-// Gives every rank a copy of the file that `make` returns on rank 0. Collective.
+// Gives every rank a copy of the file that `make` returns on rank `owner`, which may differ from
+// machine to machine. Collective.
 Descriptor share_file(Bootstrap& bootstrap, int rank, int size, const WaitLimits& limits,
-                      const std::function<Descriptor()>& make);
+                      const std::function<Descriptor()>& make, int owner = 0);
 
 }  // namespace sw::local

@@ -56,6 +56,8 @@ class HostTransport {
   // Memory that the transport moves with no extra copy, or an empty buffer if any memory is as
   // good. The caller counts it in the ledger.
   virtual Buffer allocate(std::size_t /*bytes*/) { return {}; }
+  // All that this rank has sent to ranks of other machines.
+  [[nodiscard]] virtual std::uint64_t bytes_between_machines() const { return 0; }
   [[nodiscard]] virtual Counters counters() const { return {}; }
 };
 

@@ -1,10 +1,10 @@
-// The two ways in which a call's data crosses the network. Both combine values on one rank, in rank
-// order, with the kernel that shared memory uses, and so give the same bits.
+// The two ways in which a call's data crosses the network. Both combine values in the same order,
+// with the kernel that shared memory uses, and so give the same bits.
 #pragma once
 
 #include <new>
 
-#include "comm/calls/lowering.hpp"
+#include "comm/calls/route.hpp"
 #include "comm/transports/net/exchange.hpp"
 #include "device/workers.hpp"
 
@@ -33,7 +33,7 @@ class Scratch {
 // the same call. A small call's data travels in the same messages, and then nothing is left to do.
 class BruckAllGather {
  public:
-  explicit BruckAllGather(int size);
+  BruckAllGather(const Roster& roster, SumOrder order);
   // Returns whether nothing is left to do.
   bool run(Exchange& exchange, Workers& workers);
   // The highest precedence of the last run, if some rank's call was overruled there.
@@ -42,21 +42,27 @@ class BruckAllGather {
 
  private:
   void circulate(Exchange& exchange, std::size_t block_bytes);
+  void reduce(const Move& move, std::span<const void* const> sources, Workers& workers) const;
 
+  std::vector<int> machines_;
+  bool spread_;  // Over several machines.
+  SumOrder order_;
   std::size_t max_block_bytes_;
   Scratch blocks_;  // This rank's header, then each rank's block, starting with its own.
   Scratch inbox_;
 };
 
-// Larger collectives: each rank sends each peer its part directly, a chunk at a time, and works on
-// one chunk while the next is on its way.
+// Larger collectives: each rank follows its route a chunk at a time, and works on one chunk while
+// the next are on their way.
 class ChunkedCollectives {
  public:
-  explicit ChunkedCollectives(int size);
+  ChunkedCollectives(const Roster& roster, SumOrder order);
   void run(Exchange& exchange, Workers& workers, const Move& move);
   [[nodiscard]] std::size_t scratch_bytes() const { return slots_.size(); }
 
  private:
+  std::vector<int> machines_;
+  SumOrder order_;
   std::size_t chunk_bytes_;
   Scratch slots_;
 };

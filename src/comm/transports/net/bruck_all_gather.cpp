@@ -28,8 +28,8 @@ void copy_bytes(const void* source, void* destination, std::size_t bytes) {
   if (bytes > 0) std::memcpy(destination, source, bytes);
 }
 
-// `sources` has each rank's source.
-void finish(const Move& move, std::vector<const void*>& sources, Workers& workers) {
+// Turns each rank's source into its piece for this one, and copies those that are not combined.
+void take_pieces(const Move& move, std::vector<const void*>& sources) {
   for (int giver = 0; giver < move.size; ++giver) {
     sources[giver] =
         static_cast<const std::byte*>(sources[giver]) + move.origin(giver) * move.element;
@@ -38,15 +38,17 @@ void finish(const Move& move, std::vector<const void*>& sources, Workers& worker
     copy_bytes(sources[giver], move.result + piece.begin * move.element,
                piece.count * move.element);
   }
-  if (move.reduces) workers.reduce(move.reduction(sources, move.result, move.result_count()));
 }
 
 }  // namespace
 
-BruckAllGather::BruckAllGather(int size)
-    : max_block_bytes_(std::min(kMaxBlockBytes, kMaxTotalBytes / size)),
-      blocks_(kHeaderBytes + max_block_bytes_ * size),
-      inbox_(kHeaderBytes + max_block_bytes_ * (size / 2)) {}
+BruckAllGather::BruckAllGather(const Roster& roster, SumOrder order)
+    : machines_(roster.machine_numbers()),
+      spread_(roster.local_size() < roster.size()),
+      order_(order),
+      max_block_bytes_(std::min(kMaxBlockBytes, kMaxTotalBytes / roster.size())),
+      blocks_(kHeaderBytes + max_block_bytes_ * roster.size()),
+      inbox_(kHeaderBytes + max_block_bytes_ * (roster.size() / 2)) {}
 
 bool BruckAllGather::run(Exchange& exchange, Workers& workers) {
   const int rank = exchange.rank();
@@ -56,7 +58,9 @@ bool BruckAllGather::run(Exchange& exchange, Workers& workers) {
   for (const Collective& collective : call.group) {
     block_bytes += std::min(room_for(lower(collective, rank, size)), max_block_bytes_ + 1);
   }
-  const bool small = block_bytes <= max_block_bytes_;
+  // A block reaches every machine, which is waste if only a team takes it.
+  const bool in_teams = !call.group.empty() && call.group.front().teams;
+  const bool small = block_bytes <= max_block_bytes_ && !(in_teams && spread_);
 
   std::memset(blocks_.data(), 0, kHeaderBytes + (small ? block_bytes : 0));
   (new (blocks_.data()) Header{})->signature.assign(call.signature);
@@ -82,10 +86,32 @@ bool BruckAllGather::run(Exchange& exchange, Workers& workers) {
     for (int peer = 0; peer < move.size; ++peer) {
       sources[peer] = place + (move.rank_of(peer) - rank + size) % size * block_bytes;
     }
-    finish(move, sources, workers);
+    take_pieces(move, sources);
+    if (move.reduces) reduce(move, sources, workers);
     place += room_for(move);
   }
   return true;
+}
+
+void BruckAllGather::reduce(const Move& move, std::span<const void* const> sources,
+                            Workers& workers) const {
+  const std::size_t count = move.result_count();
+  const auto groups =
+      order_ == SumOrder::machine ? std::optional(MachineGroups(move, machines_)) : std::nullopt;
+  if (!groups || !groups->sums_apart(order_)) {
+    return workers.reduce(move.reduction(sources, move.result, count));
+  }
+  const std::size_t bytes = count * size_of(partial_type(move.collective->type));
+  std::vector<std::byte> room(bytes * groups->count());
+  std::vector<const void*> partial_sums;
+  for (int machine = 0; machine < groups->count(); ++machine) {
+    std::vector<const void*> terms;
+    for (const int giver : groups->ranks_on(machine)) terms.push_back(sources[giver]);
+    std::byte* sum = room.data() + machine * bytes;
+    workers.reduce(reduction(move, SumKind::partial, terms, sum, count));
+    partial_sums.push_back(sum);
+  }
+  workers.reduce(reduction(move, SumKind::of_partial_sums, partial_sums, move.result, count));
 }
 
 std::optional<Precedence> BruckAllGather::contest() const {

@@ -20,123 +20,102 @@ std::size_t chunk_bytes_for(int size) {
   return std::clamp(share / kPageBytes * kPageBytes, kPacedBytes, kMaxChunkBytes);
 }
 
-// One collective on one rank. Step s deals with chunk s of every piece.
+// One collective on one rank. In step s, stage k starts on chunk s - k * kDepth of each stretch.
 class Steps {
  public:
-  Steps(Exchange& exchange, Workers& workers, const Move& move, std::size_t chunk_bytes,
-        std::byte* slots)
+  Steps(Exchange& exchange, Workers& workers, const Move& move, Route route,
+        std::size_t chunk_bytes, std::byte* slots)
       : exchange_(exchange),
-        transfers_(exchange.transfers()),
         workers_(workers),
-        rank_(move.rank),
-        size_(move.size),
+        move_(move),
+        route_(std::move(route)),
         chunk_bytes_(chunk_bytes),
-        slots_(slots),
-        sources_(size_) {}
+        length_(chunk_bytes / route_.widest),
+        chunks_(ceil_div(route_.longest, length_)),
+        slots_(slots) {}
 
-  void run(const Move& move) {
-    overlap(move, [&](std::size_t step) { finish(move, step); });
-  }
-
-  void run(const Relay& relay) {
-    overlap(relay.spread, [&](std::size_t step) {
-      start(relay.collect, step, Phase::collect, finish(relay.spread, step));
-    });
+  // Every rank starts a step having waited only for earlier steps, so the ranks can't deadlock, and
+  // both ends start their transfers in one order.
+  void run() {
+    const std::size_t stages = route_.stages.size();
+    std::array<Ticket, kDepth> tickets{};
+    for (std::size_t step = 0; step < chunks_ + stages * kDepth; ++step) {
+      Ticket& ticket = tickets.at(step % kDepth);
+      exchange_.wait(ticket);
+      // The later stages come first, since they read slots that the earlier ones fill again.
+      for (std::size_t stage = stages; stage-- > 0;) at(step, stage, stage + 1, &Steps::finish);
+      for (std::size_t stage = 0; stage < stages; ++stage) at(step, stage, stage, &Steps::start);
+      ticket = exchange_.transfers().ticket();
+    }
   }
 
  private:
-  // Runs then(s) once the transfers of step s are done, with kDepth steps started ahead. Every rank
-  // starts step s having waited only for earlier steps, so the ranks can't deadlock.
-  template <class Then>
-  void overlap(const Move& move, const Then& then) {
-    const std::size_t steps = ceil_div(move.longest * move.element, chunk_bytes_);
-    std::array<Ticket, kDepth> tickets{};
-    for (std::size_t step = 0; step < steps + kDepth; ++step) {
-      Ticket& ticket = tickets.at(step % kDepth);
-      if (step >= kDepth) {
-        exchange_.wait(ticket);
-        then(step - kDepth);
-      }
-      if (step < steps) {
-        start(move, step, Phase::spread);
-        ticket = transfers_.ticket();
-      }
+  using Work = void (Steps::*)(const Route::Stage&, std::size_t);
+
+  void at(std::size_t step, std::size_t stage, std::size_t lag, Work work) {
+    const std::size_t first = lag * kDepth;
+    if (step >= first && step - first < chunks_) (this->*work)(route_.stages[stage], step - first);
+  }
+
+  [[nodiscard]] std::size_t count(const Route::Stretch& stretch, std::size_t chunk) const {
+    return Piece{0, stretch.count}.slice(chunk * length_, length_).count;
+  }
+
+  [[nodiscard]] std::span<std::byte> bytes(const Route::Stretch& stretch, std::size_t chunk) const {
+    const std::size_t size = count(stretch, chunk) * stretch.element;
+    if (size == 0) return {};
+    if (stretch.slot < 0) return {stretch.data + chunk * length_ * stretch.element, size};
+    return {slots_ + (stretch.slot * kDepth + chunk % kDepth) * chunk_bytes_, size};
+  }
+
+  void start(const Route::Stage& stage, std::size_t chunk) {
+    for (const auto& [peer, stretch] : stage.receives) {
+      const std::span<std::byte> in = bytes(stretch, chunk);
+      exchange_.transfers().receive(peer, Phase::spread, in.data(), in.size());
     }
-    exchange_.wait(transfers_.ticket());
-  }
-
-  [[nodiscard]] Piece chunk(const Move& move, Piece piece, std::size_t step) const {
-    const std::size_t length = chunk_bytes_ / move.element;
-    return piece.slice(step * length, length);
-  }
-
-  // Slot 0 holds a result that this rank only passes on.
-  [[nodiscard]] std::byte* slot(int distance, std::size_t step) const {
-    return slots_ + (step % kDepth * size_ + distance) * chunk_bytes_;
-  }
-
-  // Starts a step's transfers. `held` is this rank's chunk, if the move passes on a result.
-  void start(const Move& move, std::size_t step, Phase phase, const std::byte* held = nullptr) {
-    const auto source_of = [&](Piece piece) {
-      return held != nullptr ? held : move.source + piece.begin * move.element;
-    };
-    // Each rank begins with its own neighbour, so that they don't all turn to the same one.
-    for (int distance = 1; distance < size_; ++distance) {
-      const int peer = (rank_ + distance) % size_;
-      if (const Piece in = chunk(move, move.takes(peer), step); in.count > 0) {
-        std::byte* to = move.reduces ? slot(distance, step) : move.result + in.begin * move.element;
-        transfers_.receive(move.rank_of(peer), phase, to, in.count * move.element);
-      }
-      if (const Piece out = chunk(move, move.gives(peer), step); out.count > 0) {
-        transfers_.send(move.rank_of(peer), phase, source_of(out), out.count * move.element);
-      }
+    for (const auto& [peer, stretch] : stage.sends) {
+      const std::span<std::byte> out = bytes(stretch, chunk);
+      exchange_.transfers().send(peer, Phase::spread, out.data(), out.size());
     }
-    const Piece own = chunk(move, move.takes(rank_), step);
-    if (move.reduces || own.count == 0 || move.in_place()) return;
-    workers_.copy(source_of(chunk(move, move.gives(rank_), step)),
-                  move.result + own.begin * move.element, own.count * move.element);
+    for (const auto& [from, to] : stage.copies) {
+      const std::span<std::byte> own = bytes(to, chunk);
+      if (!own.empty()) workers_.copy(bytes(from, chunk).data(), own.data(), own.size());
+    }
   }
 
-  // Completes a step whose transfers are done. For a move with one piece of result, returns the
-  // chunk.
-  const std::byte* finish(const Move& move, std::size_t step) {
-    const Piece own = chunk(move, {0, move.result_count()}, step);
-    if (own.count == 0) return nullptr;
-    std::byte* result =
-        move.result == nullptr ? slot(0, step) : move.result + own.begin * move.result_element();
-    if (!move.reduces) return result;
-    sources_[rank_] = move.source + chunk(move, move.gives(rank_), step).begin * move.element;
-    for (int distance = 1; distance < size_; ++distance) {
-      sources_[(rank_ + distance) % size_] = slot(distance, step);
+  void finish(const Route::Stage& stage, std::size_t chunk) {
+    for (const Route::Sum& sum : stage.sums) {
+      const std::size_t elements = count(sum.result, chunk);
+      if (elements == 0) continue;
+      terms_.clear();
+      for (const Route::Stretch& term : sum.terms) terms_.push_back(bytes(term, chunk).data());
+      workers_.reduce(
+          reduction(move_, sum.kind, terms_, bytes(sum.result, chunk).data(), elements));
     }
-    workers_.reduce(move.reduction(sources_, result, own.count));
-    return result;
   }
 
   Exchange& exchange_;
-  Transfers& transfers_;
   Workers& workers_;
-  const int rank_;
-  const int size_;
+  const Move& move_;
+  const Route route_;
   const std::size_t chunk_bytes_;
+  const std::size_t length_;  // Of a chunk, in elements.
+  const std::size_t chunks_;
   std::byte* const slots_;
-  std::vector<const void*> sources_;
+  std::vector<const void*> terms_;
 };
 
 }  // namespace
 
-ChunkedCollectives::ChunkedCollectives(int size)
-    : chunk_bytes_(chunk_bytes_for(size)), slots_(kDepth * size * chunk_bytes_) {}
+ChunkedCollectives::ChunkedCollectives(const Roster& roster, SumOrder order)
+    : machines_(roster.machine_numbers()),
+      order_(order),
+      chunk_bytes_(chunk_bytes_for(roster.size())),
+      slots_(kDepth * slots_for_each_rank(order) * roster.size() * chunk_bytes_) {}
 
 void ChunkedCollectives::run(Exchange& exchange, Workers& workers, const Move& move) {
-  Steps steps(exchange, workers, move, chunk_bytes_, slots_.data());
-  // Between two ranks, a relay sends no less unless both give and both take.
-  const bool rooted = move.givers.only != kNoRank || move.takers.only != kNoRank;
-  if (!move.whole() || move.size < (rooted ? 3 : 2)) return steps.run(move);
-  steps.run(relay(move));
-  if (move.givers.only == move.rank && !move.in_place()) {
-    workers.copy(move.source, move.result, move.longest * move.element);
-  }
+  if (move.longest == 0) return;
+  Steps(exchange, workers, move, route(move, machines_, order_), chunk_bytes_, slots_.data()).run();
 }
 
 }  // namespace sw::net

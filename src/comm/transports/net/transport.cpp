@@ -8,6 +8,7 @@
 #include "comm/meeting/star_bootstrap.hpp"
 #include "comm/transports/net/algorithms.hpp"
 #include "comm/transports/net/messages.hpp"
+#include "comm/transports/net/two_level_wire.hpp"
 #include "comm/transports/ucx/availability.hpp"
 
 namespace sw::net {
@@ -74,13 +75,25 @@ auto choose_wire(const TransportContext& context, [[maybe_unused]] Bootstrap& bo
   return make_tcp_wire;
 }
 
+// Collective. A job on one machine is here because it asked for the network.
+std::unique_ptr<shm::Links> make_links(const TransportContext& context, Bootstrap& bootstrap) {
+  const Roster& roster = context.health.roster();
+  const int machines = std::ranges::max(roster.machine_numbers()) + 1;
+  if (context.settings.transport == TransportChoice::ucx || machines == 1 ||
+      machines == roster.size()) {
+    return nullptr;
+  }
+  return std::make_unique<shm::Links>(context, bootstrap);
+}
+
 class NetworkTransport final : public HostTransport {
  public:
   NetworkTransport(const TransportContext& context, Bootstrap& bootstrap)
       : health_(context.health),
         device_(context.device),
-        bruck_(health_.roster().size()),
-        chunked_(health_.roster().size()) {
+        links_(make_links(context, bootstrap)),
+        bruck_(health_.roster(), context.settings.sum_order),
+        chunked_(health_.roster(), context.settings.sum_order) {
     const Roster& roster = health_.roster();
     const Introduction self = introduce(roster.rank, roster.size(), {});
     const auto make_wire = choose_wire(context, bootstrap);
@@ -98,7 +111,11 @@ class NetworkTransport final : public HostTransport {
                                 .interface_chosen = !context.settings.interface.empty(),
                                 .limits = health_.limits(),
                                 .key_of = key_of};
-      mine.worker_address = worker_.emplace(make_wire(options)).address();
+      std::unique_ptr<Wire> wire = make_wire(options);
+      if (roster.local_size() < roster.size()) {
+        wire = std::make_unique<TwoLevelWire>(roster, std::move(wire), links_.get(), crossed_);
+      }
+      mine.worker_address = worker_.emplace(std::move(wire)).address();
       if (roster.rank == 0) {
         listener = std::make_shared<Listener>(resolve({interface.address, 0})[0], self, key_of,
                                               health_.limits());
@@ -175,6 +192,11 @@ class NetworkTransport final : public HostTransport {
     }
   }
 
+  Buffer allocate(std::size_t bytes) override {
+    return links_ ? links_->allocate(bytes) : Buffer();
+  }
+
+  [[nodiscard]] std::uint64_t bytes_between_machines() const override { return crossed_; }
   [[nodiscard]] Counters counters() const override {
     return {counter("connections", worker_->connections()),
             counter("scratch_bytes", bruck_.scratch_bytes() + chunked_.scratch_bytes())};
@@ -199,6 +221,8 @@ class NetworkTransport final : public HostTransport {
   const double spin_seconds_ = spin_seconds_for(health_.roster());
   const KeyPair keys_;
   std::vector<Key> public_keys_;  // By rank.
+  std::unique_ptr<shm::Links> links_;
+  std::atomic<std::uint64_t> crossed_{0};
   BruckAllGather bruck_;
   ChunkedCollectives chunked_;
   std::optional<Worker> worker_;
