@@ -41,6 +41,10 @@ SW_API sw_status sw_model_add_tensor(sw_model* model, int32_t unit, const char* 
 /** Gives a tied tensor one more name, for checkpoints. */
 SW_API sw_status sw_model_add_alias(sw_model* model, int32_t tensor, const char* name);
 
+/** Says that every slice of a tensor-parallel model has the whole tensor, with the same weights and
+ *  gradients, so that norms count it once. Without `all_slices` it has no effect. */
+SW_API sw_status sw_model_mark_replicated(sw_model* model, int32_t tensor);
+
 /** Objects that were made from the model keep their own copy. */
 SW_API sw_status sw_model_destroy(sw_model* model);
 

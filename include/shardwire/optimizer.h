@@ -78,6 +78,14 @@ typedef struct sw_optimizer_config {
    * and average their gradient shards once in a step. It must divide the number of ranks. 0 (the
    *  default) is one group of all. The groups must be given the same weights. */
   int64_t shard_size;
+
+  /** Tensor parallelism: the optimizer's communicator has the ranks that hold one slice of a model,
+   *  and this one has those of all slices. NULL (the default) is a whole model. Creation, finishing
+   *  the gradients, their norms, steps and checkpoints are collective over it, so keep it open.
+   *  Slices need the same number of ranks, settings and list of tensors. */
+  sw_comm* all_slices;
+  /** With `all_slices`: the number of this rank's slice, from 0. */
+  int64_t slice;
 } sw_optimizer_config;
 
 SW_API sw_status sw_optimizer_config_init(sw_optimizer_config* config, size_t size);
@@ -194,7 +202,7 @@ SW_API sw_status sw_optimizer_set_loss_scale(sw_optimizer* optimizer, double sca
 
 typedef struct sw_step_result {
   size_t size;
-  double grad_norm; /**< Over all ranks, before clipping. */
+  double grad_norm; /**< Over all ranks and slices, before clipping. */
   int32_t skipped;  /**< Nonzero: a gradient was not finite, and this call changed no state. */
 } sw_step_result;
 
@@ -207,12 +215,13 @@ SW_API sw_status sw_optimizer_step(sw_optimizer* optimizer, sw_step_result* resu
 
 /** A step in three parts is sw_reducer_finish, this call and sw_optimizer_apply. This gives the sum
  *  of squares of this rank's finished shards, without the loss scale. It is not finite if a
- *  gradient isn't. Otherwise it is 0 outside the first group, so all ranks' add up. Blocks. */
+ *  gradient isn't. Otherwise it is 0 outside the first group, so all ranks' add up, also
+ *  over `all_slices`: only slice 0 counts replicated tensors. Blocks. */
 SW_API sw_status sw_optimizer_local_norm(sw_optimizer* optimizer, double* sum_of_squares,
                                          sw_stream* stream);
 
 /** As sw_optimizer_step, but multiplies the gradients by `scale` instead of clipping them. A scale
- *  that is not finite, on any rank, skips the step. */
+ *  that is not finite, on any rank, skips the step. Slices must give the same. */
 SW_API sw_status sw_optimizer_apply(sw_optimizer* optimizer, double scale, sw_step_result* result,
                                     size_t size, sw_stream* stream);
 

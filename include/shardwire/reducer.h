@@ -94,7 +94,8 @@ SW_API sw_status sw_reducer_shard(sw_reducer* reducer, int32_t tensor, sw_tier t
 
 /** After finishing: the norm of each tensor's gradient over all ranks, with any loss scale still in
  *  it. `norms` is host memory for a value for each tensor. It is 0 for a tensor with no gradient,
- *  and not finite if an element isn't. Collective; blocks. */
+ *  and not finite if an element isn't. With an optimizer's `all_slices`, it is that of the uncut
+ *  tensor. Collective; blocks. */
 SW_API sw_status sw_reducer_norms(sw_reducer* reducer, double* norms, sw_stream* stream);
 
 /** Discards all gradients, between passes. Every rank must do so at the same point, or the next

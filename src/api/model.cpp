@@ -46,6 +46,10 @@ sw_status sw_model_add_alias(sw_model* model, int32_t tensor, const char* name) 
       [&] { checked(model, "model").model.add_alias(to_id(tensor, "tensor"), to_name(name)); });
 }
 
+sw_status sw_model_mark_replicated(sw_model* model, int32_t tensor) {
+  return guard([&] { checked(model, "model").model.mark_replicated(to_id(tensor, "tensor")); });
+}
+
 sw_status sw_model_add_rule(sw_model* model, const char* name, int32_t flags, const int32_t* groups,
                             int32_t count, int32_t* rule) {
   return guard([&] {

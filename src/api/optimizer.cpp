@@ -24,13 +24,20 @@ sw_status sw_optimizer_create(sw_comm* comm, const sw_model* model,
     std::shared_ptr<const Model> copy;
     OptimizerOptions options;
     auto handle = std::make_unique<sw_optimizer>();
-    ranks->agree({"creating an optimizer"}, [&] {
-      output(optimizer, "optimizer") = nullptr;
-      copy = copy_model(model);
-      options = to_options(config, *copy);
-    });
-    handle->optimizer = Optimizer::create(ranks, copy, options);
+    const Label label{"creating an optimizer"};
+    const auto create = [&] {
+      ranks->agree(label, [&] {
+        output(optimizer, "optimizer") = nullptr;
+        copy = copy_model(model);
+        options = to_options(config, *copy);
+      });
+      handle->optimizer = Optimizer::create(ranks, copy, options);
+    };
+    const SliceChoice slice = to_slice_choice(config);
+    slice.all ? slice.all->agree(label, create) : create();
     Optimizer& made = *handle->optimizer;
+    if (slice.all)
+      made.store().slices().join(slice.all, slice.index, *copy, options.describe(), label);
     handle->partition.attach(made.pass(), made.partition(), made.prefetcher(), made.driver());
     handle->reducer.attach(made.reducer(), made.driver());
     *optimizer = handle.release();

@@ -91,11 +91,21 @@ OptimizerOptions to_options(const sw_optimizer_config* given, const Model& model
   options.shard_size = static_cast<int>(config.shard_size);
   options.offload_ratio =
       config.offload_ratio == SW_AUTO ? std::nullopt : std::optional(config.offload_ratio);
+  options.sliced = config.all_slices != nullptr;
+  require(options.sliced || config.slice == 0, "slice is ", config.slice,
+          ", but all_slices is null; give the communicator of all slices' ranks");
   options.follow_edits = config.follow_edits != 0;
   options.limits = {to_setting(config.device_limit_bytes, "device_limit_bytes"),
                     to_setting(config.host_limit_bytes, "host_limit_bytes")};
   read_loss_scale(config, model, options);
   return options;
+}
+
+SliceChoice to_slice_choice(const sw_optimizer_config* given) {
+  sw_optimizer_config config{};
+  if (given != nullptr) std::memcpy(&config, given, std::min(given->size, sizeof config));
+  if (config.all_slices == nullptr) return {};
+  return {checked(config.all_slices, "all_slices").comm, config.slice};
 }
 
 void write_plan(const MemoryPlan& plan, sw_memory_plan* out, std::size_t size) {

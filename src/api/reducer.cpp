@@ -13,8 +13,13 @@ constexpr sw_reducer_config kReducerDefaults{
 Reducer& reducer_of(sw_reducer* handle) { return *checked(handle, "reducer").reducer; }
 
 template <class Body>
-sw_status call(sw_reducer* handle, Refusal refusal, sw_stream* stream, Body body) {
-  return guard([&] { together(reducer_of(handle).comm(), refusal, stream, body); });
+sw_status call(sw_reducer* handle, sw_stream* stream, Body body) {
+  return guard([&] { together(reducer_of(handle).comm(), Refusal::local, stream, body); });
+}
+
+template <class Body>
+sw_status call_all(sw_reducer* handle, sw_stream* stream, Body body) {
+  return guard([&] { across_slices(reducer_of(handle), stream, body); });
 }
 
 Counters counters_of(sw_reducer* handle) {
@@ -62,7 +67,7 @@ sw_status sw_reducer_destroy(sw_reducer* reducer) {
 
 sw_status sw_reducer_begin_pass(sw_reducer* reducer, sw_pass pass, sw_sync sync,
                                 sw_stream* stream) {
-  return call(reducer, Refusal::local, stream, [&](Stream& on) {
+  return call(reducer, stream, [&](Stream& on) {
     reducer->driver->begin(Tracks::gradients, to_pass(pass), to_sync(sync), on);
   });
 }
@@ -75,7 +80,7 @@ sw_status sw_reducer_enter(sw_reducer* reducer, int32_t unit) {
 }
 
 sw_status sw_reducer_leave(sw_reducer* reducer, int32_t unit, sw_stream* stream) {
-  return call(reducer, Refusal::local, stream, [&](Stream& on) {
+  return call(reducer, stream, [&](Stream& on) {
     reducer->driver->leave(Tracks::gradients, to_id(unit, "unit"), on);
   });
 }
@@ -88,7 +93,7 @@ sw_status sw_reducer_add_gradient(sw_reducer* reducer, int32_t tensor, const voi
 sw_status sw_reducer_add_gradients(sw_reducer* reducer, const int32_t* tensors,
                                    const void* const* gradients, const sw_dtype* dtypes,
                                    int32_t count, sw_stream* stream) {
-  return call(reducer, Refusal::local, stream, [&](Stream& on) {
+  return call(reducer, stream, [&](Stream& on) {
     std::vector<Gradient> all(to_size(count, "count"));
     require(all.empty() || (tensors != nullptr && gradients != nullptr && dtypes != nullptr),
             "tensors, gradients or dtypes is null");
@@ -101,20 +106,18 @@ sw_status sw_reducer_add_gradients(sw_reducer* reducer, const int32_t* tensors,
 
 sw_status sw_reducer_gradient_buffer(sw_reducer* reducer, int32_t tensor, sw_dtype dtype,
                                      void** data, sw_stream* stream) {
-  return call(reducer, Refusal::local, stream, [&](Stream& on) {
+  return call(reducer, stream, [&](Stream& on) {
     void*& buffer = output(data, "data");
     buffer = reducer->reducer->gradient_buffer(to_id(tensor, "tensor"), to_dtype(dtype), on);
   });
 }
 
 sw_status sw_reducer_end_pass(sw_reducer* reducer, sw_stream* stream) {
-  return call(reducer, Refusal::local, stream,
-              [&](Stream& on) { reducer->driver->end(Tracks::gradients, on); });
+  return call(reducer, stream, [&](Stream& on) { reducer->driver->end(Tracks::gradients, on); });
 }
 
 sw_status sw_reducer_finish(sw_reducer* reducer, sw_stream* stream) {
-  return call(reducer, Refusal::numbered, stream,
-              [&](Stream& on) { reducer->reducer->finish(on); });
+  return call_all(reducer, stream, [&](Stream& on) { reducer->reducer->finish(on); });
 }
 
 sw_status sw_reducer_shard(sw_reducer* reducer, int32_t tensor, sw_tier tier, sw_shard* shard,
@@ -131,14 +134,14 @@ sw_status sw_reducer_shard(sw_reducer* reducer, int32_t tensor, sw_tier tier, sw
 }
 
 sw_status sw_reducer_norms(sw_reducer* reducer, double* norms, sw_stream* stream) {
-  return call(reducer, Refusal::numbered, stream, [&](Stream& on) {
+  return call_all(reducer, stream, [&](Stream& on) {
     double& first = output(norms, "norms");
     std::ranges::copy(reducer->reducer->norms(on), &first);
   });
 }
 
 sw_status sw_reducer_clear(sw_reducer* reducer, sw_stream* stream) {
-  return call(reducer, Refusal::local, stream, [&](Stream& on) { reducer->reducer->clear(on); });
+  return call(reducer, stream, [&](Stream& on) { reducer->reducer->clear(on); });
 }
 
 sw_status sw_reducer_counter(sw_reducer* reducer, const char* key, int64_t* value) {

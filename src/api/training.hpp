@@ -97,6 +97,12 @@ void together(Communicator& comm, Refusal refusal, sw_stream* stream, Body&& bod
   }
 }
 
+// As together, for a call that all slices of a tensor-parallel model make.
+template <class Body>
+void across_slices(Reducer& reducer, sw_stream* stream, Body&& body) {
+  reducer.slices().together([&] { together(reducer.comm(), Refusal::numbered, stream, body); });
+}
+
 inline Optimizer& optimizer_of(sw_optimizer* handle) {
   return *checked(handle, "optimizer").optimizer;
 }
@@ -109,14 +115,15 @@ sw_status call_optimizer(sw_optimizer* handle, Refusal refusal, sw_stream* strea
 template <class Step>
 sw_status take_step(sw_optimizer* handle, sw_step_result* result, size_t size, sw_stream* stream,
                     Step step) {
-  return call_optimizer(handle, Refusal::numbered, stream, [&](Stream& on) {
+  const auto body = [&](Stream& on) {
     if (result != nullptr) check_struct_size(size, first_size(result), "result");
     const StepResult taken = step(on);
     if (result != nullptr) {
       write_struct(sw_step_result{0, taken.grad_norm, taken.skipped ? 1 : 0}, result, size,
                    "result");
     }
-  });
+  };
+  return guard([&] { across_slices(optimizer_of(handle).reducer(), stream, body); });
 }
 
 }  // namespace sw::api

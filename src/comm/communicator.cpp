@@ -52,6 +52,7 @@ Communicator::~Communicator() { close(); }
 int Communicator::rank() const { return state_->membership.rank; }
 int Communicator::size() const { return state_->membership.size; }
 Device& Communicator::device() const { return *state_->device; }
+const Origin& Communicator::origin() const { return state_->membership.origin; }
 
 std::vector<int> Communicator::machines() const {
   return state_->channel->health().roster().machine_numbers();
@@ -217,6 +218,16 @@ void Communicator::drain(Stream& stream) noexcept {
 }
 
 void Communicator::abort(const Error& error) noexcept { state_->channel->health().poison(error); }
+
+std::shared_ptr<const void> Communicator::pass_failures_to(Communicator& wider,
+                                                           std::string preface) {
+  const auto follower = std::make_shared<const Health::Follower>(
+      [channel = wider.state_->channel, before = std::move(preface)](const Error& error) {
+        channel->health().poison({error.status(), before + error.what()});
+      });
+  state_->channel->health().add_follower(follower);
+  return follower;
+}
 
 void Communicator::check() const { state_->check(); }
 

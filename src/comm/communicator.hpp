@@ -16,6 +16,12 @@
 
 namespace sw {
 
+// Where a communicator that was split from another comes from. Any other has no `ranks`.
+struct Origin {
+  std::uint64_t job = 0;           // The same for all that descend from one communicator.
+  std::vector<std::size_t> ranks;  // Its ranks, as that one numbers them.
+};
+
 // The ranks of a job. Calls are numbered as they are made and pair up across ranks in that order,
 // whatever their streams. A communication failure poisons it: each later call throws the first
 // error.
@@ -29,6 +35,7 @@ class Communicator {
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] Device& device() const;
+  [[nodiscard]] const Origin& origin() const;
   // Each rank's machine. Machines are numbered in the order of their first ranks.
   [[nodiscard]] std::vector<int> machines() const;
 
@@ -99,6 +106,9 @@ class Communicator {
 
   // Poisons the communicator on every rank. Any thread.
   void abort(const Error& error) noexcept;
+  // For as long as the result lives, this one's poison also poisons `wider`, after `preface`.
+  [[nodiscard]] std::shared_ptr<const void> pass_failures_to(Communicator& wider,
+                                                             std::string preface);
   // Throws the poison, if there is any. Any thread.
   void check() const;
   // As check(), and also finds a rank that has died while no call waits for it.

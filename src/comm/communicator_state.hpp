@@ -22,6 +22,7 @@ struct Membership {
   DeviceOptions device;
   bool placed = false;  // Whether `device` has its local rank and size already.
   void* borrowed_nccl = nullptr;
+  Origin origin{};
 };
 
 struct Communicator::State {

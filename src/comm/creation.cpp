@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <random>
 
 #include "base/config.hpp"
 #include "comm/communicator_state.hpp"
@@ -222,8 +223,16 @@ std::shared_ptr<Communicator> Communicator::split(int color, int key) {
   struct Choice {
     std::int32_t color;
     std::int32_t key;
+    std::uint64_t job;
+    std::size_t first_rank;  // In the communicator that all others descend from.
   };
-  const Choice mine{color, key};
+  Origin& from = state_->membership.origin;
+  if (from.job == 0) {
+    std::random_device source;
+    from.job = std::uniform_int_distribution<std::uint64_t>(1)(source);
+  }
+  const auto place = static_cast<std::size_t>(rank());
+  const Choice mine{color, key, from.job, from.ranks.empty() ? place : from.ranks[place]};
   std::vector<Choice> choices(static_cast<std::size_t>(size()));
   host_all_gather(&mine, choices.data(), sizeof mine, {"split"});
 
@@ -238,6 +247,9 @@ std::shared_ptr<Communicator> Communicator::split(int color, int key) {
   membership.rank = static_cast<int>(std::ranges::find(members, rank()) - members.begin());
   membership.size = static_cast<int>(members.size());
   membership.borrowed_nccl = nullptr;
+  membership.origin = {choices[0].job, {}};
+  for (const std::size_t member : members)
+    membership.origin.ranks.push_back(choices[member].first_rank);
 
   SplitBootstrap bootstrap(*this, std::move(members));
   std::shared_ptr<Communicator> child;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "optimizer/across_slices.hpp"
 #include "optimizer/batches.hpp"
 #include "optimizer/edits.hpp"
 #include "optimizer/updater.hpp"
@@ -38,6 +39,7 @@ class Optimizer {
   [[nodiscard]] const Model& model() const { return partition_.model(); }
   [[nodiscard]] const OptimizerOptions& options() const { return options_; }
   [[nodiscard]] const MemoryPlan& plan() const { return plan_; }
+  [[nodiscard]] const Slices& slices() const { return store_.slices(); }
   Partition& partition() { return partition_; }
   Prefetcher& prefetcher() { return prefetcher_; }
   Reducer& reducer() { return reducer_; }
@@ -51,6 +53,8 @@ class Optimizer {
   std::span<std::int64_t> tensor_steps() { return tensor_steps_; }
   LossScale& loss_scale() { return loss_scale_; }
   void set_loss_scale(double scale);
+  // What tells the checkpoint that was last loaded from any other.
+  std::string& loaded_checkpoint() { return loaded_checkpoint_; }
 
   // Collective. Has the shards show what the whole weights do, or fails with `outcome` if ranks
   // edited those differently.
@@ -95,9 +99,9 @@ class Optimizer {
   bool continues_step(Id rule, Stream& stream);
   // Collective. An update that it skips has used up its gradients.
   Decision decide(const UpdateRequest& request, Stream& stream);
-  // Collective. Fails unless ranks are alike, and sums their squares. The flag says whether every
-  // rank's scale is finite.
-  std::pair<double, bool> agree(const UpdateRequest& request, Stream& stream);
+  // Collective. Fails unless ranks and slices are alike, and sums their squares. `first` is for the
+  // first update of a step.
+  StepTotals agree(const UpdateRequest& request, bool first, Stream& stream);
   // Also moves the loss scale, and fails if that can't fall.
   void count_step(bool clean, Stream& stream);
   bool overflowed(Id rule, Stream& stream);
@@ -119,7 +123,9 @@ class Optimizer {
   std::vector<GroupSettings> groups_;
   std::vector<std::int64_t> tensor_steps_;
   LossScale loss_scale_;
+  std::string loaded_checkpoint_;
   double local_norm_ = 0;
+  double replicated_squares_ = 0;  // Found with it, and also without the loss scale.
   std::size_t norm_revision_ = 0;  // The reducer's, when `local_norm_` was found.
   Finding finding_;
   std::optional<Open> open_;

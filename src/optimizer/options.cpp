@@ -21,8 +21,8 @@ std::string OptimizerOptions::describe() const {
       "\noffload_ratio ", offload_ratio ? cat(*offload_ratio) : "auto", "\nloss_scale ", loss_scale,
       "\nloss_scale_window ", loss_scale_rules.window, "\nhysteresis ", loss_scale_rules.hysteresis,
       loss_scale_rules.consecutive_hysteresis ? ", consecutive" : "", "\nmin_loss_scale ",
-      loss_scale_rules.minimum, "\nfollow_edits ", follow_edits ? "on" : "off", "\n",
-      partition.describe(), reducer.describe());
+      loss_scale_rules.minimum, "\nfollow_edits ", follow_edits ? "on" : "off", "\nall_slices ",
+      sliced ? "set" : "null", "\n", partition.describe(), reducer.describe());
 }
 
 }  // namespace sw

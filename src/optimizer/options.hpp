@@ -32,6 +32,7 @@ struct OptimizerOptions {
   double loss_scale = 1;
   LossScaleRules loss_scale_rules;
   bool follow_edits = false;
+  bool sliced = false;  // Whether it is to join other slices.
 
   // Also sets what the stage means for the partition and the reducer.
   void set_stage(int number);

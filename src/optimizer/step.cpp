@@ -32,8 +32,10 @@ double Optimizer::local_norm(Stream& stream) {
   pass_.require_between_passes(Track::gradients, "the norm");
   reducer_.require_none_left_over();
   prefetcher_.drop_all(stream);
-  local_norm_ = reducer_.sum_of_squares(reinterpret_cast<double*>(device_sum_.data()), stream) /
-                (loss_scale_.scale * loss_scale_.scale);
+  const double scaled = loss_scale_.scale * loss_scale_.scale;
+  const double all = reducer_.sum_of_squares(reinterpret_cast<double*>(device_sum_.data()), stream);
+  replicated_squares_ = reducer_.replicated_squares(stream) / scaled;
+  local_norm_ = slices().counted_once(all / scaled, replicated_squares_);
   norm_revision_ = reducer_.revision();
   return local_norm_;
 }
@@ -135,10 +137,7 @@ Optimizer::Decision Optimizer::decide(const UpdateRequest& request, Stream& stre
     prefetcher_.drop_all(stream);
     if (store_.map().offloads() || edits_.enabled()) comm().synchronize(stream);
   }
-  const auto [sum, finite_scale] = agree(request, stream);
-  if (first && scope_of_step(steps_) == Partition::Scope::all) {
-    require_same_replicas(store_, "the step was not taken", stream);
-  }
+  const auto [sum, finite_scale] = agree(request, first, stream);
 
   Decision decision;
   if (first) {
@@ -195,7 +194,7 @@ bool Optimizer::overflowed(Id rule, Stream& stream) {
   return false;
 }
 
-std::pair<double, bool> Optimizer::agree(const UpdateRequest& request, Stream& stream) {
+StepTotals Optimizer::agree(const UpdateRequest& request, bool first, Stream& stream) {
   StepSummary mine{local_norm_, request.scale.value_or(1), loss_scale_.scale,
                    hash_value(request.scope, request.settings), edits_.digest()};
   for (const GroupSettings& settings : groups_) mine.settings = settings.digest(mine.settings);
@@ -224,7 +223,14 @@ std::pair<double, bool> Optimizer::agree(const UpdateRequest& request, Stream& s
     sum += summaries[rank].sum_of_squares;
     finite = finite && std::isfinite(summaries[rank].scale);
   }
-  return {sum, finite};
+  if (first && scope_of_step(steps_) == Partition::Scope::all) {
+    require_same_replicas(store_, "the step was not taken", stream);
+  }
+  if (!slices().several()) return {sum, finite};
+  return agree_across_slices(
+      slices(),
+      {{sum, finite}, first ? replicated_squares_ : 0, mine.scale, mine.loss_scale, mine.settings},
+      {subject});
 }
 
 }  // namespace sw

@@ -7,9 +7,10 @@
 #include "device/workers.hpp"
 
 namespace sw {
+namespace {
 
-std::vector<double> gradient_norms(const ShardStore& store, std::span<const std::uint8_t> used,
-                                   double* pinned, Stream& stream) {
+std::vector<double> squares_of_shards(const ShardStore& store, std::span<const std::uint8_t> used,
+                                      double* pinned, Stream& stream) {
   Communicator& comm = store.comm();
   const Slot& shards = *store.find(kGradient);
   const Tier cpus_first = tiers_share_memory(comm.device()) ? Tier::device : Tier::host;
@@ -25,7 +26,7 @@ std::vector<double> gradient_norms(const ShardStore& store, std::span<const std:
   comm.synchronize(stream);
 
   // The CPU sums in the blocks of the shard, so the bits don't depend on where the tiers meet.
-  std::vector<double> norms(pinned, pinned + used.size());
+  std::vector<double> sums(pinned, pinned + used.size());
   for (Id tensor = 0; tensor < used.size(); ++tensor) {
     for (const Tier tier : kTiers) {
       const FloatSpan all = tier >= cpus_first ? values(tensor, tier) : FloatSpan();
@@ -35,14 +36,49 @@ std::vector<double> gradient_norms(const ShardStore& store, std::span<const std:
       const std::size_t head = std::min(all.count, round_up(index, kNormBlock) - index);
       const std::array<FloatSpan, 2> spans{{{all.data, head}, {all.data + head, all.count - head}}};
       const std::vector<double> blocks = comm.device().workers().sum_squares(spans);
-      norms[tensor] = std::accumulate(blocks.begin(), blocks.end(), norms[tensor]);
+      sums[tensor] = std::accumulate(blocks.begin(), blocks.end(), sums[tensor]);
     }
   }
-  for (double& norm : norms) norm = store.map().group().counted_once(norm);
-  comm.host_all_reduce(norms.data(), norms.size(), DType::float64, ReduceOp::sum,
-                       {"the norms of the gradients", "every rank must read them, or none"});
+  for (double& sum : sums) sum = store.map().group().counted_once(sum);
+  return sums;
+}
+
+}  // namespace
+
+std::vector<double> TensorNorms::squares(std::span<const std::uint8_t> wanted, Stream& stream) {
+  Communicator& comm = store_.comm();
+  if (sums_.size() == 0) sums_ = comm.device().allocate(wanted.size() * sizeof(double), Tier::host);
+  try {
+    return squares_of_shards(store_, wanted, reinterpret_cast<double*>(sums_.data()), stream);
+  } catch (...) {
+    comm.drain(stream);
+    throw;
+  }
+}
+
+std::vector<double> TensorNorms::of_all(std::span<const std::uint8_t> used, Stream& stream) {
+  const Slices& slices = store_.slices();
+  std::vector<double> norms = squares(used, stream);
+  for (Id tensor = 0; tensor < norms.size(); ++tensor) {
+    double& sum = norms[tensor];
+    if (store_.model().tensors()[tensor].replicated) sum = slices.counted_once(sum, sum);
+  }
+  slices.everyone().host_all_reduce(
+      norms.data(), norms.size(), DType::float64, ReduceOp::sum,
+      {"the norms of the gradients", "every rank must read them, or none"});
   for (double& norm : norms) norm = std::sqrt(norm);
   return norms;
+}
+
+double TensorNorms::replicated_squares(Stream& stream) {
+  if (!store_.slices().several()) return 0;
+  std::vector<std::uint8_t> wanted;
+  for (const TensorSpec& spec : store_.model().tensors()) {
+    wanted.push_back(spec.replicated && spec.trained() ? 1 : 0);
+  }
+  if (std::ranges::count(wanted, 1) == 0) return 0;
+  const std::vector<double> sums = squares(wanted, stream);
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
 }  // namespace sw

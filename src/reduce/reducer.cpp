@@ -1,7 +1,5 @@
 #include "reduce/reducer.hpp"
 
-#include "reduce/norms.hpp"
-
 namespace sw {
 namespace {
 
@@ -161,7 +159,8 @@ bool Reducer::agree_on_gradients(Stream& stream) {
     flags.push_back(intake_.open().exact_in_own_types() ? 0 : 1);
     return flags;
   };
-  const std::vector<std::uint8_t> flags = after_all_passes(mine, "finishing the gradients", stream);
+  std::vector<std::uint8_t> flags = after_all_passes(mine, "finishing the gradients", stream);
+  slices().take_maximum(flags, {"finishing the gradients", "all slices must take the same steps"});
   clears_ = discards_ = 0;
   const std::span<const std::uint8_t> agreed = std::span(flags).subspan(used_.size());
   const auto differs = [&](std::size_t at) { return (agreed[at] ^ agreed[at + 1]) != 0xFF; };
@@ -173,7 +172,9 @@ bool Reducer::agree_on_gradients(Stream& stream) {
     discard(stream);
     fail(SW_ERROR_MISMATCH,
          "some ranks cleared their gradients (zero_grad) and others did not, so all gradients were "
-         "discarded and no step was taken; every rank must clear them at the same point");
+         "discarded and no step was taken; every rank must clear them at the same point",
+         slices().several() ? ", and every slice must make the same number of passes that reduce"
+                            : "");
   }
   std::copy_n(flags.begin(), used_.size(), used_.begin());
   if (passes_ == 0 && any_used()) passes_ = 1;  // Other ranks have deferred theirs.
@@ -265,15 +266,7 @@ double Reducer::sum_of_squares(double* pinned, Stream& stream) {
 std::vector<double> Reducer::norms(Stream& stream) {
   require_finished("reading the norms");
   pass_.require_between_passes(Track::gradients, "reading the norms");
-  if (tensor_sums_.size() == 0) {
-    tensor_sums_ = comm_.device().allocate(used_.size() * sizeof(double), Tier::host);
-  }
-  try {
-    return gradient_norms(store_, used_, reinterpret_cast<double*>(tensor_sums_.data()), stream);
-  } catch (...) {
-    comm_.drain(stream);
-    throw;
-  }
+  return tensor_norms_.of_all(used_, stream);
 }
 
 Footprint Reducer::footprint() const {

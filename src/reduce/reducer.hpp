@@ -2,6 +2,7 @@
 
 #include "reduce/intake.hpp"
 #include "reduce/landing.hpp"
+#include "reduce/norms.hpp"
 #include "reduce/replica_sync.hpp"
 
 namespace sw {
@@ -24,6 +25,7 @@ class Reducer {
   Reducer(ShardStore& store, const PassState& pass, const ReducerOptions& options);
 
   [[nodiscard]] Communicator& comm() const { return comm_; }
+  [[nodiscard]] const Slices& slices() const { return store_.slices(); }
 
   [[nodiscard]] bool reduces(Sync sync) const {
     return sync == Sync::now || (sync == Sync::by_default && !options_.defer);
@@ -70,6 +72,9 @@ class Reducer {
   // Of this rank's shards. The device writes to `pinned`. It blocks until the work on `stream` has
   // ended. The bits don't depend on the split between tiers, where the device is the host.
   double sum_of_squares(double* pinned, Stream& stream);
+  // The part of that sum that is from tensors which other slices have too. It blocks if there are
+  // any.
+  double replicated_squares(Stream& stream) { return tensor_norms_.replicated_squares(stream); }
   std::vector<double> norms(Stream& stream);
 
   [[nodiscard]] Footprint footprint() const;
@@ -112,7 +117,7 @@ class Reducer {
   Slot& shards_;
   Buffer wire_;
   Buffer scratch_;
-  Buffer tensor_sums_;  // Made when norms are first asked for.
+  TensorNorms tensor_norms_{store_};
   Pool pool_;
   Intake intake_;
   Landing landing_;

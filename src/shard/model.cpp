@@ -109,6 +109,11 @@ void Model::add_alias(Id tensor_id, const std::string& name) {
   names_.insert(name);
 }
 
+void Model::mark_replicated(Id tensor_id) {
+  check_tensor(tensor_id);
+  tensors_[tensor_id].replicated = true;
+}
+
 Id Model::add_rule(const std::string& name, bool whole, std::span<const int> groups) {
   check_text(name);
   require(!name.empty(), "a rule's name is empty");
@@ -166,7 +171,7 @@ std::string Model::describe() const {
     text += '\n';
   }
   for (const TensorSpec& spec : tensors_) {
-    text += cat("tensor \"", spec.name, "\" (");
+    text += cat(spec.replicated ? "replicated " : "", "tensor \"", spec.name, "\" (");
     for (const std::int64_t extent : spec.shape) text += cat(extent, " x ");
     text += cat(name_of(spec.type), ", unit ", spec.unit, ", ",
                 spec.trained() ? cat("group ", spec.group) : "frozen",

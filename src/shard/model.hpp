@@ -48,6 +48,7 @@ struct TensorSpec {
   Id part = 0;
   Range place;  // In its part.
   Id rule = kBuiltIn;
+  bool replicated = false;  // Every tensor-parallel slice has all of it.
 
   [[nodiscard]] bool trained() const { return group != kFrozen; }
   [[nodiscard]] std::size_t count() const { return place.size(); }
@@ -80,6 +81,7 @@ class Model {
   Id add_tensor(Id unit, const std::string& name, DType type, std::span<const std::int64_t> shape,
                 int group);
   void add_alias(Id tensor, const std::string& name);
+  void mark_replicated(Id tensor);
   Id add_rule(const std::string& name, bool whole, std::span<const int> groups);
   void add_state(Id rule, const StateSpec& state);
 

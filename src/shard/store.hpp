@@ -4,6 +4,7 @@
 #include <set>
 
 #include "shard/sharding.hpp"
+#include "shard/slices.hpp"
 #include "shard/slot.hpp"
 
 namespace sw {
@@ -30,6 +31,8 @@ class ShardStore {
   [[nodiscard]] const Model& model() const { return *model_; }
   [[nodiscard]] const ShardMap& map() const { return map_; }
   [[nodiscard]] const Sharding& sharding() const { return sharding_; }
+  [[nodiscard]] const Slices& slices() const { return slices_; }
+  Slices& slices() { return slices_; }
   // The same on every rank, and no other store's on this communicator. Stores are made together.
   [[nodiscard]] std::uint32_t number() const { return number_; }
 
@@ -79,6 +82,7 @@ class ShardStore {
   std::uint32_t number_;
   Sharding sharding_;
   ShardMap map_;
+  Slices slices_{*comm_};
   std::deque<Slot> slots_;
   Slot* weights_ = nullptr;
   std::vector<bool> edited_;

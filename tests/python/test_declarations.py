@@ -137,7 +137,7 @@ def test_constants_and_statuses_have_the_headers_values():
 
 
 def test_records_have_their_structs_fields():
-    apart = ("size", "memory", "gradient_memory")
+    apart = ("size", "memory", "gradient_memory", "all_slices", "slice")
     for record, struct in (
         (sw.OptimizerConfig, _abi.sw_optimizer_config),
         (sw.GroupSettings, _abi.sw_group_settings),

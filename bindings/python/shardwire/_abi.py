@@ -145,6 +145,8 @@ class sw_optimizer_config(Structure):
         ("follow_edits", c_int64),
         ("gradient_memory", sw_gather_memory),
         ("shard_size", c_int64),
+        ("all_slices", c_void_p),
+        ("slice", c_int64),
     )
 
 
@@ -299,6 +301,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_model_add_unit": (ptr, text, i32, p_i32),
     "sw_model_add_tensor": (ptr, i32, text, i32, p_i64, i32, i32, p_i32),
     "sw_model_add_alias": (ptr, i32, text),
+    "sw_model_mark_replicated": (ptr, i32),
     "sw_model_destroy": (ptr,),
     # checkpoint.h
     "sw_extras_create": (out,),

@@ -90,6 +90,10 @@ class Model(Handle):
         """Gives a tied tensor one more name, for checkpoints."""
         check(lib.sw_model_add_alias(self._pointer, integer(tensor, "tensor"), text(name, "name")))
 
+    def mark_replicated(self, tensor: int) -> None:
+        """Says that every tensor-parallel slice has the whole tensor, so norms count it once."""
+        check(lib.sw_model_mark_replicated(self._pointer, integer(tensor, "tensor")))
+
     def add_rule(
         self,
         name: str,

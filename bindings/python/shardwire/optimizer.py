@@ -110,7 +110,7 @@ class MemoryPlan:
 
 @dataclass(frozen=True)
 class StepResult:
-    grad_norm: float  # Over all ranks, before clipping.
+    grad_norm: float  # Over all ranks and slices, before clipping.
     skipped: bool  # A gradient was not finite, and no rank changed any state.
 
 
@@ -166,15 +166,28 @@ class Optimizer(Sharded):
         *,
         memory: GatherMemory | None = None,
         gradient_memory: GatherMemory | None = None,
+        all_slices: Communicator | None = None,
+        slice: int = 0,
     ) -> None:
-        """Collective. `gradient_memory` lends to gradient shards, until they are cleared."""
+        """Collective. `gradient_memory` lends to gradient shards, until they are cleared.
+
+        Under tensor parallelism, `comm` has the ranks that hold slice number `slice` of a model,
+        and `all_slices` has those of every slice.
+        """
         self.config = config or OptimizerConfig()
         struct = self.config._struct()
         struct.memory, callbacks = gather_callbacks(memory)
         struct.gradient_memory, more = gather_callbacks(gradient_memory)
         callbacks += more
+        struct.slice = integer(slice, "slice", 64)
+        if all_slices is not None:
+            if not isinstance(all_slices, Communicator):
+                raise ArgumentError(f"all_slices must be a Communicator, not {all_slices!r}")
+            struct.all_slices = all_slices._pointer
+        self._all_slices = all_slices
         arguments = (comm._pointer, model._pointer, struct)
-        resource = create("optimizer", lib.sw_optimizer_create, *arguments, needs=[callbacks, comm])
+        needs = [callbacks, comm, all_slices]
+        resource = create("optimizer", lib.sw_optimizer_create, *arguments, needs=needs)
         self._open(resource, comm, TensorSpecs(model._tensors))
         self.partition = self._part(Partition)
         self.reducer = self._part(Reducer)
@@ -290,6 +303,8 @@ class Optimizer(Sharded):
                 config.scale = ctypes.pointer(ctypes.c_double(real(scale, "scale")))
         except Exception as error:
             refuse(self.comm, error)
+            if self._all_slices is not None and self._all_slices.world_size > self.comm.world_size:
+                refuse(self._all_slices, error)
             raise
         result = _abi.sw_step_result()
         arguments = (config, result, ctypes.sizeof(result), pointer_of(stream))

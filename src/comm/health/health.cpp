@@ -56,6 +56,9 @@ bool Health::keep_first(const Error& error) {
   }
   failure_.emplace(error.status(), report);
   log_warn("rank ", roster_.rank, ": ", report);
+  for (const auto& follower : followers_) {
+    if (const auto alive = follower.lock()) (*alive)(error);
+  }
   return true;
 }
 
@@ -87,6 +90,12 @@ void Health::raise(const Error& error) {
 void Health::set_messenger(std::function<void(const Error&)> messenger) {
   const std::lock_guard lock(messenger_mutex_);
   messenger_ = std::move(messenger);
+}
+
+void Health::add_follower(const std::shared_ptr<const Follower>& follower) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(followers_, [](const auto& earlier) { return earlier.expired(); });
+  followers_.push_back(follower);
 }
 
 Error Health::peer_error(int rank, const char* fate, const Signature* during) const {

@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -40,6 +41,10 @@ class Health {
   // is not running.
   void set_messenger(std::function<void(const Error&)> messenger);
 
+  // A follower hears of the first failure, wherever that was found, for as long as it exists.
+  using Follower = std::function<void(const Error&)>;
+  void add_follower(const std::shared_ptr<const Follower>& follower);
+
   // The error for a peer that is gone. `during` is the call that this rank waits in, or null.
   // "rank 3 (pid 4117 on node-b) exited during call 88, reduce_scatter(...) of "blocks.7"", where
   // `fate` is such as "exited", "left the job" or "stopped answering".
@@ -63,6 +68,7 @@ class Health {
   std::optional<Error> failure_;
   std::array<Signature, kHistory> history_{};
   std::size_t remembered_ = 0;
+  std::vector<std::weak_ptr<const Follower>> followers_;
 
   std::mutex messenger_mutex_;
   std::function<void(const Error&)> messenger_;

@@ -1,0 +1,26 @@
+// What the slices of a tensor-parallel model tell each other in a step, once each has agreed.
+#pragma once
+
+#include "shard/slices.hpp"
+
+namespace sw {
+
+// Of a slice, or of all of them.
+struct StepTotals {
+  double sum_of_squares = 0;
+  bool finite_scale = true;  // Whether every rank's is.
+};
+
+// What a rank brings.
+struct SliceSummary {
+  StepTotals totals;          // Of its slice.
+  double replicated_squares;  // Of its own shards.
+  double scale;
+  double loss_scale;
+  std::uint64_t settings;
+};
+
+// Collective over several slices. It fails on every rank if the step would part them.
+StepTotals agree_across_slices(const Slices& slices, const SliceSummary& mine, const Label& label);
+
+}  // namespace sw
