@@ -50,10 +50,14 @@ ArrayType to_array_type(const char* type, const int64_t* shape, int32_t dimensio
   return array;
 }
 
-// What ranks must agree on, a line each. They may spell the folder differently.
+std::string describe_flags(const Request& request) {
+  return cat("the flags weights only = ", int{request.weights_only},
+             ", partial = ", int{request.partial}, "\n");
+}
+
+// What the ranks of a slice must agree on, a line each. They may spell the folder differently.
 std::string describe(const Request& request) {
-  std::string lines = cat("the flags weights only = ", int{request.weights_only},
-                          ", partial = ", int{request.partial}, "\n");
+  std::string lines = describe_flags(request);
   if (request.extras == nullptr) return lines;
   for (const CallerBuffer& buffer : request.extras->buffers) {
     lines += cat("the buffer ", to_json(buffer.name), ", ", buffer.type.describe(), "\n");
@@ -76,9 +80,10 @@ Request to_request(Optimizer& optimizer, const char* path, int32_t flags, sw_ext
                    sw_stream* stream, const char* call) {
   Communicator& comm = optimizer.comm();
   const Label label{call};
+  const Slices& slices = optimizer.slices();
   together(comm, Refusal::numbered, stream, [&](Stream& on) { comm.join(label, on); });
   Request request;
-  comm.agree(label, [&] {
+  slices.everyone().agree(label, [&] {
     request.folder = to_path(path, "path");
     require((flags & ~(SW_CHECKPOINT_WEIGHTS_ONLY | SW_CHECKPOINT_PARTIAL)) == 0, "flags is ",
             flags, ", which has unknown bits");
@@ -93,7 +98,8 @@ Request to_request(Optimizer& optimizer, const char* path, int32_t flags, sw_ext
     request.stream = &resolve(comm, stream);
     comm.synchronize(*request.stream);
   });
-  require_same_everywhere(comm, describe(request), label);
+  slices.agree(label, [&] { require_same_everywhere(comm, describe(request), label); });
+  if (slices.several()) require_same_everywhere(slices.everyone(), describe_flags(request), label);
   return request;
 }
 
@@ -158,7 +164,9 @@ sw_status sw_checkpoint_save(sw_optimizer* optimizer, const char* path, int32_t 
                              sw_extras* extras, sw_stream* stream) {
   return guard([&] {
     Optimizer& source = *checked(optimizer, "optimizer").optimizer;
-    save(source, to_request(source, path, flags, extras, stream, "saving a checkpoint"));
+    source.slices().together([&] {
+      save(source, to_request(source, path, flags, extras, stream, "saving a checkpoint"));
+    });
   });
 }
 
@@ -166,7 +174,9 @@ sw_status sw_checkpoint_load(sw_optimizer* optimizer, const char* path, int32_t 
                              sw_extras* extras, sw_stream* stream) {
   return guard([&] {
     Optimizer& target = *checked(optimizer, "optimizer").optimizer;
-    load(target, to_request(target, path, flags, extras, stream, "loading a checkpoint"));
+    target.slices().together([&] {
+      load(target, to_request(target, path, flags, extras, stream, "loading a checkpoint"));
+    });
   });
 }
 

@@ -50,13 +50,10 @@ void remove_ours_if(const std::string& folder, const Predicate& unwanted) noexce
   }
 }
 
-// `files` are those of the manifest now in the folder. The rename that put it there must reach the
-// disk before the files of the one before go, even if the save that made it did not live to sync.
-void sync_and_keep_only(File& folder, const std::vector<FileRecord>& files) {
-  folder.sync();
-  std::unordered_set<std::string> wanted;
-  for (const FileRecord& file : files) wanted.insert(file.name);
-  remove_ours_if(folder.path(), [&](const std::string& name) { return !wanted.contains(name); });
+void require_no_other_kind(const std::string& folder, const std::optional<SliceRecord>& slice) {
+  const auto other = describe_other_kind(folder, slice);
+  require(!other, "\"", folder, "\" holds ", other.value_or(""), ", but this is ",
+          describe_slice(slice), "; choose another folder");
 }
 
 }  // namespace
@@ -68,78 +65,120 @@ std::string rank_file_name(const std::string& save_id, int rank) {
   return cat(kPrefix, save_id, kRankInfix, number, kRankSuffix);
 }
 
-Transaction::Transaction(const std::string& folder) : save_id_(random_id()) {
-  make_folder(folder);
-  folder_ = File::open_folder(folder);
-  // Two saves would remove each other's files. Some network file systems have no locks to offer.
-  if (::flock(folder_.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    fail(SW_ERROR_STATE, "another job is saving to \"", folder, "\"; give each its own folder");
+// Two saves would remove each other's files. Some network file systems have no locks to offer.
+void Transaction::Lock::take(const std::string& path, int kind) {
+  make_folder(path);
+  file = File::open_folder(path);
+  if (::flock(file.descriptor(), kind | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    fail(SW_ERROR_STATE, "another job is saving to \"", path, "\"; give each its own folder");
   }
+}
+
+// Closing would not unlock it while a child that another thread forked has the descriptor.
+Transaction::Lock::~Lock() {
+  if (file.descriptor() >= 0) ::flock(file.descriptor(), LOCK_UN);
+}
+
+Transaction::Transaction(const std::string& path, std::optional<SliceRecord> slice)
+    : slice_(std::move(slice)), save_id_(random_id()) {
+  (slice_ ? parent_ : folder_).take(path, slice_ ? LOCK_SH : LOCK_EX);
+  require_no_other_kind(path, slice_);
+  if (slice_) folder_.take(join(path, slice_->folder_name()), LOCK_EX);
   check_and_tidy();
 }
 
 Transaction::~Transaction() {
-  if (!committed_) {
-    remove_ours_if(folder_.path(), [&](const std::string& name) {
-      return name.compare(kPrefix.size(), save_id_.size(), save_id_) == 0;
-    });
-  }
-  // Closing would not unlock it while a child that another thread forked has the descriptor.
-  ::flock(folder_.descriptor(), LOCK_UN);
+  if (committed_) return;
+  remove_ours_if(folder(), [&](const std::string& name) {
+    return name.compare(kPrefix.size(), save_id_.size(), save_id_) == 0;
+  });
 }
 
 void Transaction::check_and_tidy() {
-  const std::string& folder = folder_.path();
-  const std::string path = join(folder, kManifestName);
-  const auto slice = find_slice_folder(folder);
-  require(!slice, "\"", folder, "\" holds slices of a tensor-parallel model, such as \"",
-          slice.value_or(""), "\"; choose another folder");
-  if (kind_of(path) == PathKind::absent) return sync_and_keep_only(folder_, {});
+  const std::string path = join(folder(), kManifestName);
+  if (kind_of(path) == PathKind::absent) {
+    files_.emplace();
+    return sync_and_tidy();
+  }
   std::string text;
   try {
-    text = read_manifest_text(folder);
+    text = read_manifest_text(folder());
     const Manifest old = Manifest::decode(text, path);
-    if (old.slice) {
-      fail(SW_ERROR_ARGUMENT, "a save to \"", folder, "\" would replace ", old.slice->describe(),
-           "; choose another folder");
-    }
-    sync_and_keep_only(folder_, old.files);
+    require(same_slice(old.slice, slice_), "a save to \"", folder(), "\" would replace ",
+            describe_slice(old.slice), "; choose another folder");
+    old_identity_ = checksum(text);
+    old_writer_ = old.writer;
+    files_ = old.files;
   } catch (const Error& error) {
     if (error.status() != SW_ERROR_CHECKPOINT) throw;
     // A damaged manifest of ours is replaced, and its files stay until then.
     require(!is_sealed(text), "a save would replace a checkpoint that this release can't read (",
             error.what(), "); choose another folder");
-    require(text.find(kFormatName) != std::string::npos || !our_files(folder).empty(), "\"", path,
+    require(text.find(kFormatName) != std::string::npos || !our_files(folder()).empty(), "\"", path,
             "\" is not part of a Shardwire checkpoint, and a save would replace it; choose another "
             "folder");
+    return;
   }
+  sync_and_tidy();
+}
+
+// The rename that put the manifest there must reach the disk before the files of the one before go,
+// even if the save that made it did not live to sync.
+void Transaction::sync_and_tidy() {
+  folder_.file.sync();
+  // Until the slices have chosen between a manifest and the previous one, both keep their files.
+  if (slice_ && kind_of(join(folder(), kPreviousManifestName)) != PathKind::absent) return;
+  if (!files_) return;
+  std::unordered_set<std::string> wanted;
+  for (const FileRecord& file : *files_) wanted.insert(file.name);
+  remove_ours_if(folder(), [&](const std::string& name) { return !wanted.contains(name); });
 }
 
 void Transaction::commit(const Manifest& manifest) {
-  const std::string& folder = folder_.path();
   for (const FileRecord& record : manifest.files) {
-    const std::string path = join(folder, record.name);
+    const std::string path = join(folder(), record.name);
     require(
         kind_of(path) == PathKind::file && File::open(path).size() == record.bytes,
         "rank 0 does not see \"", path,
         "\" as it was written; every rank must save to the same folder, on a shared file system");
   }
   const std::string text = manifest.encode();
-  const std::string path = join(folder, kManifestName);
+  const std::string path = join(folder(), kManifestName);
   Manifest::decode(text, path);  // Never trade a checkpoint for one that a load would refuse.
 
-  StagedFile staged(path, join(folder, cat(kPrefix, save_id_, kScratchSuffix)));
+  const std::string scratch = join(folder(), cat(kPrefix, save_id_, kScratchSuffix));
+  if (slice_ && !old_identity_.empty()) {
+    // A copy also works on mounts that have no hard links.
+    const std::string old = read_manifest_text(folder());
+    StagedFile previous(join(folder(), kPreviousManifestName), scratch);
+    previous.file().write(0, old.data(), old.size());
+    previous.publish();
+  }
+  StagedFile staged(path, scratch);
   staged.file().write(0, text.data(), text.size());
-  folder_.sync();  // The rank files' names reach the disk before a manifest that lists them.
+  folder_.file.sync();  // The other names reach the disk before a manifest that relies on them.
   // A network file system may report a failure for a rename that happened.
   committed_ = true;
   try {
     staged.publish();
   } catch (const Error&) {
-    committed_ = kind_of(path) == PathKind::file && read_manifest_text(folder) == text;
+    committed_ = kind_of(path) == PathKind::file && read_manifest_text(folder()) == text;
     throw;
   }
-  sync_and_keep_only(folder_, manifest.files);
+  files_ = manifest.files;
+  sync_and_tidy();
+}
+
+void Transaction::restore_previous() {
+  rename_file(join(folder(), kPreviousManifestName), join(folder(), kManifestName));
+  check_and_tidy();
+}
+
+void Transaction::drop_previous() {
+  const std::string previous = join(folder(), kPreviousManifestName);
+  if (kind_of(previous) == PathKind::absent) return;
+  try_remove(previous);
+  sync_and_tidy();
 }
 
 }  // namespace sw::checkpoint

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <chrono>
 
-#include "comm/communicator.hpp"
+#include "shard/slices.hpp"
 
 namespace sw::checkpoint {
 
@@ -11,13 +11,17 @@ namespace sw::checkpoint {
 // has died, or of the cancel word.
 class FailurePoller {
  public:
-  explicit FailurePoller(const Communicator& comm) : comm_(comm) {}
+  FailurePoller(const Communicator& comm, const Slices& slices)
+      : comm_(comm), everyone_(slices.everyone()) {}
 
   // Throws the communicator's failure. Cheap enough for every chunk. Any thread.
   void poll() {
     const Clock::time_point now = Clock::now();
     Clock::time_point due = due_;
-    if (now >= due && due_.compare_exchange_strong(due, now + kInterval)) comm_.probe();
+    if (now >= due && due_.compare_exchange_strong(due, now + kInterval)) {
+      comm_.probe();
+      if (&everyone_ != &comm_) everyone_.probe();
+    }
     comm_.check();
   }
 
@@ -26,6 +30,7 @@ class FailurePoller {
   static constexpr std::chrono::milliseconds kInterval{100};
 
   const Communicator& comm_;
+  const Communicator& everyone_;
   std::atomic<Clock::time_point> due_{Clock::now() + kInterval};
 };
 

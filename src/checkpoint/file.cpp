@@ -140,7 +140,7 @@ void StagedFile::publish() {
     named_ = true;
   }
   file_.sync();
-  if (std::rename(scratch_path_.c_str(), path_.c_str()) != 0) fail_on("replace", path_);
+  rename_file(scratch_path_, path_);
   named_ = false;
 }
 
@@ -191,6 +191,10 @@ void make_folder(const std::string& path) {
   if (parent != path) make_folder(parent);
   if (::mkdir(path.c_str(), kFolderMode) != 0 && errno != EEXIST) fail_on("create", path);
   File::open_folder(parent).sync();
+}
+
+void rename_file(const std::string& from, const std::string& to) {
+  if (std::rename(from.c_str(), to.c_str()) != 0) fail_on("replace", to);
 }
 
 void try_remove(const std::string& path) noexcept { ::unlink(path.c_str()); }

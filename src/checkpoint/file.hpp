@@ -76,6 +76,8 @@ std::string parent_of(const std::string& path);
 std::vector<std::string> list_folder(const std::string& path);
 // Makes the folder and its missing parents, durably.
 void make_folder(const std::string& path);
+// Replaces `to`. The new name is durable once the folder is synced.
+void rename_file(const std::string& from, const std::string& to);
 // For clean-up, which must not turn a success into an error or hide another one.
 void try_remove(const std::string& path) noexcept;
 

@@ -5,6 +5,7 @@
 #include "checkpoint/converter.hpp"
 #include "checkpoint/failure_poller.hpp"
 #include "checkpoint/match.hpp"
+#include "checkpoint/slice_folders.hpp"
 #include "comm/agreement.hpp"
 #include "device/workers.hpp"
 #include "staging/transfer.hpp"
@@ -19,12 +20,12 @@ constexpr std::size_t kDiskReadBytes = std::size_t{4} << 20;
 // One load, as one rank takes part in it. Nothing changes before apply().
 class Loader {
  public:
-  Loader(Optimizer& optimizer, const Request& request)
+  Loader(Optimizer& optimizer, const Request& request, Reader reader)
       : optimizer_(optimizer),
         comm_(optimizer.comm()),
         request_(request),
         stream_(*request.stream),
-        reader_(request.folder) {
+        reader_(std::move(reader)) {
     if (!request.weights_only) {
       rules_ = rule_records(optimizer.model(), optimizer.options().algorithm);
       check_settings();
@@ -39,8 +40,6 @@ class Loader {
           "\", which is part of its optimizer state; give extras to take it, or load weights only");
     }
   }
-
-  [[nodiscard]] const std::string& identity() const { return reader_.identity(); }
 
   void verify() {
     for (Id id = 0; id < match_.tensors.size(); ++id) {
@@ -231,7 +230,7 @@ class Loader {
   Stream& stream_;
   // Where the device's copies are the CPU's own work, any thread can make them.
   const bool cpu_copies_ = comm_.device().default_stream().runs_inline();
-  FailurePoller poller_{comm_};
+  FailurePoller poller_{comm_, optimizer_.slices()};
   Reader reader_;
   std::vector<RuleRecord> rules_;  // The model's.
   Match match_;
@@ -245,14 +244,21 @@ class Loader {
 void load(Optimizer& optimizer, const Request& request) {
   Communicator& comm = optimizer.comm();
   const Label label{"loading a checkpoint"};
+  const Slices& slices = optimizer.slices();
+  Communicator& everyone = slices.everyone();
+  Reader reader = open_last_save(request.folder, slices, label);
+  const std::string identity = reader.identity();
   std::optional<Loader> loader;
-  comm.agree(label, [&] { loader.emplace(optimizer, request); });
-  require_same_everywhere(comm, cat("the checkpoint with checksum ", loader->identity()), label);
-  comm.agree(label, [&] { loader->verify(); });
+  everyone.agree(label, [&] { loader.emplace(optimizer, request, std::move(reader)); });
+  slices.agree(label, [&] {
+    require_same_everywhere(comm, cat("the checkpoint with checksum ", identity), label);
+  });
+  everyone.agree(label, [&] { loader->verify(); });
 
   optimizer.prefetcher().drop_all(*request.stream);
   comm.synchronize(*request.stream);
-  comm.agree(label, [&] { loader->apply(); });
+  everyone.agree(label, [&] { loader->apply(); });
+  optimizer.loaded_checkpoint() = identity;
   optimizer.partition().publish(*request.stream);
   comm.synchronize(*request.stream);
 }

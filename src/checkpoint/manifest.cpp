@@ -13,6 +13,7 @@
 namespace sw::checkpoint {
 namespace {
 
+constexpr std::string_view kSlicePrefix = "shardwire-slice-";
 constexpr std::string_view kSealBegin = R"("checksum": ")";
 constexpr std::string_view kSealEnd = "\"}\n";
 // A manifest that fails its checksum is parsed only to name the cause, and only up to this size.
@@ -255,6 +256,10 @@ Manifest decode_body(const Json& root, std::size_t version) {
     const Json slice = root["slice"];
     manifest.slice = {slice["index"].count(kMaxCount), slice["count"].count(kMaxCount)};
     if (manifest.slice->index >= manifest.slice->count) slice.reject("has an index past its count");
+    if (slice.has("save")) manifest.slice->save = slice["save"].text();
+  }
+  if (root.has("writer")) {
+    manifest.writer = {root["writer"]["job"].text(), root["writer"]["rank"].count(kMaxCount)};
   }
   // A reader keeps a header for each entry, so one file listed often would take unbounded memory.
   std::unordered_set<std::string> names;
@@ -292,10 +297,22 @@ std::string SliceRecord::describe() const {
   return cat("slice ", index, " of a tensor-parallel model in ", count, " slices");
 }
 
+std::string SliceRecord::folder_name() const { return cat(kSlicePrefix, index, "-of-", count); }
+
+bool same_slice(const std::optional<SliceRecord>& a, const std::optional<SliceRecord>& b) {
+  return a && b ? a->index == b->index && a->count == b->count : !a && !b;
+}
+
+std::string describe_slice(const std::optional<SliceRecord>& slice) {
+  return slice ? slice->describe() : "a whole model";
+}
+
 std::string Manifest::encode() const {
   OrderedJson root{
       {"format", kFormatName}, {"version", kFormatVersion}, {"chunk_bytes", chunk_bytes}};
   if (slice) root["slice"] = {{"index", slice->index}, {"count", slice->count}};
+  if (slice && !slice->save.empty()) root["slice"]["save"] = slice->save;
+  if (writer) root["writer"] = {{"job", writer->job}, {"rank", writer->rank}};
   root["files"] = encode_all(files, encode_file);
   if (optimizer) root["optimizer"] = encode_optimizer(*optimizer);
   root["tensors"] = encode_all(tensors, encode_tensor);
@@ -318,23 +335,33 @@ Manifest Manifest::decode(std::string_view text, const std::string& path) {
   refuse(source, " is damaged, truncated or edited: it fails its checksum");
 }
 
-std::optional<std::string> find_slice_folder(const std::string& folder) {
+std::optional<std::string> describe_other_kind(const std::string& folder,
+                                               const std::optional<SliceRecord>& slice) {
+  if (kind_of(folder) != PathKind::folder) return std::nullopt;
+  if (slice && kind_of(join(folder, kManifestName)) != PathKind::absent) {
+    return "the manifest.json of a whole model or of a single slice";
+  }
   for (const std::string& name : list_folder(folder)) {
-    if (name.starts_with("shardwire-slice-") && kind_of(join(folder, name)) == PathKind::folder) {
-      return name;
-    }
+    if (!name.starts_with(kSlicePrefix) || kind_of(join(folder, name)) != PathKind::folder)
+      continue;
+    if (slice && name.ends_with(cat("-of-", slice->count))) continue;
+    return cat("slices of a tensor-parallel model, such as ", quote(name));
   }
   return std::nullopt;
 }
 
-std::string read_manifest_text(const std::string& folder) {
-  const std::string path = join(folder, kManifestName);
+void refuse_slices(const std::string& folder, const std::string& found) {
+  refuse("\"", folder, "\" holds ", found,
+         ", and this call reads only whole models. Shardwire does not know how the tensors were "
+         "cut, so it can't join them; load the slices into optimizers that have all_slices");
+}
+
+std::string read_manifest_text(const std::string& folder, std::string_view name) {
+  const std::string path = join(folder, name);
   if (kind_of(path) == PathKind::absent) {
     const PathKind kind = kind_of(folder);
-    if (const auto slice = kind == PathKind::folder ? find_slice_folder(folder) : std::nullopt) {
-      refuse("\"", folder, "\" holds slices of a tensor-parallel model, such as ", quote(*slice),
-             "; this release reads only whole models");
-    }
+    if (const auto slices = describe_other_kind(folder, std::nullopt))
+      refuse_slices(folder, *slices);
     refuse("there is no checkpoint at \"", folder, "\": ",
            kind == PathKind::folder   ? "the folder has no manifest.json, so no save to it finished"
            : kind == PathKind::absent ? "it does not exist"

@@ -13,6 +13,8 @@
 namespace sw::checkpoint {
 
 inline constexpr std::string_view kManifestName = "manifest.json";
+// A slice's, while other slices may not have committed the next one.
+inline constexpr std::string_view kPreviousManifestName = "manifest.previous.json";
 inline constexpr std::string_view kFormatName = "shardwire-checkpoint";
 inline constexpr std::size_t kFormatVersion = 2;
 
@@ -91,13 +93,26 @@ struct OptimizerRecord {
 struct SliceRecord {
   std::size_t index = 0;
   std::size_t count = 0;
+  std::string save{};  // The same in the slices that one call saved.
 
   [[nodiscard]] std::string describe() const;
+  [[nodiscard]] std::string folder_name() const;
+};
+
+// Whether both are the same slice, of any saves, or both are a whole model.
+bool same_slice(const std::optional<SliceRecord>& a, const std::optional<SliceRecord>& b);
+std::string describe_slice(const std::optional<SliceRecord>& slice);
+
+// The ranks of a communicator that was split from a job's.
+struct WriterRecord {
+  std::string job;
+  std::size_t rank = 0;  // The first of them, as the job numbers it.
 };
 
 struct Manifest {
   std::size_t chunk_bytes = 0;
   std::optional<SliceRecord> slice;
+  std::optional<WriterRecord> writer;
   std::vector<FileRecord> files;  // One for each rank that saved.
   std::optional<OptimizerRecord> optimizer;
   std::vector<TensorRecord> tensors;
@@ -109,11 +124,15 @@ struct Manifest {
   static Manifest decode(std::string_view text, const std::string& path);
 };
 
-// The name of a slice's folder in `folder`, if there is any.
-std::optional<std::string> find_slice_folder(const std::string& folder);
+// What `folder` holds that does not go with `slice`: a whole model, or slices of another count.
+// No slice stands for a whole model.
+std::optional<std::string> describe_other_kind(const std::string& folder,
+                                               const std::optional<SliceRecord>& slice);
+// For what reads whole models, and is given `found`.
+[[noreturn]] void refuse_slices(const std::string& folder, const std::string& found);
 
 // Refuses a folder with no manifest, and one past the size limit.
-std::string read_manifest_text(const std::string& folder);
+std::string read_manifest_text(const std::string& folder, std::string_view name = kManifestName);
 
 // A manifest of any version ends with its own checksum. `body` is the text before that member.
 std::string seal(std::string body);

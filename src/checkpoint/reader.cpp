@@ -29,12 +29,15 @@ void Excerpt::read(const Sink& sink) const {
   });
 }
 
-Reader::Reader(const std::string& folder) : folder_(folder) {
-  const std::string text = read_manifest_text(folder);
-  manifest_ = Manifest::decode(text, join(folder, kManifestName));
-  if (manifest_.slice) {
-    refuse("\"", folder, "\" holds ", manifest_.slice->describe(),
-           "; this release reads only whole models");
+Reader::Reader(const std::string& folder, const std::optional<SliceRecord>& slice,
+               std::string_view manifest_name)
+    : folder_(folder) {
+  const std::string text = read_manifest_text(folder, manifest_name);
+  manifest_ = Manifest::decode(text, join(folder, manifest_name));
+  if (!same_slice(manifest_.slice, slice)) {
+    if (!slice) refuse_slices(folder, describe_slice(manifest_.slice));
+    refuse("\"", folder, "\" holds ", describe_slice(manifest_.slice), ", but this is ",
+           slice->describe(), "; give the slices' folders the names that they were saved with");
   }
   identity_ = checksum(text);
   files_.resize(manifest_.files.size());

@@ -26,8 +26,9 @@ struct Excerpt {
 // reader.
 class Reader {
  public:
-  // Refuses a slice of a tensor-parallel model.
-  explicit Reader(const std::string& folder);
+  // Refuses any but this slice of a tensor-parallel model, or with none, any but a whole model.
+  explicit Reader(const std::string& folder, const std::optional<SliceRecord>& slice = {},
+                  std::string_view manifest_name = kManifestName);
 
   [[nodiscard]] const std::string& folder() const { return folder_; }
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }

@@ -4,9 +4,9 @@
 
 #include "checkpoint/checkpoint.hpp"
 #include "checkpoint/checksum.hpp"
-#include "checkpoint/commit.hpp"
 #include "checkpoint/failure_poller.hpp"
 #include "checkpoint/rank_file.hpp"
+#include "checkpoint/slice_folders.hpp"
 #include "staging/transfer.hpp"
 
 namespace sw::checkpoint {
@@ -32,19 +32,20 @@ class Saver {
 
   void run() {
     const Label label{"saving a checkpoint"};
-    optimizer_.require_same_weights("no checkpoint was saved", *request_.stream);
+    Communicator& everyone = slices_.everyone();
+    slices_.agree(label, [&] {
+      optimizer_.require_same_weights("no checkpoint was saved", *request_.stream);
+    });
     std::string fingerprints;
-    comm_.agree(label, [&] {
+    everyone.agree(label, [&] {
       add_settings();
       add_tensors();
       add_extras();
       for (const Source& source : extras_) fingerprints += fingerprint(source);
     });
-    if (!request_.weights_only) require_data_stored(label);
-    std::unique_ptr<Transaction> transaction;
-    comm_.agree(label, [&] {
-      if (comm_.rank() == 0) transaction = std::make_unique<Transaction>(request_.folder);
-    });
+    if (!request_.weights_only) slices_.agree(label, [&] { require_data_stored(label); });
+    std::unique_ptr<Transaction> transaction = begin_save(
+        request_.folder, comm_, slices_, optimizer_.loaded_checkpoint(), manifest_, label);
     const std::string plan =
         comm_.host_all_gather(transaction ? transaction->save_id() + fingerprints : "", label)[0];
     const std::string save_id = plan.substr(0, kChecksumDigits);
@@ -55,20 +56,31 @@ class Saver {
     FileRecord mine;
     std::optional<Error> failure;
     try {
-      comm_.agree(label, [&] {
+      everyone.agree(label, [&] {
         // Also here: a network file system may still remember that the folder was absent.
-        make_folder(request_.folder);
-        mine = write_rank_file(request_.folder, rank_file_name(save_id, comm_.rank()), sources_);
+        const std::string folder = own_folder(request_.folder, slices_);
+        make_folder(folder);
+        mine = write_rank_file(folder, rank_file_name(save_id, comm_.rank()), sources_);
       });
     } catch (const Error& error) {
       failure = error;
     }
     const auto reports = comm_.host_all_gather(report_of(mine), label);
-    comm_.agree(label, [&] {
-      const std::unique_ptr<Transaction> ending = std::move(transaction);
-      if (!ending || failure) return;
+    const auto commit = [&](Transaction* held) {
+      if (held == nullptr || failure) return;
       add_files(save_id, reports);
-      ending->commit(manifest_);
+      held->commit(manifest_);
+    };
+    // Slices commit in a call of their own, and keep their previous checkpoints until all have.
+    try {
+      if (slices_.several()) everyone.agree(label, [&] { commit(transaction.get()); });
+    } catch (const Error& error) {
+      failure = error;
+    }
+    everyone.agree(label, [&] {
+      const std::unique_ptr<Transaction> ending = std::move(transaction);
+      if (!slices_.several()) return commit(ending.get());
+      if (ending && !failure) ending->drop_previous();
     });
     if (failure) fail(failure->status(), failure->what());
   }
@@ -235,7 +247,8 @@ class Saver {
   const Request& request_;
   const Extras none_{};
   const Extras& given_ = request_.extras != nullptr ? *request_.extras : none_;
-  FailurePoller poller_{comm_};
+  const Slices& slices_ = optimizer_.slices();
+  FailurePoller poller_{comm_, slices_};
   Manifest manifest_;
   std::vector<Source> sources_;
   std::vector<Source> extras_;

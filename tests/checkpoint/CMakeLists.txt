@@ -1,4 +1,5 @@
-sw_add_test(checkpoint_test SOURCES crash_test.cpp format_test.cpp layouts_test.cpp)
+sw_add_test(checkpoint_test SOURCES crash_test.cpp format_test.cpp layouts_test.cpp
+                                    slice_folders_test.cpp)
 foreach(call pread pwrite fsync linkat rename unlink)
   target_link_options(checkpoint_test PRIVATE LINKER:--wrap=${call})
 endforeach()

@@ -11,12 +11,11 @@
 #include <cerrno>
 #include <csignal>
 
+#include "checkpoint/file_calls.hpp"
 #include "checkpoint/trainee.hpp"
 
 namespace {
 
-// Given a letter for each call that changes the disk. It returns an errno to fail with, or 0.
-std::function<int(char)> on_change;
 std::atomic<int64_t> bytes_read{0};
 std::atomic<int64_t> read_limit{INT64_MAX};
 bool appends_only = false;

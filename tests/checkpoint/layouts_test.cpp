@@ -1,4 +1,4 @@
-// Checkpoints that the format allows and this release does not write, made from those that it does.
+// Checkpoints that the format allows, made by editing those that a plain save writes.
 #include "checkpoint/commit.hpp"
 #include "checkpoint/rank_file.hpp"
 #include "checkpoint/trainee.hpp"

@@ -53,6 +53,7 @@ struct Recipe {
   // With these, group 0 has a rule of the caller's, whose one state starts as noise. Such a job
   // only saves and loads.
   std::optional<int32_t> rule_flags{};
+  std::pair<sw_comm*, int> slice{};  // All slices' ranks, and the number of this one.
 };
 
 inline std::vector<float> noise(int64_t count, int seed) {
@@ -77,6 +78,8 @@ class Trainee {
     config.offload_ratio = recipe.offload_ratio;
     config.offload_params = recipe.offload_params ? 1 : 0;
     config.keep_bytes = 0;
+    config.all_slices = recipe.slice.first;
+    config.slice = recipe.slice.second;
     if (recipe.tensors[0].dtype == SW_FLOAT16) {
       config.loss_scale_window = 3;
       config.hysteresis = 2;

@@ -7,5 +7,6 @@ if(sources)
   sw_add_test(conformance_test LIBRARIES conformance_suite LABELS conformance)
 endif()
 # The reference's loops would take most of the suite's time without optimization.
-set_source_files_properties(collective_trial.cpp models.cpp reference.cpp rule_trainer.cpp trainer.cpp
+set_source_files_properties(collective_trial.cpp models.cpp reference.cpp rule_trainer.cpp
+  sliced_trainer.cpp trainer.cpp
   PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)

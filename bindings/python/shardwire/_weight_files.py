@@ -10,6 +10,7 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # What may name a model on the Hugging Face Hub, where no such path exists.
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.json)")
+_SLICE = "shardwire-slice-"
 _MAX_INDEX_BYTES = 256 << 20
 
 
@@ -18,7 +19,7 @@ def find_weight_files(path: Path, *, several_unindexed: bool) -> list[Path]:
 
     In a folder the single file wins over the index, as in Transformers. With neither, its one
     safetensors file is taken, or with `several_unindexed` all of them. Raises FileNotFoundError for
-    any other folder, and ValueError for a bad index.
+    any other folder, and ValueError for a bad index or for tensor-parallel slices.
     """
     if not path.is_dir():
         return _read_index(path) if path.name.endswith(".index.json") else [path]
@@ -26,6 +27,12 @@ def find_weight_files(path: Path, *, several_unindexed: bool) -> list[Path]:
         return [path / SINGLE]
     if (path / INDEX).exists():
         return _read_index(path / INDEX)
+    if path.name.startswith(_SLICE) or any(path.glob(f"{_SLICE}*/")):
+        raise ValueError(
+            f"{path} holds slices of a tensor-parallel model, and only whole models are read here."
+            " Shardwire does not know how the tensors were cut, so it can't join them; load the"
+            " slices into optimizers that have all_slices"
+        )
     files = sorted(path.glob("*.safetensors"))
     if not files or (len(files) > 1 and not several_unindexed):
         raise FileNotFoundError(f"{path} holds neither {SINGLE} nor {INDEX}")

@@ -51,7 +51,11 @@ def _run_export(args: argparse.Namespace) -> int:
 def add_export_command(subparsers: Any) -> None:
     summary = "write a checkpoint's whole weights to one safetensors file"
     parser = subparsers.add_parser("export", help=summary, description=summary)
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="the checkpoint's folder")
+    parser.add_argument(
+        "checkpoint",
+        metavar="CHECKPOINT",
+        help="the folder of a whole model, not of tensor-parallel slices",
+    )
     parser.add_argument("out", metavar="OUT.safetensors", help="the file to write or replace")
     parser.add_argument(
         "--dtype",

@@ -1,0 +1,8 @@
+// crash_test.cpp routes the library's file calls through these.
+#pragma once
+
+#include <functional>
+
+// Given a letter for each call that changes the disk: write, sync, Folder sync, link, rename or
+// unlink. It returns an errno to fail with, or 0.
+inline std::function<int(char)> on_change;
