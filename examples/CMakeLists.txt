@@ -8,5 +8,8 @@ target_link_libraries(byte_lm PRIVATE local_ranks m)
 set_source_files_properties(byte_lm/text.c PROPERTIES COMPILE_DEFINITIONS
                                                       PROJECT_FOLDER="${PROJECT_SOURCE_DIR}")
 
+add_executable(tensor_parallel tensor_parallel.c)
+target_link_libraries(tensor_parallel PRIVATE local_ranks m)
+
 add_executable(quickstart quickstart.c)
 target_link_libraries(quickstart PRIVATE Shardwire::shardwire)

@@ -356,7 +356,7 @@ def test_what_is_missing_or_left_open_is_said():
     def body(_rank):
         with pytest.raises(ConfigError, match="needs config="):
             deepspeed.initialize(model=make_model())
-        with pytest.raises(NotImplementedError, match="model parallelism"):
+        with pytest.raises(NotImplementedError, match=r"model parallelism.* the C API"):
             deepspeed.initialize(model=make_model(), config={}, mpu=object())
         with pytest.raises(ConfigError, match=r"optimizer.params: Nesterov"):
             start(optimizer={"type": "sgd", "params": {"nesterov": True}})

@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import shardwire as sw
 import shardwire.torch as swt
@@ -159,5 +161,9 @@ def test_a_model_that_another_wrapper_reduces_or_has_partitioned_is_refused(tmp_
             setattr(model.last.bias, mark, 1)
             with pytest.raises(NotImplementedError, match=f"'last.bias' .* partitioned by {other}"):
                 swt.shard(model, sgd(model))
+        model = build()
+        parallelize_module(model.last, init_device_mesh("cpu", (2,)), ColwiseParallel())
+        with pytest.raises(NotImplementedError, match=r"'last.weight' is a DTensor.* the C API"):
+            swt.shard(model, sgd(model))
 
     run_ranks(2, body)

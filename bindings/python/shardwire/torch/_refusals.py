@@ -17,6 +17,10 @@ _FROZEN_DTYPES = (
     *(torch.float64, torch.float8_e4m3fn, torch.float8_e5m2),
     *(torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
 )
+SLICES_ADVICE = (
+    "shardwire.torch lacks model parallelism. For ZeRO beside tensor parallelism, use the C API or"
+    " shardwire.Optimizer with all_slices: see docs/tensor-parallelism.md"
+)
 DDP_ADVICE = (
     "is inside DistributedDataParallel, which would reduce its gradients a second time."
     " shard() takes that wrapper's place, so leave it out. If a framework has added it, as"
@@ -59,6 +63,11 @@ def check_parameter(parameter: nn.Parameter, name: str, dtype: torch.dtype, trai
         other = "DeepSpeed" if hasattr(parameter, "ds_id") else "FSDP"
         raise NotImplementedError(
             f"{name!r} is already partitioned by {other}; build the model without it"
+        )
+    if any(kind.__name__ == "DTensor" for kind in type(parameter).__mro__):
+        raise NotImplementedError(
+            f"{name!r} is a DTensor, and only plain parameters can be sharded. If fully_shard made"
+            f" it, build the model without that. {SLICES_ADVICE}"
         )
     if not (is_ours or type(parameter) is nn.Parameter) or parameter.layout is not torch.strided:
         kind = f"{type(parameter).__name__} of layout {parameter.layout}"

@@ -13,6 +13,7 @@ from torch import nn
 
 from ...dsconfig import Batch, Config, ConfigError, ConfigWarning, auto, read_config
 from .._connect import connect
+from .._refusals import SLICES_ADVICE
 from .._shard import shard
 from .._state import state_of
 from . import optimizers
@@ -58,7 +59,7 @@ def initialize(
             "lr_scheduler must be one scheduler, or a function that makes one for the optimizer"
         )
     if mpu is not None or mesh_param is not None:
-        raise NotImplementedError("mpu, mesh_param: Shardwire lacks model parallelism")
+        raise NotImplementedError(f"mpu, mesh_param: {SLICES_ADVICE}")
     settings = read_config(_config_source(args, config, config_params), args)
     optimizer = make_optimizer(settings, model, optimizer, model_parameters)
 
