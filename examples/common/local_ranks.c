@@ -14,12 +14,15 @@ enum { GRACE_SECONDS = 3 };
 int under_launcher(void) { return default_ranks(1) != 1; }
 
 int default_ranks(int usual) {
-  /* Launchers nest, so the innermost comes first. */
+  /* Launchers nest, so the innermost comes first. A size of 1 may just be inherited, which the
+   * library must get to see. */
   const char* sizes[] = {getenv("RANK") ? getenv("WORLD_SIZE") : NULL,
                          getenv("OMPI_COMM_WORLD_SIZE"), getenv("PMI_SIZE"),
                          getenv("SLURM_STEP_NUM_TASKS")};
   for (size_t i = 0; i < sizeof sizes / sizeof *sizes; ++i) {
-    if (sizes[i] != NULL && *sizes[i] != '\0') return (int)strtol(sizes[i], NULL, 10);
+    if (sizes[i] == NULL || *sizes[i] == '\0') continue;
+    usual = (int)strtol(sizes[i], NULL, 10);
+    if (usual != 1) break;
   }
   return usual;
 }

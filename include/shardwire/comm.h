@@ -22,7 +22,7 @@ typedef struct sw_comm_config {
   sw_device_kind device;
   /** The CUDA device. SW_AUTO: the local rank, modulo the number of devices. */
   int32_t device_index;
-  /** CPU threads for this rank's kernels. SW_AUTO: its share of the cores. */
+  /** CPU threads for this rank's kernels. SW_AUTO: SHARDWIRE_THREADS, or its share of cores. */
   int32_t threads;
   /** Seconds to wait for a rank that is alive but absent. SW_AUTO: SHARDWIRE_TIMEOUT, or 600. */
   double timeout;

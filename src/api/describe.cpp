@@ -57,7 +57,7 @@ Json topology() {
   return {{"packages", machine.packages},
           {"numa_nodes", std::max<std::size_t>(machine.nodes.size(), 1)},
           {"cores", machine.cores.size()},
-          {"allowed_cpus", affinity_of(0).size()},
+          {"allowed_cpus", process_cpus().size()},
           {"free_memory_bytes", free_memory_bytes()}};
 }
 

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <mutex>
@@ -9,7 +10,7 @@
 namespace sw {
 namespace {
 
-std::atomic<LogLevel> current_level{LogLevel::off};
+std::atomic<LogLevel> current_level{LogLevel::notice};
 
 std::atomic<LogLevel> callback_level{LogLevel::off};  // Off while there is no callback.
 std::mutex callback_mutex;                            // Held while it runs.
@@ -38,11 +39,12 @@ void write_log(LogLevel level, std::string_view text) {
     const std::string message(text);
     const std::lock_guard lock(callback_mutex);
     if (level <= callback_level) {
-      callback_function(callback_user, static_cast<sw_log_level>(level), message.c_str());
+      const auto shown = static_cast<sw_log_level>(std::max(level, LogLevel::warn));
+      callback_function(callback_user, shown, message.c_str());
     }
     return;
   }
-  static constexpr std::array kNames{"", "warning", "info", "debug"};
+  static constexpr std::array kNames{"notice", "warning", "info", "debug"};
   const std::string line = cat("shardwire[", getpid(), "] ",
                                kNames.at(static_cast<std::size_t>(level)), ": ", text, "\n");
   [[maybe_unused]] const auto written = write(STDERR_FILENO, line.data(), line.size());

@@ -1,11 +1,12 @@
-// Lines for the caller's callback, or on standard error when SHARDWIRE_LOG asks for them.
+// Lines for the caller's callback, or on standard error at the level of SHARDWIRE_LOG.
 #pragma once
 
 #include "base/error.hpp"
 
 namespace sw {
 
-enum class LogLevel { off, warn, info, debug };
+// From `warn` on these are the values of sw_log_level. A callback gets a notice as a warning.
+enum class LogLevel { off = -1, notice, warn, info, debug };
 
 void set_log_level(LogLevel level);
 // A callback takes the place of standard error and of that level. Null undoes that.
@@ -17,6 +18,12 @@ void write_log(LogLevel level, std::string_view text);
 template <class... Parts>
 void log_at(LogLevel level, const Parts&... parts) {
   if (log_enabled(level)) write_log(level, cat(parts...));
+}
+
+// For what a user must see without asking, since the job would otherwise seem to hang.
+template <class... Parts>
+void log_notice(const Parts&... parts) {
+  log_at(LogLevel::notice, parts...);
 }
 
 template <class... Parts>

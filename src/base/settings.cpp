@@ -9,7 +9,7 @@ namespace sw {
 namespace {
 
 constexpr std::array kTransports{"auto", "shm", "ucx", "nccl", "tcp"};
-constexpr std::array kLogLevels{"off", "warn", "info", "debug"};
+constexpr std::array kLogLevels{"off", "notice", "warn", "info", "debug"};
 constexpr std::array kRegistrations{"0", "1", "window", "copy-engine"};
 constexpr double kMaxTimeout = 1e9;
 // A machine is probed once a second, and the first probe must get its answer in time.
@@ -45,6 +45,22 @@ double read_seconds(const char* variable, double otherwise, double least, double
   return seconds;
 }
 
+LogLevel read_log_level(const char* variable) {
+  if (environment(variable).empty()) return LogLevel::notice;
+  return static_cast<LogLevel>(read_choice<int>(variable, kLogLevels) - 1);
+}
+
+int read_threads(const char* variable) {
+  const std::string text = environment(variable);
+  if (text.empty()) return SW_AUTO;
+  int threads = 0;
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, threads);
+  require(parsed.ec == std::errc{} && parsed.ptr == end && threads >= 1 && threads <= kMaxThreads,
+          variable, " is \"", text, "\"; it must be a whole number from 1 to ", kMaxThreads);
+  return threads;
+}
+
 }  // namespace
 
 std::string environment(const char* name) {
@@ -66,7 +82,8 @@ Settings Settings::from_environment() {
   settings.single_copy = read_choice<int>("SHARDWIRE_SINGLE_COPY", std::array{"on", "off"}) == 0;
   settings.sum_order = read_choice<SumOrder>("SHARDWIRE_SUM_ORDER", std::array{"rank", "machine"});
   settings.machine = environment("SHARDWIRE_MACHINE");
-  settings.log = read_choice<LogLevel>("SHARDWIRE_LOG", kLogLevels);
+  settings.log = read_log_level("SHARDWIRE_LOG");
+  settings.threads = read_threads("SHARDWIRE_THREADS");
   settings.trace = environment("SHARDWIRE_TRACE");
   settings.nccl_register = read_choice<Registration>("SHARDWIRE_NCCL_REGISTER", kRegistrations);
   set_log_level(settings.log);

@@ -14,6 +14,7 @@ enum class Registration { off, buffers, window, copy_engine };
 
 // It leaves room, within the promised ten seconds, for the last probe and for the news to spread.
 inline constexpr double kDefaultSilence = 6;
+inline constexpr int kMaxThreads = 1024;
 
 struct Settings {
   // SHARDWIRE_TRANSPORT: auto, shm, ucx, nccl or tcp.
@@ -35,8 +36,10 @@ struct Settings {
   SumOrder sum_order = SumOrder::rank;
   // SHARDWIRE_MACHINE: ranks with different values count as being on different machines.
   std::string machine;
-  // SHARDWIRE_LOG: off, warn, info or debug. Lines go to standard error.
-  LogLevel log = LogLevel::off;
+  // SHARDWIRE_LOG: off, notice, warn, info or debug. Lines go to standard error.
+  LogLevel log = LogLevel::notice;
+  // SHARDWIRE_THREADS: a rank's CPU threads, in place of its share of the cores.
+  int threads = SW_AUTO;
   // SHARDWIRE_TRACE: where to write a timeline.
   std::string trace;
   // SHARDWIRE_NCCL_REGISTER: 0, 1, window or copy-engine. How NCCL gets at the library's buffers.

@@ -4,6 +4,8 @@
 
 #include <csignal>
 
+#include "base/affinity.hpp"
+
 namespace sw {
 namespace {
 
@@ -30,6 +32,7 @@ std::thread start_thread(const std::string& name, std::function<void()> body) {
   const BlockedSignals blocked;
   return std::thread([short_name = name.substr(0, 15), run = std::move(body)] {
     pthread_setname_np(pthread_self(), short_name.c_str());
+    unpin_this_thread();
     run();
   });
 }

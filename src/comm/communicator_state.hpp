@@ -20,7 +20,7 @@ struct Membership {
   WaitLimits limits;
   Settings settings;
   DeviceOptions device;
-  bool placed = false;  // Whether `device` has its local rank and size already.
+  bool placed = false;  // Whether `device` has its local rank and its share already.
   void* borrowed_nccl = nullptr;
   Origin origin{};
 };

@@ -6,7 +6,9 @@
 
 #include "base/config.hpp"
 #include "comm/communicator_state.hpp"
+#include "comm/meeting/interfaces.hpp"
 #include "comm/meeting/launcher.hpp"
+#include "device/share.hpp"
 #include "device/workers.hpp"
 
 namespace sw {
@@ -78,7 +80,7 @@ std::unique_ptr<Bootstrap> meet(const sw_comm_config& config, const JobOptions& 
   return job.address.empty() ? meet_on_this_machine(job) : meet_at_address(job);
 }
 
-DeviceOptions device_options(const sw_comm_config& config) {
+DeviceOptions device_options(const sw_comm_config& config, const Settings& settings) {
   require(config.device == SW_DEVICE_HOST || config.device == SW_DEVICE_CUDA, config.device,
           " is not an sw_device_kind");
   require(config.device_index >= SW_AUTO, "device_index is ", config.device_index,
@@ -89,7 +91,7 @@ DeviceOptions device_options(const sw_comm_config& config) {
   DeviceOptions options;
   options.kind = static_cast<DeviceKind>(config.device);
   options.index = config.device_index;
-  options.threads = config.threads;
+  options.threads = config.threads == SW_AUTO ? settings.threads : config.threads;
   return options;
 }
 
@@ -160,12 +162,16 @@ bool needs_network(const Membership& membership, const Roster& roster) {
 void Communicator::State::connect(Bootstrap& bootstrap) {
   channel = std::make_shared<Channel>(introduce(membership, bootstrap), membership.limits);
   const Roster& roster = channel->health().roster();
+  if (!membership.placed) {
+    membership.device.share = std::make_shared<const MachineShare>(
+        gather_texts(bootstrap, membership.size, Claim::self().encode()), membership.rank);
+    if (roster.local_size() < roster.size()) net::share_sources(bootstrap, membership.size);
+  }
   bool network = false;
   agree_on(bootstrap, membership.size, [&] {
     network = needs_network(membership, roster);
     if (!membership.placed) {
       membership.device.local_rank = roster.local_rank();
-      membership.device.local_size = roster.local_size();
       membership.device.timeline = trace::open(membership.rank);
       membership.placed = true;
     }
@@ -212,7 +218,7 @@ std::shared_ptr<Communicator> Communicator::create(const sw_comm_config& config)
                                                   .size = job.size,
                                                   .limits = job.limits,
                                                   .settings = settings,
-                                                  .device = device_options(config),
+                                                  .device = device_options(config, settings),
                                                   .borrowed_nccl = config.nccl_comm});
   job.limits.check_cancel();
   state->connect(*meet(config, job));

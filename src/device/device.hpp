@@ -12,6 +12,7 @@
 
 namespace sw {
 
+class MachineShare;
 class Workers;
 
 // A mark in a stream's work. One that was never recorded counts as done. It may be recorded again,
@@ -59,7 +60,7 @@ struct DeviceOptions {
   int index = -1;    // Negative: the local rank, modulo the number of devices.
   int threads = -1;  // Negative: this rank's share of the cores.
   int local_rank = 0;
-  int local_size = 1;
+  std::shared_ptr<const MachineShare> share{};  // Null: the rank is alone on its machine.
   std::shared_ptr<trace::Timeline> timeline{};  // Null unless the rank is traced.
 };
 

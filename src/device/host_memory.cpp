@@ -122,8 +122,4 @@ Buffer allocate_pinned(std::size_t bytes, const std::shared_ptr<Ledger>& ledger,
   return buffer;
 }
 
-std::size_t available_host_bytes(int local_size) {
-  return free_memory_bytes() / static_cast<std::size_t>(std::max(local_size, 1));
-}
-
 }  // namespace sw

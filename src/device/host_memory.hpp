@@ -28,7 +28,4 @@ Buffer allocate_pageable(std::size_t bytes, const std::shared_ptr<Ledger>& ledge
 Buffer allocate_pinned(std::size_t bytes, const std::shared_ptr<Ledger>& ledger,
                        const std::string& pci_bus_id, const Pinner& pinner);
 
-// One rank's share of the RAM that is free on this machine and within its cgroup's limit.
-std::size_t available_host_bytes(int local_size);
-
 }  // namespace sw

@@ -1,10 +1,14 @@
 #include "device/limits.hpp"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
+#include <set>
 #include <vector>
+
+#include "base/hash.hpp"
 
 namespace sw {
 namespace {
@@ -57,20 +61,47 @@ std::optional<double> room_in(const std::string& folder, const char* limit_file,
   return std::clamp(*limit - used, 0.0, *limit);
 }
 
+// Paths differ between containers, but a cgroup's folder is one inode in all of them.
+std::optional<CgroupId> id_of(const std::string& folder) {
+  struct stat status {};
+  if (stat(folder.c_str(), &status) != 0) return std::nullopt;
+  return hash_bytes(&status.st_ino, sizeof status.st_ino, status.st_dev);
+}
+
+int ranks_in(const std::string& folder, const Sharers& sharers) {
+  const auto found = sharers.cgroups.find(id_of(folder).value_or(0));
+  return found == sharers.cgroups.end() ? 1 : found->second;
+}
+
 }  // namespace
 
-std::size_t free_memory_bytes(const std::string& root) {
+std::vector<CgroupId> own_cgroups(const std::string& root) {
+  std::set<CgroupId> ids;
+  for (const char* controller : {"memory", "cpu"}) {
+    for (const std::string& folder : cgroup_folders(root, controller)) {
+      if (const std::optional<CgroupId> id = id_of(folder)) ids.insert(*id);
+    }
+  }
+  return {ids.begin(), ids.end()};
+}
+
+std::size_t free_memory_bytes(const std::string& root, const Sharers& sharers) {
   const auto kib = read_number(root + "/proc/meminfo", "MemAvailable:");
   double bytes = kib ? *kib * 1024 : static_cast<double>(sysconf(_SC_PHYS_PAGES) * getpagesize());
+  bytes /= sharers.machine;
   for (const std::string& folder : cgroup_folders(root, "memory")) {
-    auto room = room_in(folder, "memory.max", "memory.current", "");
-    if (!room) room = room_in(folder, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_");
-    bytes = std::min(bytes, room.value_or(bytes));
+    // Above memory.high nothing is killed, but the kernel all but stops the process.
+    for (const std::optional<double>& room :
+         {room_in(folder, "memory.max", "memory.current", ""),
+          room_in(folder, "memory.high", "memory.current", ""),
+          room_in(folder, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")}) {
+      if (room) bytes = std::min(bytes, *room / ranks_in(folder, sharers));
+    }
   }
   return static_cast<std::size_t>(bytes);
 }
 
-std::optional<double> cpu_quota(const std::string& root) {
+std::optional<double> cpu_quota(const std::string& root, const Sharers& sharers) {
   std::optional<double> least;
   for (const std::string& folder : cgroup_folders(root, "cpu")) {
     auto quota = read_number(folder + "cpu.max");
@@ -79,7 +110,8 @@ std::optional<double> cpu_quota(const std::string& root) {
     auto period = read_number(folder + "cpu.max", "", 1);
     if (!period) period = read_number(folder + "cpu.cfs_period_us");
     if (!period || *period == 0) continue;
-    if (!least || *quota / *period < *least) least = *quota / *period;
+    const double cores = *quota / *period / ranks_in(folder, sharers);
+    if (!least || cores < *least) least = cores;
   }
   return least;
 }

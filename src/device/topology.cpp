@@ -1,15 +1,11 @@
 #include "device/topology.hpp"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <iterator>
 #include <memory>
 
 #include "base/config.hpp"
-#include "base/dtype.hpp"
 
 #ifdef SHARDWIRE_WITH_HWLOC
 #include <hwloc.h>
@@ -17,21 +13,6 @@
 
 namespace sw {
 namespace {
-
-// Room for 8192 CPUs, the most that Linux is built for.
-using CpuMask = std::array<cpu_set_t, 8192 / CPU_SETSIZE>;
-
-// The parts of the machine's cores that lie within `allowed`.
-std::vector<CpuSet> cores_within(const Machine& machine, const CpuSet& allowed) {
-  std::vector<CpuSet> cores;
-  for (const CpuSet& core : machine.cores) {
-    CpuSet part;
-    std::set_intersection(core.begin(), core.end(), allowed.begin(), allowed.end(),
-                          std::back_inserter(part));
-    if (!part.empty()) cores.push_back(std::move(part));
-  }
-  return cores;
-}
 
 Machine flat_machine() {
   Machine machine;
@@ -122,48 +103,6 @@ std::optional<NumaNode> node_near(const std::string& /*pci_bus_id*/) { return st
 const Machine& Machine::current() {
   static const Machine kMachine = discover();
   return kMachine;
-}
-
-CoreShare share_of_cores(const Machine& machine, const CpuSet& own, const CpuSet& launcher,
-                         int local_rank, int local_size) {
-  const std::vector<CpuSet> cores = cores_within(machine, own);
-  const auto ranks = static_cast<std::size_t>(std::max(local_size, 1));
-  if (cores.size() <= 1) return {1, own};
-
-  const std::size_t launcher_cores = cores_within(machine, launcher).size();
-  if (cores.size() < launcher_cores) {
-    // Others may be bound to the same socket. Which ones is unknown, so all keep the whole of it.
-    const std::size_t sharers = ceil_div(ranks * cores.size(), launcher_cores);
-    return {static_cast<int>(std::max<std::size_t>(cores.size() / sharers, 1)), own};
-  }
-  if (cores.size() < ranks) return {1, own};
-
-  const std::size_t rank = static_cast<std::size_t>(local_rank) % ranks;
-  const std::size_t begin = cores.size() * rank / ranks;
-  const std::size_t end = cores.size() * (rank + 1) / ranks;
-  CoreShare share{static_cast<int>(end - begin), {}};
-  for (std::size_t core = begin; core < end; ++core) {
-    share.cpus.insert(share.cpus.end(), cores[core].begin(), cores[core].end());
-  }
-  std::sort(share.cpus.begin(), share.cpus.end());
-  return share;
-}
-
-CpuSet affinity_of(int pid) {
-  CpuMask mask{};
-  CpuSet cpus;
-  if (sched_getaffinity(pid, sizeof mask, mask.data()) != 0) return cpus;
-  const auto count = static_cast<std::size_t>(CPU_COUNT_S(sizeof mask, mask.data()));
-  for (int cpu = 0; cpus.size() < count; ++cpu) {
-    if (CPU_ISSET_S(cpu, sizeof mask, mask.data())) cpus.push_back(cpu);
-  }
-  return cpus;
-}
-
-void bind_this_thread(const CpuSet& cpus) {
-  CpuMask mask{};
-  for (const int cpu : cpus) CPU_SET_S(cpu, sizeof mask, mask.data());
-  sched_setaffinity(0, sizeof mask, mask.data());
 }
 
 std::size_t cache_bytes() {

@@ -1,4 +1,4 @@
-// The machine's cores and memory nodes, from hwloc, and which of them a rank should use.
+// The machine's cores and memory nodes, from hwloc.
 #pragma once
 
 #include <cstddef>
@@ -6,10 +6,9 @@
 #include <string>
 #include <vector>
 
-namespace sw {
+#include "base/affinity.hpp"
 
-// The operating system's CPU numbers, ascending.
-using CpuSet = std::vector<int>;
+namespace sw {
 
 struct NumaNode {
   int index = 0;
@@ -30,21 +29,6 @@ struct Machine {
 
 // Nothing if the machine doesn't say which node is nearest to the PCI device.
 std::optional<NumaNode> node_near(const std::string& pci_bus_id);
-
-struct CoreShare {
-  int cores = 1;
-  CpuSet cpus;  // Where the rank's threads may run.
-};
-
-// `own` is the rank's affinity and `launcher` that of its parent. Ranks that inherited one set
-// divide it; a rank that its launcher bound keeps its binding.
-CoreShare share_of_cores(const Machine& machine, const CpuSet& own, const CpuSet& launcher,
-                         int local_rank, int local_size);
-
-// Of a process, or of the calling thread for 0. Empty if it can't be read.
-CpuSet affinity_of(int pid);
-// Placement is advice: a refusal leaves the thread where it was.
-void bind_this_thread(const CpuSet& cpus);
 
 // The size of the last cache level.
 std::size_t cache_bytes();

@@ -1,20 +1,18 @@
 #include "device/workers.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 
 #include "base/error.hpp"
 #include "base/hash.hpp"
-#include "device/limits.hpp"
+#include "base/settings.hpp"
+#include "device/share.hpp"
 #include "device/thread_pool.hpp"
 
 namespace sw {
 namespace {
 
-constexpr int kMaxThreads = 1024;
 // Waking a thread takes about as long as moving this much.
 constexpr std::size_t kLeastSharedBytes = std::size_t{1} << 20;
 // In elements; a multiple of kNormBlock.
@@ -22,21 +20,19 @@ constexpr std::size_t kGrain = std::size_t{1} << 16;
 // More pieces than threads, so that a thread that lost its core delays little.
 constexpr std::size_t kPiecesPerThread = 8;
 
-std::unique_ptr<ThreadPool> make_pool(int threads, int local_rank, int local_size) {
+std::unique_ptr<ThreadPool> make_pool(int threads, const MachineShare& share) {
   check_threads(threads);
   if (threads == 1) return std::make_unique<ThreadPool>(0, CpuSet{});
-  const CpuSet own = affinity_of(0);
-  CoreShare share =
-      share_of_cores(Machine::current(), own, affinity_of(getppid()), local_rank, local_size);
+  CoreShare cores = share.cores(Machine::current());
   if (threads < 0) {
-    threads = share.cores;
-    if (const auto quota = cpu_quota()) {
-      threads = std::clamp(static_cast<int>(std::ceil(*quota / local_size)), 1, threads);
+    threads = cores.count;
+    if (const auto quota = cpu_quota("", share.sharers())) {
+      threads = std::clamp(static_cast<int>(std::ceil(*quota)), 1, threads);
     }
   }
   // A caller that asks for more than its share knows that the other cores are free.
-  if (static_cast<std::size_t>(threads) > share.cpus.size()) share.cpus = own;
-  return std::make_unique<ThreadPool>(threads - 1, std::move(share.cpus));
+  if (static_cast<std::size_t>(threads) > cores.cpus.size()) cores.cpus = share.allowed();
+  return std::make_unique<ThreadPool>(threads - 1, std::move(cores.cpus));
 }
 
 template <class T>
@@ -93,8 +89,10 @@ void check_threads(int threads) {
           "; it must be from 1 to ", kMaxThreads, ", or SW_AUTO");
 }
 
-Workers::Workers(int threads, int local_rank, int local_size)
-    : pool_(make_pool(threads, local_rank, local_size)), cache_bytes_(cache_bytes()) {}
+Workers::Workers(int threads) : Workers(threads, MachineShare()) {}
+
+Workers::Workers(int threads, const MachineShare& share)
+    : pool_(make_pool(threads, share)), cache_bytes_(cache_bytes()) {}
 
 Workers::~Workers() = default;
 

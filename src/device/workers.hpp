@@ -10,6 +10,7 @@
 
 namespace sw {
 
+class MachineShare;
 class ThreadPool;
 
 // Refuses a number of threads that Workers can't have.
@@ -21,7 +22,9 @@ void check_threads(int threads);
 class Workers {
  public:
   // `threads` counts the caller; SW_AUTO means this rank's share of the cores.
-  Workers(int threads, int local_rank, int local_size);
+  Workers(int threads, const MachineShare& share);
+  // For a rank that is alone on its machine.
+  explicit Workers(int threads);
   ~Workers();
 
   [[nodiscard]] int threads() const;

@@ -36,7 +36,20 @@ TEST(Settings, ABadValueIsNamedWithItsVariable) {
     EXPECT_CONTAINS(refusal_of("SHARDWIRE_TIMEOUT", value), cat("SHARDWIRE_TIMEOUT is \"", value));
   }
   EXPECT_CONTAINS(refusal_of("SHARDWIRE_TRANSPORT", "udp"), "one of auto, shm, ucx, nccl, tcp");
+  for (const char* value : {"0", "-1", "1025", "2.5", "all"}) {
+    EXPECT_CONTAINS(refusal_of("SHARDWIRE_THREADS", value), cat("SHARDWIRE_THREADS is \"", value));
+  }
   EXPECT_CONTAINS(refusal_of("SHARDWIRE_LOG", "loud"), "SHARDWIRE_LOG is \"loud\"");
+}
+
+TEST(Log, PrintsNoticesUnlessItIsTurnedOff) {
+  for (const std::string level : {"off", ""}) {
+    const ScopedVariable scope("SHARDWIRE_LOG", level.c_str());
+    Settings::from_environment();
+    testing::internal::CaptureStderr();
+    log_notice("waiting");
+    EXPECT_EQ(testing::internal::GetCapturedStderr().ends_with("notice: waiting\n"), level.empty());
+  }
 }
 
 TEST(Log, PrintsOnlyTheLevelsThatWereAskedFor) {

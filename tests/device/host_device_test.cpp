@@ -150,12 +150,12 @@ TEST(HostDevice, CountsTheTiersApartAndItsBuffersOutliveIt) {
 }
 
 TEST(Workers, RefuseAnImpossibleNumberOfThreads) {
-  EXPECT_CONTAINS(error_of([] { const Workers workers(0, 0, 1); }), "threads is 0");
-  EXPECT_CONTAINS(error_of([] { const Workers workers(1025, 0, 1); }), "from 1 to 1024");
+  EXPECT_CONTAINS(error_of([] { const Workers workers(0); }), "threads is 0");
+  EXPECT_CONTAINS(error_of([] { const Workers workers(1025); }), "from 1 to 1024");
 }
 
 RC_GTEST_PROP(Workers, CoverARangeOnceInPiecesThatStartOnTheGrain, ()) {
-  Workers workers(pick(1, 5), 0, 1);
+  Workers workers(pick(1, 5));
   const auto count = pick<std::size_t>(0, 3000);
   const auto grain = pick<std::size_t>(1, 200);
   std::vector<int> visits(count);
@@ -166,7 +166,7 @@ RC_GTEST_PROP(Workers, CoverARangeOnceInPiecesThatStartOnTheGrain, ()) {
 }
 
 TEST(Workers, ShareAJobServeSeveralCallersAndSurviveAnException) {
-  Workers workers(3, 0, 1);
+  Workers workers(3);
   std::atomic<int> inside = 0;
   workers.for_ranges(3, 1, [&](std::size_t, std::size_t) {
     ++inside;
@@ -209,7 +209,7 @@ auto run_kernels(int threads) {
                         {UpdateRule::adam, 1, 0, rate, 0.9F, 0.1F, 0.9F, 0.1F, 1, 1e-8F}});
     at += count;
   }
-  Workers workers(threads, 0, 1);
+  Workers workers(threads);
   workers.copy(g.data(), w.data(), total * sizeof(float));
   workers.update(segments);
   EXPECT_EQ(std::count(v.begin(), v.end(), 0.0F), 0);
@@ -245,8 +245,8 @@ Buffer sparse_zeros(std::size_t bytes) {
 TEST(Workers, AFingerprintChangesWithAnyByteButNotWithTheThreads) {
   std::vector<std::byte> bytes(3'000'001);
   const std::vector<ByteSpan> spans{{bytes.data(), 7}, {}, {bytes.data() + 7, bytes.size() - 7}};
-  Workers one(1, 0, 1);
-  Workers three(3, 0, 1);
+  Workers one(1);
+  Workers three(3);
   std::set<std::uint64_t> seen;
   for (const std::size_t at : {0, 6, 7, 65'542, 65'543, 1'500'000, 3'000'000}) {
     bytes[at] = std::byte{1};
@@ -266,7 +266,7 @@ TEST(LargeWorkers, ReachElementsBeyondTwoToThe31) {
   g[kCount - 4000] = 12;
   g[kCount - 1] = 4;
   for (const int threads : {1, 3}) {
-    Workers workers(threads, 0, 1);
+    Workers workers(threads);
     const std::vector<double> sums = workers.sum_squares(std::array{FloatSpan{g, kCount}});
     EXPECT_EQ(std::accumulate(sums.begin(), sums.end(), 0.0), 169);
     workers.convert({g, DType::float32, w, DType::float32, kCount, false, 4});

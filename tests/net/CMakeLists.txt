@@ -1,4 +1,5 @@
-set(sources protocol_test.cpp rendezvous_test.cpp roll_call_test.cpp trace_test.cpp)
+set(sources protocol_test.cpp rendezvous_test.cpp roll_call_test.cpp trace_test.cpp
+            waiting_test.cpp)
 if(SHARDWIRE_WITH_UCX)
   list(APPEND sources hosts.cpp hosts_test.cpp ucx_test.cpp)
 endif()

@@ -90,6 +90,13 @@ TEST(Demo, ForksRanksUnderALauncherOfOneTaskOnlyIfAsked) {
   EXPECT_EQ(train("--steps 1 --ranks 3", {}, shell)["ranks"], 3);
 }
 
+TEST(Demo, RefusesAWorldOfOneThatItsLaunchersTasksInherited) {
+  const Output output =
+      run_built("env RANK=0 WORLD_SIZE=1 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", "byte_lm", "");
+  EXPECT_NE(output.code, 0);
+  EXPECT_NE(output.err.find("unset RANK and WORLD_SIZE"), std::string::npos) << output.err;
+}
+
 TEST(Demo, LearnsAnyBytesHoweverFew) {
   const TemporaryFolder folder;
   for (const std::string& bytes : {std::string("x"), std::string("\0\xFF\xC3\xA9\r\n", 6)}) {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <charconv>
 #include <cstddef>
 #include <cstring>
@@ -94,7 +95,7 @@ HostAndPort parse_address(const std::string& text) {
   return address;
 }
 
-std::vector<Address> resolve(const HostAndPort& address) {
+std::vector<Address> try_resolve(const HostAndPort& address, std::string& reason) {
   addrinfo wanted{};
   wanted.ai_socktype = SOCK_STREAM;
   wanted.ai_flags = AI_NUMERICSERV;
@@ -102,7 +103,8 @@ std::vector<Address> resolve(const HostAndPort& address) {
   const int error =
       getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &wanted, &found);
   if (error != 0) {
-    fail(SW_ERROR_ARGUMENT, "can't resolve the host \"", address.host, "\": ", gai_strerror(error));
+    reason = gai_strerror(error);
+    return {};
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
   std::vector<Address> addresses;
@@ -112,6 +114,18 @@ std::vector<Address> resolve(const HostAndPort& address) {
   // IPv4 comes first on all machines, whatever their resolvers prefer.
   std::ranges::stable_sort(addresses, {}, &Address::is_v6);
   return addresses;
+}
+
+std::vector<Address> resolve(const HostAndPort& address) {
+  std::string reason;
+  std::vector<Address> addresses = try_resolve(address, reason);
+  require(!addresses.empty(), "can't resolve the host \"", address.host, "\": ", reason);
+  return addresses;
+}
+
+bool is_foreign(const Address& address) {
+  const local::Descriptor probe(socket(address.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  return probe && bind(probe.get(), address.data(), address.size()) != 0 && errno == EADDRNOTAVAIL;
 }
 
 bool is_literal(const std::string& host) {

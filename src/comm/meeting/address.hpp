@@ -54,6 +54,10 @@ struct HostAndPort {
 HostAndPort parse_address(const std::string& text);
 // The result is never empty.
 std::vector<Address> resolve(const HostAndPort& address);
+// As resolve, but on failure it returns nothing, and sets `reason`.
+std::vector<Address> try_resolve(const HostAndPort& address, std::string& reason);
+// Whether no interface of this machine has the address.
+bool is_foreign(const Address& address);
 // Whether `host` is "localhost" or a number, and so means the same on every machine's resolver.
 bool is_literal(const std::string& host);
 

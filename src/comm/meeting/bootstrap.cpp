@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "base/log.hpp"
 
 namespace sw {
 
@@ -10,6 +11,12 @@ void WaitLimits::check_cancel() const {
   if (cancel != nullptr && __atomic_load_n(cancel, __ATOMIC_RELAXED) != 0) {
     fail(SW_ERROR_ABORTED, "cancelled by the caller");
   }
+}
+
+void WaitNotice::give(const std::string& awaited, const std::string& advice) {
+  given_ = true;
+  log_notice("rank ", rank_, " has waited ", limits_.notice, " s for ", awaited,
+             ", and gives up after ", limits_.timeout, " s", advice.empty() ? "" : "; ", advice);
 }
 
 std::vector<std::string> gather_texts(Bootstrap& bootstrap, int size, const std::string& mine) {

@@ -19,6 +19,7 @@ struct WaitLimits {
   double timeout = 0;
   const volatile std::int32_t* cancel = nullptr;
   double silence = kDefaultSilence;  // For a machine that acknowledges nothing.
+  double notice = 10;  // After this long, a rank that is starting says whom it waits for.
 
   // Throws SW_ERROR_ABORTED once the word is set.
   void check_cancel() const;
@@ -38,6 +39,22 @@ class Deadline {
  private:
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   double seconds_;
+};
+
+// Says once what a starting rank waits for, so that the job doesn't seem to hang.
+class WaitNotice {
+ public:
+  WaitNotice(int rank, const WaitLimits& limits) : rank_(rank), limits_(limits) {}
+  [[nodiscard]] bool due(const Deadline& wait) const {
+    return !given_ && wait.elapsed() >= limits_.notice;
+  }
+  // `advice` may be empty.
+  void give(const std::string& awaited, const std::string& advice);
+
+ private:
+  int rank_;
+  WaitLimits limits_;
+  bool given_ = false;
 };
 
 // The config, the settings and the launcher's environment, resolved and checked.

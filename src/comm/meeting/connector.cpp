@@ -18,9 +18,9 @@ class ConnectAttempt {
         key_(key),
         link_(Link::to(address, silence)) {}
 
-  std::optional<Admission> run(const WaitLimits& limits, const Deadline& deadline) {
+  std::optional<Admission> run(const Deadline& deadline, const std::function<void()>& meanwhile) {
     while (link_.open() && !deadline.expired()) {
-      limits.check_cancel();
+      meanwhile();
       pollfd interest = link_.interest();
       wait_for_any({&interest, 1}, kPollInterval);
       while (std::optional<Frame> frame = link_.receive()) {
@@ -70,26 +70,66 @@ class ConnectAttempt {
   std::optional<Responder> responder_;
 };
 
+// Many ranks share a name server, so they ask it ever more rarely.
+double next_lookup(double last) { return last + std::clamp(last / 2, 0.1, 5.0); }
+
 }  // namespace
+
+std::vector<Address> await_name(const HostAndPort& name, int rank, const WaitLimits& limits) {
+  constexpr const char* kAdvice = "if it never will, correct SHARDWIRE_ADDR";
+  const Deadline deadline(limits.timeout);
+  WaitNotice notice(rank, limits);
+  std::string reason;
+  for (double next = 0;; std::this_thread::sleep_for(kPollInterval)) {
+    limits.check_cancel();
+    if (deadline.elapsed() >= next || deadline.expired()) {
+      if (auto found = try_resolve(name, reason); !found.empty()) return found;
+      next = next_lookup(deadline.elapsed());
+    }
+    if (notice.due(deadline)) {
+      notice.give(cat("rank 0's name \"", name.host, "\" to resolve (", reason, ")"), kAdvice);
+    }
+    if (deadline.expired()) {
+      fail(SW_ERROR_TIMEOUT, "rank ", rank, " can't resolve the host \"", name.host, "\" within ",
+           limits.timeout, " s (", reason, "); ", kAdvice);
+    }
+  }
+}
 
 Admission connect_to_leader(const ConnectOptions& options, const Introduction& self,
                             const Key& key) {
   const Deadline deadline(options.limits.timeout);
   std::string obstacle;
   bool seen = false;
+  WaitNotice notice(self.rank, options.limits);
+  std::vector<Address> addresses = options.addresses;
+  double looked_up = 0;
   for (std::chrono::milliseconds pause{1};; pause = std::min(2 * pause, kPollInterval)) {
-    for (const Address& address : options.addresses) {
+    // A name may still lead to where rank 0 ran before it was restarted.
+    if (options.name && deadline.elapsed() > next_lookup(looked_up)) {
+      std::string ignored;
+      if (auto found = try_resolve(*options.name, ignored); !found.empty()) addresses = found;
+      looked_up = deadline.elapsed();
+    }
+    for (const Address& address : addresses) {
       ConnectAttempt attempt(address, self, key, options.limits.silence);
+      const auto meanwhile = [&] {
+        options.limits.check_cancel();
+        if (!notice.due(deadline)) return;
+        notice.give(cat("rank 0 (", obstacle.empty() ? attempt.obstacle() : obstacle, ")"),
+                    options.advice);
+      };
       // Unlike a port, a Unix socket is never shut and opened again for the rank that waits at it.
       if (seen && attempt.port_refused()) {
         fail(SW_ERROR_PEER, "rank 0 exited or gave up while the job was starting");
       }
       seen = seen || (address.is_local() && attempt.connected());
-      if (std::optional<Admission> admission = attempt.run(options.limits, deadline)) {
+      if (std::optional<Admission> admission = attempt.run(deadline, meanwhile)) {
         return std::move(*admission);
       }
       // An attempt that the deadline cut short says less than the one before it.
       if (obstacle.empty() || !deadline.expired()) obstacle = attempt.obstacle();
+      meanwhile();
       const bool gone = options.known_to_listen && attempt.port_refused();
       if (gone || deadline.expired()) {
         fail(gone ? SW_ERROR_PEER : SW_ERROR_TIMEOUT, "rank ", self.rank, " could not reach rank 0",
@@ -97,7 +137,6 @@ Admission connect_to_leader(const ConnectOptions& options, const Introduction& s
              options.advice);
       }
     }
-    options.limits.check_cancel();
     std::this_thread::sleep_for(pause);
   }
 }
@@ -106,7 +145,9 @@ void warn_other_leader(const Address& address, const Introduction& self, const K
                        const WaitLimits& limits) {
   try {
     const Deadline deadline(std::min(limits.timeout, kHandshakeSeconds));
-    ConnectAttempt(address, self, key, limits.silence).run(limits, deadline);
+    ConnectAttempt(address, self, key, limits.silence).run(deadline, [&] {
+      limits.check_cancel();
+    });
   } catch (const Error& error) {
     if (error.status() != SW_ERROR_MISMATCH) throw;  // A second rank 0 is always refused.
   }

@@ -27,8 +27,9 @@ enum class FrameType : std::uint8_t {
   roll_call,
   present,
   inquiry,
+  awaited,
 };
-inline constexpr FrameType kLastFrameType = FrameType::inquiry;
+inline constexpr FrameType kLastFrameType = FrameType::awaited;
 
 // The limits on a frame's payload, before and after its sender has proved that it holds the token.
 inline constexpr std::size_t kMaxStrangerBytes = 8192;

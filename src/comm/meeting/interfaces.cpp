@@ -37,7 +37,8 @@ std::string source_clue() {
   if (master.empty()) return {};
   try {
     for (const Address& remote : resolve({master, 1})) {
-      if (const std::optional<Address> source = source_for(remote)) return source->host();
+      const std::optional<Address> source = source_for(remote);
+      if (source && !source->is_loopback()) return source->host();
     }
   } catch (const Error& error) {
     log_warn("MASTER_ADDR is no help in choosing an interface: ", error.what());
@@ -111,6 +112,17 @@ std::vector<Interface> list_interfaces() {
 Interface choose_interface(const std::string& override_name, bool one_machine) {
   return choose_interface(list_interfaces(),
                           {override_name, one_machine, one_machine ? "" : source_clue()});
+}
+
+void share_sources(Bootstrap& bootstrap, int size) {
+  const std::string mine = source_clue();
+  const std::vector<std::string> all = gather_texts(bootstrap, size, mine);
+  const auto known = std::ranges::find_if(all, [](const auto& other) { return !other.empty(); });
+  if (!mine.empty() || known == all.end()) return;
+  std::string ignored;
+  for (const Address& remote : try_resolve({*known, 1}, ignored)) {
+    if (const std::optional<Address> source = source_for(remote)) remember_source(*source);
+  }
 }
 
 void remember_source(const Address& local) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comm/meeting/address.hpp"
+#include "comm/meeting/bootstrap.hpp"
 
 namespace sw::net {
 
@@ -32,6 +33,10 @@ std::vector<Interface> list_interfaces();
 
 // Chooses among this machine's interfaces, with the clues that this process has.
 Interface choose_interface(const std::string& override_name, bool one_machine);
+
+// Ranks on rank 0's machine may reach it over loopback, which says nothing of the network that the
+// others came by. They take the address from which they would reach one of those. Collective.
+void share_sources(Bootstrap& bootstrap, int size);
 
 // Notes the local address at which this process met its job. Communicators made later, by a split
 // or a callback, have no address of their own to go by.

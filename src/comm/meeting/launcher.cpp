@@ -55,6 +55,9 @@ struct Launcher {
   std::string (*job)(bool one_machine);
 
   [[nodiscard]] bool present() const { return is_set(rank) && is_set(size); }
+  // Scripts set RANK and WORLD_SIZE from the variables of mpirun or srun, and srun sets PMI_RANK.
+  // Such copies lack the local size.
+  [[nodiscard]] bool is_copy() const { return local_size != nullptr && !is_set(local_size); }
   [[nodiscard]] bool spans_machines() const {
     if (local_size != nullptr) {
       return is_set(local_size) && read_number(local_size) < read_number(size);
@@ -64,13 +67,14 @@ struct Launcher {
 };
 
 // Launchers nest, so the innermost comes first.
-constexpr std::array<Launcher, 4> kLaunchers{{
+constexpr std::array<Launcher, 5> kLaunchers{{
     {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE",
      [](bool one_machine) {
        // Agents on different machines count their restarts apart.
        return join_values({"MASTER_PORT", "TORCHELASTIC_RUN_ID"}) +
               (one_machine ? join_values({"MASTER_ADDR", "TORCHELASTIC_RESTART_COUNT"}) : "");
      }},
+    {"deepspeed", "RANK", "WORLD_SIZE", "LOCAL_SIZE", [](bool) { return std::string(); }},
     {"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
      [](bool one_machine) {
        return join_values({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}) +
@@ -84,16 +88,42 @@ constexpr std::array<Launcher, 4> kLaunchers{{
      }},
 }};
 
-// Scripts set RANK and WORLD_SIZE from the variables of mpirun or srun, and srun sets PMI_RANK.
-// Such copies lack the local size, so the launcher that they came from knows more.
+std::span<const Launcher> outwards_from(const Launcher& inner) {
+  return {&inner, kLaunchers.data() + kLaunchers.size()};
+}
+
+// The launcher from which a copy was made knows more.
 const Launcher& origin_of(const Launcher& inner) {
-  for (const Launcher& launcher : std::span(&inner, kLaunchers.data() + kLaunchers.size())) {
-    const bool is_copy = launcher.local_size != nullptr && !is_set(launcher.local_size);
-    if (launcher.present() && !is_copy && environment(launcher.size) == environment(inner.size)) {
+  for (const Launcher& launcher : outwards_from(inner)) {
+    if (launcher.present() && !launcher.is_copy() &&
+        environment(launcher.size) == environment(inner.size)) {
       return launcher;
     }
   }
   return inner;
+}
+
+// A shell or a pod may export a rank and a size, which all tasks of mpirun or srun then inherit. To
+// prefer that launcher would merge jobs that were meant apart, and the program would still read the
+// wrong rank from its environment.
+void refuse_inherited(const Launcher& inner) {
+  if (!origin_of(inner).is_copy()) return;
+  for (const Launcher& outer : outwards_from(inner)) {
+    if (!outer.present() || read_number(outer.size) <= read_number(inner.size)) continue;
+    fail(SW_ERROR_ARGUMENT, inner.rank, "=", environment(inner.rank), " and ", inner.size, "=",
+         environment(inner.size), " are set, but ", outer.name, " started this process as rank ",
+         environment(outer.rank), " of ", environment(outer.size), "; unset ", inner.rank, " and ",
+         inner.size, " to run one job, or set ", inner.local_size,
+         " too if smaller jobs are meant");
+  }
+}
+
+// PMIx names no size, so other launchers that use it give themselves away only by a later rank.
+void refuse_unknown_launcher() {
+  if (!is_set("PMIX_RANK") || read_number("PMIX_RANK") == 0) return;
+  fail(SW_ERROR_ARGUMENT, "PMIX_RANK is ", environment("PMIX_RANK"),
+       ", but this process would run alone; set RANK, WORLD_SIZE and LOCAL_WORLD_SIZE for each "
+       "process from its launcher's variables");
 }
 
 std::string derive_name(bool one_machine) {
@@ -139,11 +169,15 @@ JobOptions resolve_job(const sw_comm_config& config, const Settings& settings) {
     job.rank = read_number(launcher->rank);
     job.size = read_number(launcher->size);
     source = cat(" (from ", launcher->rank, " and ", launcher->size, ")");
+    refuse_inherited(*launcher);
     const Launcher& origin = origin_of(*launcher);
+    if (job.size == 1 && origin.is_copy()) refuse_unknown_launcher();
     require(!origin.spans_machines() || !job.address.empty() || config.allgather != nullptr,
             origin.name,
             " started this job on several machines; set SHARDWIRE_ADDR to host:port of rank 0, and "
             "SHARDWIRE_TOKEN to a secret that all ranks share");
+  } else {
+    refuse_unknown_launcher();
   }
   require(job.size >= 1 && job.size <= kMaxRanks, "world_size is ", job.size, source, ", but 1 to ",
           kMaxRanks, " is expected");

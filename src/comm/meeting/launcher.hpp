@@ -8,7 +8,7 @@
 namespace sw {
 
 // Fills in what the config leaves open from the settings and from the environment of torchrun,
-// Open MPI, MPICH or srun, and refuses what can't work.
+// deepspeed, Open MPI, MPICH or srun, and refuses what can't work.
 JobOptions resolve_job(const sw_comm_config& config, const Settings& settings);
 
 }  // namespace sw

@@ -71,8 +71,7 @@ Socket listen_at(const Address& address) {
   const int error = errno;
   if (error == EADDRINUSE) return {};
   fail(SW_ERROR_SYSTEM, "rank 0 can't listen at ", address.text(), ": ",
-       std::generic_category().message(error),
-       error == EADDRNOTAVAIL ? "; SHARDWIRE_ADDR must name the machine that runs rank 0" : "");
+       std::generic_category().message(error));
 }
 
 Socket connect_to(const Address& address, int& error) {

@@ -14,6 +14,8 @@ namespace {
 // How long past its timeout a rank waits for rank 0 to say who is missing.
 constexpr double kAnswerSeconds = 2;
 constexpr std::size_t kMaxRanksNamed = 16;
+// How often, at most, rank 0 names the absent ranks to the others before their notices are due.
+constexpr double kTellings = 10;
 constexpr const char* kLocalAdvice =
     "start every rank with the same job name and the same version of Shardwire, and set "
     "SHARDWIRE_ADDR if they are on several machines";
@@ -43,6 +45,7 @@ Address local_address_of(const std::string& name) {
 
 StarBootstrap::StarBootstrap(std::shared_ptr<Listener> listener, const WaitLimits& limits)
     : limits_(limits),
+      notice_(0, limits),
       size_(static_cast<int>(listener->members().size())),
       links_(size_),
       listener_(std::move(listener)),
@@ -59,7 +62,10 @@ StarBootstrap::StarBootstrap(std::shared_ptr<Listener> listener, const WaitLimit
 
 StarBootstrap::StarBootstrap(const ConnectOptions& options, const Introduction& self,
                              const Key& key)
-    : limits_(options.limits), rank_(self.rank), size_(self.size) {
+    : limits_(options.limits),
+      notice_(self.rank, options.limits),
+      rank_(self.rank),
+      size_(self.size) {
   Admission admission = connect_to_leader(options, self, key);
   remember_source(admission.link.local_address());
   leader_ = std::move(admission.leader);
@@ -107,6 +113,8 @@ void StarBootstrap::sharing_failure(const std::function<void()>& work) {
 }
 
 void StarBootstrap::await_ranks(const std::function<bool(int)>& arrived) {
+  double told_at = 0;
+  std::vector<int> told;
   for (const Deadline deadline(limits_.timeout);; sleep()) {
     listener_->serve(links_);
     std::vector<int> absent;
@@ -120,6 +128,16 @@ void StarBootstrap::await_ranks(const std::function<bool(int)>& arrived) {
       if (!arrived(rank)) absent.push_back(rank);
     }
     if (absent.empty()) return;
+    if (notice_.due(deadline)) notice_.give(awaited(absent), advice());
+    // The ranks that wait with this one have their own clocks, and need the names in time.
+    if (absent != told && deadline.elapsed() >= told_at + limits_.notice / kTellings) {
+      const std::string names = awaited(absent);
+      for (int rank = 1; rank < size_; ++rank) {
+        if (arrived(rank)) links_[rank].send(FrameType::awaited, names);
+      }
+      told = absent;
+      told_at = deadline.elapsed();
+    }
     if (!timeout.empty()) throw lateness(absent, timeout);
   }
 }
@@ -140,10 +158,13 @@ void StarBootstrap::answer(std::string_view all) {
 
 std::string StarBootstrap::await_answer() {
   const Deadline deadline(limits_.timeout);
+  std::string names = describe(0);
   for (bool asked = false;; sleep()) {
     while (std::optional<Frame> frame = receive(0)) {
       if (frame->type == FrameType::gather) return std::move(frame->payload);
+      if (frame->type == FrameType::awaited) names = printable(frame->payload);
     }
+    if (notice_.due(deadline)) notice_.give(names, "");
     if (deadline.elapsed() > limits_.timeout + kAnswerSeconds) {
       throw lateness({0}, cat(limits_.timeout));
     }
@@ -179,20 +200,40 @@ std::string StarBootstrap::describe(int rank) const {
   return who.empty() ? cat("rank ", rank) : cat("rank ", rank, " (", who, ")");
 }
 
-Error StarBootstrap::lateness(const std::vector<int>& ranks, std::string_view seconds) const {
+std::string StarBootstrap::describe(const std::vector<int>& ranks) const {
   std::string text = describe(ranks.front());
   for (std::size_t i = 1; i < std::min(ranks.size(), kMaxRanksNamed); ++i) {
     text += ", " + describe(ranks[i]);
   }
   if (ranks.size() > kMaxRanksNamed) text += cat(" and ", ranks.size() - kMaxRanksNamed, " more");
-  if (!listener_ || listener_->complete()) {
-    return {SW_ERROR_TIMEOUT,
-            cat(text, " did not answer within ", seconds, " s while the job was starting")};
+  return text;
+}
+
+std::string StarBootstrap::awaited(const std::vector<int>& ranks) const {
+  return describe(ranks) + (listener_->complete() ? "" : " to join at " + listener_->place());
+}
+
+std::string StarBootstrap::advice() const {
+  if (listener_->complete()) return {};
+  const Address& address = listener_->address();
+  std::string text;
+  if (address.is_local()) {
+    text = kLocalAdvice;
+  } else if (address.text() == address.wildcard().text()) {
+    text = cat("check that SHARDWIRE_ADDR leads to ", describe(0));
   }
-  text += cat(" did not join at ", listener_->place(), " within ", seconds, " s");
-  if (listener_->address().is_local()) text += cat("; ", kLocalAdvice);
-  if (!listener_->last_refusal().empty()) text += "; " + listener_->last_refusal();
-  return {SW_ERROR_TIMEOUT, text};
+  if (listener_->last_refusal().empty()) return text;
+  return cat(text, text.empty() ? "" : "; ", listener_->last_refusal());
+}
+
+Error StarBootstrap::lateness(const std::vector<int>& ranks, std::string_view seconds) const {
+  if (!listener_ || listener_->complete()) {
+    return {SW_ERROR_TIMEOUT, cat(describe(ranks), " did not answer within ", seconds,
+                                  " s while the job was starting")};
+  }
+  const std::string more = advice();
+  return {SW_ERROR_TIMEOUT, cat(describe(ranks), " did not join at ", listener_->place(),
+                                " within ", seconds, " s", more.empty() ? "" : "; ", more)};
 }
 
 }  // namespace sw::net
@@ -224,14 +265,17 @@ std::unique_ptr<Bootstrap> meet_at_address(const JobOptions& job) {
   require(!job.token.empty(),
           "a job with an address needs a token; set SHARDWIRE_TOKEN to the same ",
           "random text on every rank, such as that of `openssl rand -hex 16`");
+  const bool literal = net::is_literal(place.host);
   const net::ConnectOptions options{
-      .addresses = net::resolve(place),
+      .addresses = net::await_name(place, job.rank, job.limits),
       .limits = job.limits,
-      .advice = "check that rank 0 runs there, and that no firewall blocks the port"};
-  // Debian resolves a machine's own name to 127.0.1.1, which other machines can't reach.
+      .advice = "check that rank 0 runs there, and that no firewall blocks the port",
+      .name = literal ? std::nullopt : std::optional(place)};
+  // Debian resolves a machine's own name to 127.0.1.1, which other machines can't reach. And the
+  // address of a Kubernetes service or of a NAT leads to rank 0's machine without being its own.
   const net::Address& first = options.addresses.front();
-  const bool misleading = first.is_loopback() && !net::is_literal(place.host);
-  return meet(job, misleading ? first.wildcard() : first, options);
+  const bool indirect = first.is_loopback() ? !literal : job.rank == 0 && net::is_foreign(first);
+  return meet(job, indirect ? first.wildcard() : first, options);
 }
 
 }  // namespace sw

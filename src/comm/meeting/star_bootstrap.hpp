@@ -39,9 +39,14 @@ class StarBootstrap final : public Bootstrap {
   std::optional<Frame> receive(int rank);
   void sleep();
   [[nodiscard]] std::string describe(int rank) const;
+  [[nodiscard]] std::string describe(const std::vector<int>& ranks) const;
+  // These two are for rank 0.
+  [[nodiscard]] std::string awaited(const std::vector<int>& ranks) const;
+  [[nodiscard]] std::string advice() const;
   [[nodiscard]] Error lateness(const std::vector<int>& ranks, std::string_view seconds) const;
 
   WaitLimits limits_;
+  WaitNotice notice_;
   int rank_ = 0;
   int size_;
   std::vector<Link> links_;

@@ -7,6 +7,7 @@
 #include "device/cuda/reclaimer.hpp"
 #include "device/cuda/stream_timer.hpp"
 #include "device/host_memory.hpp"
+#include "device/share.hpp"
 #include "device/workers.hpp"
 #include "kernels/cuda/kernels.hpp"
 
@@ -34,8 +35,8 @@ class CudaDevice final : public Device {
         pool_(std::make_shared<MemoryPool>(gpu_)),
         timer_(options.timeline ? std::make_shared<StreamTimer>(gpu_, options.timeline) : nullptr),
         default_stream_(gpu_, timer_, "default stream", nullptr),
-        local_size_(options.local_size),
-        workers_(options.threads, options.local_rank, options.local_size),
+        share_(options.share ? *options.share : MachineShare()),
+        workers_(options.threads, share_),
         workspace_(pool_->allocate(sizeof(Workspace))),
         workspace_free_(gpu_) {
     const Gpu::Scope scope(*gpu_);
@@ -57,7 +58,7 @@ class CudaDevice final : public Device {
   }
 
   std::size_t available_bytes(Tier tier) override {
-    return tier == Tier::device ? pool_->available_bytes() : available_host_bytes(local_size_);
+    return tier == Tier::device ? pool_->available_bytes() : share_.free_bytes();
   }
 
   void require_reachable(const void* data, const char* name) override {
@@ -211,7 +212,7 @@ class CudaDevice final : public Device {
   std::shared_ptr<MemoryPool> pool_;
   std::shared_ptr<StreamTimer> timer_;
   CudaStream default_stream_;
-  int local_size_;
+  MachineShare share_;
   Workers workers_;
 
   // Like the context, this is the device's own, and outside the ledger.

@@ -9,6 +9,7 @@
 
 #include "device/host/host_stream.hpp"
 #include "device/host_memory.hpp"
+#include "device/share.hpp"
 #include "device/workers.hpp"
 
 namespace sw {
@@ -24,8 +25,8 @@ class HostDevice final : public Device {
  public:
   explicit HostDevice(const DeviceOptions& options)
       : options_(options),
-        workers_(
-            std::make_shared<Workers>(options.threads, options.local_rank, options.local_size)),
+        share_(options.share ? *options.share : MachineShare()),
+        workers_(std::make_shared<Workers>(options.threads, share_)),
         inline_stream_(make_inline_stream({options.timeline, "caller"})) {}
 
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::host; }
@@ -35,9 +36,7 @@ class HostDevice final : public Device {
     if (tier == Tier::device) return allocate_pageable(bytes, ledger_);
     return allocate_pinned(bytes, ledger_, "", {lock_pages, nullptr});  // Unmapping unlocks.
   }
-  std::size_t available_bytes(Tier /*tier*/) override {
-    return available_host_bytes(options_.local_size);
-  }
+  std::size_t available_bytes(Tier /*tier*/) override { return share_.free_bytes(); }
   const std::shared_ptr<Ledger>& ledger() override { return ledger_; }
 
   Stream& default_stream() override { return *inline_stream_; }
@@ -94,6 +93,7 @@ class HostDevice final : public Device {
   }
 
   DeviceOptions options_;
+  MachineShare share_;
   std::shared_ptr<Ledger> ledger_ = std::make_shared<Ledger>();
   std::shared_ptr<Workers> workers_;
   std::unique_ptr<Stream> inline_stream_;
