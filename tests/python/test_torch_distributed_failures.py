@@ -101,7 +101,7 @@ def test_a_rank_that_is_late_aborts_or_dies_is_named():
             aborted.abort()
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
-        with pytest.raises(sw.Error, match=r"ranks \[1\] did not join in time"):
+        with pytest.raises(sw.Error, match=r"rank 1 did not join within 0\.1 s"):
             late.monitored_barrier(seconds(0.1))
         with pytest.raises(sw.Error, match="rank 1") as caught:
             dist.barrier(late)

@@ -8,6 +8,7 @@ Python's runs the function.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import logging.handlers
 import os
 import queue
@@ -66,6 +67,15 @@ def set_log_callback(callback: Callable[[str, str], object] | None, level: str =
         _relays.append(_Relay(callback, code))
         _relays[0].start()
         _connect()
+
+
+def notice(message: str) -> None:
+    """Adds a line to the log, at the level that is on by default."""
+    if _relays:
+        _relays[0].queue.put_nowait(("warn", message))
+    elif os.environ.get("SHARDWIRE_LOG", "").lower() != "off":
+        with contextlib.suppress(OSError):
+            os.write(2, f"shardwire[{os.getpid()}] notice: {message}\n".encode())
 
 
 def _connect() -> None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import datetime
-import itertools
-from collections.abc import Callable
+import os
 from typing import Any
 
 import torch
@@ -12,41 +10,40 @@ import torch.distributed as dist
 
 import shardwire as sw
 
-from ._private import default_store
+from ._private import default_group_timeouts, default_store
+from ._store import StoreMeeting
+
+# The library's default and its limit, in seconds.
+_DEFAULT_TIMEOUT, _MAX_TIMEOUT = 600.0, 1e9
 
 
 def connect(device: torch.device | str, timeout: float | None = None) -> sw.Communicator:
     """Joins the ranks of the default process group, or without one, those of the launcher."""
     if not (dist.is_available() and dist.is_initialized()):
         return sw.Communicator.from_env(device=device, timeout=timeout)
+    if dist.get_world_size() == 1:
+        refuse_inherited_world_of_one()
+    if timeout is None and not os.environ.get("SHARDWIRE_TIMEOUT"):
+        timeout = min(max(_DEFAULT_TIMEOUT, *default_group_timeouts()), _MAX_TIMEOUT)
     return connect_through(default_store(), dist.get_rank(), dist.get_world_size(), device, timeout)
 
 
 def connect_through(
     store: Any, rank: int, world_size: int, device: torch.device | str, timeout: float | None
 ) -> sw.Communicator:
-    allgather = store_allgather(store, rank, world_size, timeout)
+    seconds = _timeout_setting() if timeout is None else timeout
+    allgather = StoreMeeting(store, rank, world_size, seconds, announce=True).allgather
     return sw.Communicator(rank, world_size, device=device, timeout=timeout, allgather=allgather)
 
 
-def store_allgather(
-    store: Any, rank: int, world_size: int, timeout: float | None
-) -> Callable[[bytes], list[bytes]]:
-    # Ranks make their communicators in the same order, so each can count them alone.
-    generation = store.add(f"shardwire/count/{rank}", 1)
-    rounds = itertools.count()
+def refuse_inherited_world_of_one() -> None:
+    """PyTorch takes RANK=0 WORLD_SIZE=1 on trust, where the library asks mpirun and srun too."""
+    if (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) == ("0", "1"):
+        sw.Communicator.from_env(threads=1).close()
 
-    def allgather(mine: bytes) -> list[bytes]:
-        prefix = f"shardwire/{generation}/{next(rounds)}"
-        keys = [f"{prefix}/{peer}" for peer in range(world_size)]
-        store.set(keys[rank], mine)
-        try:
-            store.wait(keys, store.timeout if timeout is None else datetime.timedelta(0, timeout))
-        except RuntimeError as error:  # Each kind of store has its own error for a timeout.
-            absent = [peer for peer, key in enumerate(keys) if not store.check([key])]
-            if not absent:
-                raise
-            raise sw.Error(f"ranks {absent} did not join in time", sw.Status.TIMEOUT) from error
-        return [store.get(key) for key in keys]
 
-    return allgather
+def _timeout_setting() -> float:
+    try:
+        return float(os.environ.get("SHARDWIRE_TIMEOUT", ""))
+    except ValueError:  # The library refuses it, if it is set at all.
+        return _DEFAULT_TIMEOUT

@@ -332,6 +332,16 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def default_group_timeouts() -> list[float]:
+    """The seconds that its store and each of its back ends wait, where they tell."""
+    group: Any = torch.distributed.group.WORLD
+    limits = [default_store().timeout, getattr(group, "_timeout", None)]
+    for device in group._device_types:
+        options = getattr(group._get_backend(device), "options", None)
+        limits.append(getattr(options, "_timeout", None))
+    return [limit.total_seconds() for limit in limits if limit is not None]
+
+
 # Older releases drop the Python half of a Work that their C++ holds, and then wait for ever.
 KEEPS_PYTHON_WORK = torch.__version__ >= "2.8"
 

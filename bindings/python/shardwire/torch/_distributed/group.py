@@ -15,8 +15,9 @@ from torch import Tensor
 
 from ...comm import Communicator, refuse
 from ...errors import ArgumentError, Error, Status
-from .._connect import connect_through, store_allgather
+from .._connect import connect_through
 from .._private import KEEPS_PYTHON_WORK, GroupInPython, work_from_future
+from .._store import StoreMeeting
 from .cuda import CudaQueue, is_on_gpu
 from .host import HostQueue
 from .messages import Messages, Queue
@@ -49,7 +50,7 @@ class ProcessGroup(GroupInPython):
         super().__init__(NAME, rank, size)
         self._store = store
         self._place = (rank, size)
-        self._seconds = timeout.total_seconds()
+        self._timeout = timeout
         self._messages = Messages()
         self._host: Queue = HostQueue(self._connect("cpu"))
         self._gpu: CudaQueue | None = None
@@ -153,9 +154,9 @@ class ProcessGroup(GroupInPython):
         self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """It goes through the store, so that missing ranks are named and the group stays usable."""
-        seconds = self._seconds if timeout is None else timeout.total_seconds()
+        seconds = (self._timeout if timeout is None else timeout).total_seconds()
         store = dist.PrefixStore("barrier", self._store)  # type: ignore[attr-defined]
-        store_allgather(store, *self._place, seconds)(b"here")
+        StoreMeeting(store, *self._place, seconds).allgather(b"")
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
         tensor = _only(tensors)
@@ -185,7 +186,7 @@ class ProcessGroup(GroupInPython):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def _connect(self, device: torch.device | str) -> Communicator:
-        return connect_through(self._store, *self._place, device, self._seconds)
+        return connect_through(self._store, *self._place, device, self._timeout.total_seconds())
 
     def _queue(self, tensor: Tensor | None) -> Queue:
         if self._host.comm.closed:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ...comm import Communicator
+from .._connect import refuse_inherited_world_of_one
 from .accelerator import get_accelerator
 
 dist: Any = torch.distributed  # Its stores are absent from some builds, and from its stubs.
@@ -85,10 +86,12 @@ def init_distributed(
     """Makes the default process group, for the script's own collectives, unless there is one.
 
     Under mpirun and srun rank 0 picks a free port, so `distributed_port` is not needed, and
-    torchrun's variables are set for the script.
+    torchrun's variables are set for the script. The default `timeout` is DEEPSPEED_TIMEOUT minutes.
     """
     if dist_init_required is False or not dist.is_available() or dist.is_initialized():
         return
+    if timeout is None and (minutes := os.environ.get("DEEPSPEED_TIMEOUT")):
+        timeout = datetime.timedelta(minutes=float(minutes))
     where: dict[str, Any] = {"init_method": init_method, "rank": rank, "world_size": world_size}
     one_machine = False
     if init_method is None and rank < 0:
@@ -97,7 +100,9 @@ def init_distributed(
             if os.environ.get(name) == value:
                 del os.environ[name]
         if os.environ.keys() >= _TORCHRUN_VARIABLES:
-            one_machine = os.environ["WORLD_SIZE"] in ("1", os.environ.get("LOCAL_WORLD_SIZE"))
+            refuse_inherited_world_of_one()
+            local_size = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
+            one_machine = os.environ["WORLD_SIZE"] in ("1", local_size)
         else:
             where, one_machine = _meet_without_torchrun(timeout)
     backend = dist_backend or get_accelerator().communication_backend_name()
