@@ -41,6 +41,27 @@ TEST(Optimizer, StageOneSendsNothingBeforeTheBoundaryAndAQuarterOfStageTwo) {
   });
 }
 
+TEST(Optimizer, CountsTheBytesThatLeaveEachMachine) {
+  if (test_device() != SW_DEVICE_HOST || ranks_are_threads())
+    GTEST_SKIP() << "needs host processes";
+  const ScopedVariable machines("SHARDWIRE_TEST_MACHINES", "abc");
+  const ScopedVariable transport("SHARDWIRE_TRANSPORT", "tcp");
+  for (const std::string order : {"rank", "machine"}) {
+    const ScopedVariable sums("SHARDWIRE_SUM_ORDER", order.c_str());
+    run_ranks(6, [&](const Rank& rank) {
+      constexpr int64_t kParameters = 240'000;
+      Trainer trainer(rank, chain({kParameters}), config_for(2));
+      const int64_t before = trainer.counter("bytes_between_machines");
+      trainer.train(1, 2);
+      ok(sw_barrier(rank.comm, nullptr));  // The step's gather may still be under way.
+      // Two passes and a gather. Each of a machine's two ranks sends half.
+      const int copies = 2 * (order == "rank" ? 2 : 1) + 1;
+      const double expected = copies * (4.0 * kParameters) * 2 / 3 / 2;
+      EXPECT_NEAR(trainer.counter("bytes_between_machines") - before, expected, 0.03 * expected);
+    });
+  }
+}
+
 TEST(Optimizer, EveryGatherIsPrefetchedFromTheSecondPassOn) {
   run_ranks(2, [](const Rank& rank) {
     Trainer trainer(rank, transformer(6, 500), config_for(3));

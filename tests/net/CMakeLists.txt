@@ -23,3 +23,17 @@ set(src ${PROJECT_SOURCE_DIR}/src)
 sw_add_fuzzer(frame_fuzzer RUNS 10000 LIBRARIES -lsodium
               SOURCES frame_fuzzer.cpp ${src}/comm/meeting/frame.cpp ${src}/comm/meeting/handshake.cpp
                       ${src}/base/error.cpp)
+
+if(SHARDWIRE_WITH_UCX)
+  target_sources(net_test PRIVATE levels_test.cpp)
+endif()
+if(TARGET conformance_test)
+  # Machines of 2 + 1 and 2 + 2 ranks, and ranks that are dealt to two machines in turn.
+  set(four "*Collectives.*/4:*Messages.*/4")
+  sw_run_tests(conformance_test NAME two_levels LABELS net WHOLE
+               ENVIRONMENT SHARDWIRE_TRANSPORT=tcp SHARDWIRE_TEST_MACHINES=aabb
+               FILTER "${four}:*Collectives.*/3:Message.*:Mismatch.*:Refusal.*:Abort.*:Split.*")
+  sw_run_tests(conformance_test NAME two_levels_cyclic LABELS net WHOLE
+               ENVIRONMENT SHARDWIRE_TRANSPORT=tcp SHARDWIRE_TEST_MACHINES=ab
+               FILTER "${four}:Mismatch.*:Split.*:Ranks/Paths.*/3")
+endif()

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <fstream>
 
 #include "base/error.hpp"
 #include "support/status.hpp"
@@ -73,6 +74,17 @@ void TwoHosts::connect_to_leader(int host) const {
 }
 
 void TwoHosts::cut_cable() const { run(1, "ip link set eth0 down"); }
+
+std::int64_t TwoHosts::bytes_sent(int host) const {
+  constexpr int kColumn = 8;
+  std::ifstream table(cat("/proc/", holders_[host].pid(), "/net/dev"));
+  for (std::string word; table >> word && word != "eth0:";) {
+  }
+  std::int64_t value = 0;
+  for (int column = 0; column <= kColumn; ++column) table >> value;
+  require(!table.fail(), "can't read the counters of eth0");
+  return value;
+}
 
 void TwoHosts::run(int host, const std::string& script) const {
   Process([&] {

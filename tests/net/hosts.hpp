@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,8 @@ class TwoHosts {
   // Moves this process, which is a forked child, to a host.
   void connect_to_leader(int host) const;
   void cut_cable() const;
+  // What a host has put on the cable so far, with all headers.
+  [[nodiscard]] std::int64_t bytes_sent(int host) const;
 
  private:
   void run(int host, const std::string& script) const;

@@ -21,6 +21,7 @@ from unsharded import compare
 dist.init_process_group("gloo")
 model, optimizer = compare(stages=(3,), clip_norm=0.5, passes=(1, 2, 1))
 comm = state_of(model).comm
+assert optimizer.stats()["bytes_between_machines"] > 0
 with open(f"{sys.argv[1]}/rank{comm.rank}.json", "w") as result:
     json.dump([comm.transport, comm.world_size, comm.local_size, os.uname().nodename], result)
 dist.destroy_process_group()

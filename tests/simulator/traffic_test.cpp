@@ -101,5 +101,34 @@ TEST(CudaTraffic, ANormIsOneLaunchAndAConvertingTransferOneWait) {
   });
 }
 
+TEST(CudaTraffic, BytesBetweenMachinesAreThoseOfARing) {
+  const ScopedVariable machines("SHARDWIRE_TEST_MACHINES", "abab");
+  const auto body = [](const Rank& self) {
+    constexpr std::int64_t kCount = 1000;
+    constexpr std::int64_t kQuarter = kCount * sizeof(float);
+    const DeviceArray<float> send(self.comm, std::vector<float>(4 * kCount, 1));
+    const DeviceArray<float> recv(self.comm, std::vector<float>(4 * kCount));
+    std::int64_t before = 0;
+    const auto more_after = [&](sw_status status) {
+      ok(status);
+      std::int64_t bytes = 0;
+      ok(sw_comm_counter(self.comm, "bytes_between_machines", &bytes));
+      return bytes - std::exchange(before, bytes);
+    };
+    const auto with = [&](auto collective, auto... arguments) {
+      return more_after(collective(send.data(), recv.data(), arguments..., self.comm, nullptr));
+    };
+    // Each of a machine's two ranks counts half of what leaves it.
+    EXPECT_EQ(with(sw_all_gather, kCount, SW_FLOAT32), 3 * kQuarter / 2);
+    EXPECT_EQ(with(sw_reduce_scatter, kCount, SW_FLOAT32, SW_SUM), 3 * kQuarter / 2);
+    EXPECT_EQ(with(sw_broadcast, 4 * kCount, SW_FLOAT32, 0), kQuarter);
+    EXPECT_EQ(with(sw_all_to_all, kCount, SW_FLOAT32), 2 * kQuarter);
+    EXPECT_EQ(with(sw_gather, kCount, SW_FLOAT32, 0), self.rank % 2 * kQuarter);
+    EXPECT_EQ(with(sw_all_reduce, 4 * kCount, SW_FLOAT32, SW_SUM), 3 * kQuarter);
+    EXPECT_EQ(recv.read(), std::vector<float>(4 * kCount, 4));
+  };
+  run_without_leaks(4, body, [](sw_comm_config& config) { config.device_index = config.rank; });
+}
+
 }  // namespace
 }  // namespace sw::test
