@@ -24,7 +24,9 @@ TEST(Settings, FollowTheEnvironmentAndTakeEmptyForUnset) {
   for (const bool set : {true, false}) {
     const ScopedVariable transport("SHARDWIRE_TRANSPORT", set ? "UCX" : "");
     const ScopedVariable timeout("SHARDWIRE_TIMEOUT", set ? "2.5" : "");
+    const ScopedVariable silence("SHARDWIRE_SILENCE_TIMEOUT", set ? "90" : "");
     const Settings settings = Settings::from_environment();
+    EXPECT_EQ(settings.silence, set ? 90 : 6);
     EXPECT_EQ(settings.transport, set ? TransportChoice::ucx : TransportChoice::automatic);
     EXPECT_EQ(settings.timeout, set ? 2.5 : 600);
     EXPECT_EQ(settings.address, "node:1234");
@@ -34,6 +36,9 @@ TEST(Settings, FollowTheEnvironmentAndTakeEmptyForUnset) {
 TEST(Settings, ABadValueIsNamedWithItsVariable) {
   for (const char* value : {"0", "-1", "60s", "nan", "inf", "1e10", " ", "1,5"}) {
     EXPECT_CONTAINS(refusal_of("SHARDWIRE_TIMEOUT", value), cat("SHARDWIRE_TIMEOUT is \"", value));
+  }
+  for (const char* value : {"0", "1.9", "3601", "6s", "nan"}) {
+    EXPECT_CONTAINS(refusal_of("SHARDWIRE_SILENCE_TIMEOUT", value), "seconds, from 2 to 3600");
   }
   EXPECT_CONTAINS(refusal_of("SHARDWIRE_TRANSPORT", "udp"), "one of auto, shm, ucx, nccl, tcp");
   for (const char* value : {"0", "-1", "1025", "2.5", "all"}) {

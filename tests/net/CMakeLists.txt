@@ -1,9 +1,7 @@
-set(sources protocol_test.cpp rendezvous_test.cpp roll_call_test.cpp trace_test.cpp
-            waiting_test.cpp)
-if(SHARDWIRE_WITH_UCX)
-  list(APPEND sources hosts.cpp hosts_test.cpp ucx_test.cpp)
-endif()
-sw_add_test(net_test SOURCES ${sources} LABELS net)
+sw_add_test(net_test LABELS net
+            SOURCES hosts.cpp hosts_test.cpp network_test.cpp protocol_test.cpp rendezvous_test.cpp
+                    roll_call_test.cpp silence_test.cpp tcp_test.cpp trace_test.cpp
+                    waiting_test.cpp)
 
 if(SHARDWIRE_WITH_UCX AND SHARDWIRE_PROGRAMS)
   target_sources(net_test PRIVATE many_ranks_test.cpp)
@@ -12,10 +10,16 @@ if(SHARDWIRE_WITH_UCX AND SHARDWIRE_PROGRAMS)
   add_dependencies(net_test byte_lm)
 endif()
 
-if(SHARDWIRE_WITH_UCX AND TARGET conformance_test)
-  sw_run_tests(conformance_test NAME ucx LABELS ucx ENVIRONMENT SHARDWIRE_TRANSPORT=ucx)
-  sw_run_tests(comm_test NAME ucx_comm LABELS ucx ENVIRONMENT SHARDWIRE_TRANSPORT=ucx
-               FILTER "*Rank.*:RankThat*:Abort*:CancelWord*:Forked*:Gradient*:HostCh*:Labels*:Streams*")
+if(TARGET conformance_test)
+  set(comm "*Rank.*:RankThat*:Abort*:CancelWord*:Forked*:Gradient*:HostCh*:Labels*:Streams*")
+  sw_run_tests(conformance_test NAME tcp LABELS tcp ENVIRONMENT SHARDWIRE_TRANSPORT=tcp)
+  sw_run_tests(comm_test NAME tcp_comm LABELS tcp ENVIRONMENT SHARDWIRE_TRANSPORT=tcp FILTER ${comm})
+  if(SHARDWIRE_WITH_UCX)
+    # What lies above the calls and messages knows no wire, so it runs on one.
+    sw_run_tests(conformance_test NAME ucx LABELS ucx ENVIRONMENT SHARDWIRE_TRANSPORT=ucx
+                 FILTER "*Collectives.*:*Message*:Mismatch*:Refusal*:Peer*:Abort*:Group*:Split*:Destroy*")
+    sw_run_tests(comm_test NAME ucx_comm LABELS ucx ENVIRONMENT SHARDWIRE_TRANSPORT=ucx FILTER ${comm})
+  endif()
 endif()
 
 include(${PROJECT_SOURCE_DIR}/cmake/Fuzz.cmake)

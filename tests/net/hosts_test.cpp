@@ -8,6 +8,7 @@
 #include <csignal>
 #include <thread>
 
+#include "base/config.hpp"
 #include "base/error.hpp"
 #include "support/ranks.hpp"
 
@@ -16,6 +17,11 @@ namespace {
 
 constexpr int kRanks = 4;
 constexpr std::size_t kLarge = 1'000'003;
+#ifdef SHARDWIRE_WITH_UCX
+constexpr const char* kUnaskedWire = "ucx";
+#else
+constexpr const char* kUnaskedWire = "tcp";
+#endif
 
 sw_status sum(const Rank& self, std::vector<float>& values) {
   return sw_all_reduce(values.data(), values.data(), std::ssize(values), SW_FLOAT32, SW_SUM,
@@ -113,12 +119,12 @@ TEST_F(Hosts, UseUcxOnTheRoutedInterfaceAndSplitAcrossAndWithinThem) {
       ASSERT_OK(sum({comm, info.rank, info.world_size}, values));
       EXPECT_TRUE(values == std::vector(kLarge, 1.5F * static_cast<float>(info.world_size)));
     };
-    check(self.comm, "ucx", 2);
+    check(self.comm, kUnaskedWire, 2);
     for (const bool across : {true, false}) {
       sw_comm* child = nullptr;
       ASSERT_OK(
           sw_comm_split(self.comm, across ? self.rank % 2 : self.rank / 2, -self.rank, &child));
-      check(child, across ? "ucx" : "shm", across ? 1 : 2);
+      check(child, across ? kUnaskedWire : "shm", across ? 1 : 2);
       sw_comm_destroy(child);
     }
   });

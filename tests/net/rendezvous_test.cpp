@@ -4,7 +4,6 @@
 #include <array>
 #include <atomic>
 
-#include "base/config.hpp"
 #include "comm/meeting/star_bootstrap.hpp"
 #include "support/ranks.hpp"
 
@@ -170,9 +169,8 @@ TEST_F(Rendezvous, AnotherServiceAtTheAddressIsReported) {
   rank.finish();
 }
 
-#ifdef SHARDWIRE_WITH_UCX
 TEST_F(Rendezvous, ARunningJobRefusesLatecomersAndMakesMoreCommunicators) {
-  const ScopedVariable transport("SHARDWIRE_TRANSPORT", "ucx");
+  const ScopedVariable transport("SHARDWIRE_TRANSPORT", "tcp");
   const Shared<std::atomic<int>> running;
   const Shared<std::atomic<bool>> proceed;
   const auto body = [&](const Rank& self) {
@@ -189,7 +187,6 @@ TEST_F(Rendezvous, ARunningJobRefusesLatecomersAndMakesMoreCommunicators) {
   *proceed = true;
   for (Process& rank : ranks) rank.finish();
 }
-#endif
 
 }  // namespace
 }  // namespace sw::test

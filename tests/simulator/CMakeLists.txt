@@ -30,7 +30,7 @@ set_property(SOURCE ${waiting} TARGET_DIRECTORY shardwire_core APPEND PROPERTY C
 
 add_library(simulator_suite OBJECT engine_test.cpp fault_test.cpp launch_test.cpp
             message_test.cpp rule_test.cpp simulator_test.cpp step_traffic_test.cpp
-            teams_test.cpp traffic_test.cpp window_test.cpp)
+            teams_test.cpp traffic_test.cpp two_machines_test.cpp window_test.cpp ../net/hosts.cpp)
 target_link_libraries(simulator_suite PUBLIC test_support shardwire_cuda_headers)
 sw_reuse_test_headers(simulator_suite)
 set(suites simulator_suite cuda_suite conformance_suite)

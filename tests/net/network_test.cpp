@@ -1,4 +1,4 @@
-// What the conformance suite, which also runs over UCX, does not show.
+// What the conformance suite, which also runs over TCP and UCX, does not show.
 #include <unistd.h>
 
 #include <array>
@@ -7,6 +7,7 @@
 #include <cstring>
 #include <random>
 
+#include "base/config.hpp"
 #include "base/dtype.hpp"
 #include "base/error.hpp"
 #include "base/hash.hpp"
@@ -15,12 +16,20 @@
 namespace sw::test {
 namespace {
 
-class Ucx : public testing::Test {
+class Network : public testing::TestWithParam<const char*> {
   void SetUp() override {
     if (test_device() != SW_DEVICE_HOST) GTEST_SKIP() << "uses host memory";
   }
-  const ScopedVariable transport_{"SHARDWIRE_TRANSPORT", "ucx"};
+  const ScopedVariable transport_{"SHARDWIRE_TRANSPORT", GetParam()};
 };
+
+#ifdef SHARDWIRE_WITH_UCX
+constexpr std::array kWires{"tcp", "ucx"};
+#else
+constexpr std::array kWires{"tcp"};
+#endif
+INSTANTIATE_TEST_SUITE_P(Wires, Network, testing::ValuesIn(kWires),
+                         [](const auto& wire) { return wire.param; });
 
 std::int64_t counter(sw_comm* comm, const char* key) {
   std::int64_t value = 0;
@@ -67,15 +76,15 @@ std::string run_everything(const Rank& self) {
   return digests;
 }
 
-TEST_F(Ucx, GivesTheSameBitsAsSharedMemory) {
+TEST_P(Network, GivesTheSameBitsAsSharedMemory) {
   for (const int size : {1, 2, 3, 5}) {
-    const std::vector<std::string> over_ucx = collect_ranks(size, run_everything);
+    const std::vector<std::string> over_network = collect_ranks(size, run_everything);
     const ScopedVariable transport("SHARDWIRE_TRANSPORT", "shm");
-    EXPECT_EQ(over_ucx, collect_ranks(size, run_everything)) << size << " ranks";
+    EXPECT_EQ(over_network, collect_ranks(size, run_everything)) << size << " ranks";
   }
 }
 
-TEST_F(Ucx, SmallCallsReachALogarithmicNumberOfPeersAndLargeOnesNeedNoMoreScratch) {
+TEST_P(Network, SmallCallsReachALogarithmicNumberOfPeersAndLargeOnesNeedNoMoreScratch) {
   run_ranks(8, [](const Rank& self) {
     std::vector<std::int64_t> values(1000, self.rank);
     const auto sum = [&] {
@@ -94,7 +103,7 @@ TEST_F(Ucx, SmallCallsReachALogarithmicNumberOfPeersAndLargeOnesNeedNoMoreScratc
   });
 }
 
-TEST_F(Ucx, LeavesSignalHandlersAndTheEnvironmentAlone) {
+TEST_P(Network, LeavesSignalHandlersAndTheEnvironmentAlone) {
   const auto state = [] {
     std::string text;
     for (int number = 1; number < SIGRTMIN - 2; ++number) {
@@ -112,7 +121,7 @@ TEST_F(Ucx, LeavesSignalHandlersAndTheEnvironmentAlone) {
   });
 }
 
-TEST_F(Ucx, SleepsWhileIdleAndWhileWaiting) {
+TEST_P(Network, SleepsWhileIdleAndWhileWaiting) {
   const auto cpu_seconds = [] {
     timespec time{};
     clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
@@ -127,7 +136,7 @@ TEST_F(Ucx, SleepsWhileIdleAndWhileWaiting) {
   });
 }
 
-TEST_F(Ucx, AMismatchOfAnySizesWritesNothingAndNamesBothCalls) {
+TEST_P(Network, AMismatchOfAnySizesWritesNothingAndNamesBothCalls) {
   // Data that rides with the signature against data that is pipelined, and each against its like.
   for (const auto& counts : {std::array{1000L, 1024L}, std::array{4000L, 7L},
                              std::array{3L, 500'000L}, std::array{500'000L, 400'000L}}) {
@@ -145,7 +154,7 @@ TEST_F(Ucx, AMismatchOfAnySizesWritesNothingAndNamesBothCalls) {
   }
 }
 
-TEST_F(Ucx, ARankMayExitOrAbortAsSoonAsItsLastCallReturns) {
+TEST_P(Network, ARankMayExitOrAbortAsSoonAsItsLastCallReturns) {
   const Job job(4);
   for (const std::size_t count : {1, 2'000'000}) {
     std::vector<Process> ranks = job.start([&](const Rank& self) {
@@ -161,7 +170,7 @@ TEST_F(Ucx, ARankMayExitOrAbortAsSoonAsItsLastCallReturns) {
   }
 }
 
-TEST_F(Ucx, ARankThatLeftAndThenExitedIsNotReportedDeadByItsNeighbour) {
+TEST_P(Network, ARankThatLeftAndThenExitedIsNotReportedDeadByItsNeighbour) {
   const Job job(3);
   const Shared<std::atomic<bool>> gone;
   std::vector<Process> ranks = job.start([&](const Rank& self) {
@@ -177,7 +186,7 @@ TEST_F(Ucx, ARankThatLeftAndThenExitedIsNotReportedDeadByItsNeighbour) {
   for (Process& rank : ranks) rank.finish();
 }
 
-TEST_F(Ucx, OneRanksBadInterfaceFailsEveryRank) {
+TEST_P(Network, OneRanksBadInterfaceFailsEveryRank) {
   const Job job(2);
   const auto join = [&](int rank) {
     return Process([&] {
