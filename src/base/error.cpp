@@ -29,7 +29,7 @@ std::string format_bytes(std::size_t bytes) {
 void fail_errno(std::string_view what) {
   const int code = errno;
   fail(code == ENOMEM ? SW_ERROR_MEMORY : SW_ERROR_SYSTEM, what, ": ",
-       std::generic_category().message(code));
+       std::generic_category().message(code), code == EMFILE ? "; raise `ulimit -n`" : "");
 }
 
 Error current_error() {

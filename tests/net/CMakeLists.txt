@@ -1,7 +1,14 @@
 sw_add_test(net_test LABELS net
-            SOURCES hosts.cpp hosts_test.cpp network_test.cpp protocol_test.cpp rendezvous_test.cpp
-                    roll_call_test.cpp silence_test.cpp tcp_test.cpp trace_test.cpp
-                    waiting_test.cpp)
+            SOURCES connecting_test.cpp hosts.cpp hosts_test.cpp network_test.cpp protocol_test.cpp
+                    rendezvous_test.cpp roll_call_test.cpp silence_test.cpp tcp_test.cpp
+                    trace_test.cpp waiting_test.cpp)
+
+if(SHARDWIRE_WITH_UCX)
+  target_sources(net_test PRIVATE ucx_test.cpp)
+  if(NOT UCX_INCLUDE_DIR IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
+    set_source_files_properties(ucx_test.cpp PROPERTIES INCLUDE_DIRECTORIES ${UCX_INCLUDE_DIR})
+  endif()
+endif()
 
 if(SHARDWIRE_WITH_UCX AND SHARDWIRE_PROGRAMS)
   target_sources(net_test PRIVATE many_ranks_test.cpp)

@@ -98,6 +98,26 @@ void Listener::release_name() {
   pending_.clear();
 }
 
+void Listener::turn_away(double seconds) {
+  // These have proved nothing, so they don't learn the job's size.
+  const std::string reason =
+      cat("rank ", leader_.rank, " has no file descriptors left; raise `ulimit -n`");
+  std::ptrdiff_t untold = missing_ - std::ssize(pending_);
+  for (PendingConnection& connection : pending_) connection.link.send(FrameType::refusal, reason);
+  pending_.clear();
+  for (const Deadline deadline(seconds); untold > 0 && !deadline.expired();) {
+    pollfd interest{socket_->get(), POLLIN, 0};
+    wait_for_any({&interest, 1}, kPollInterval);
+    int error = 0;
+    if (Socket socket = accept_from(*socket_, error)) {
+      Link(std::move(socket)).send(FrameType::refusal, reason);
+      --untold;
+    } else if (error != EAGAIN) {
+      return;
+    }
+  }
+}
+
 void Listener::accept_connections() {
   for (int turn = 0; listening_ && turn < kAcceptsPerTurn; ++turn) {
     int error = 0;
@@ -113,6 +133,7 @@ void Listener::accept_connections() {
     if (exhausted && std::ssize(pending_) > missing_) {
       pending_.pop_front();
     } else if (exhausted && !complete()) {
+      exhausted_ = true;
       fail(SW_ERROR_SYSTEM, "rank ", leader_.rank, " has no file descriptors left for ",
            leader_.size, " ranks; raise `ulimit -n`");
     } else if (exhausted || error == EINVAL) {

@@ -31,6 +31,10 @@ class Listener {
   // Closes a Unix socket; a port stays open. This must precede rank 0's answer to the members,
   // because they may go straight on to the job's next communicator, under the same name.
   void release_name();
+  // Whether serve() has thrown for want of descriptors.
+  [[nodiscard]] bool exhausted() const { return exhausted_; }
+  // Says so to the ranks that have not joined, as they come, for `seconds` at most.
+  void turn_away(double seconds);
 
   // "pid 4117 on node-b" for each rank, or nothing for one that has not joined.
   [[nodiscard]] const std::vector<std::string>& members() const { return members_; }
@@ -56,6 +60,7 @@ class Listener {
   Address address_;
   std::shared_ptr<Socket> socket_;
   bool listening_ = true;
+  bool exhausted_ = false;
   std::deque<PendingConnection> pending_;
   std::vector<std::string> members_;
   std::vector<bool> siblings_;  // Whether each member has rank 0's parent.

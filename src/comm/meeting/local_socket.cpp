@@ -1,5 +1,6 @@
 #include "comm/meeting/local_socket.hpp"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -49,6 +50,8 @@ class FileServer {
  public:
   FileServer(const Address& address, int file) : listener_(net::listen_at(address)), file_(file) {
     if (!listener_) fail(SW_ERROR_SYSTEM, "the socket ", address.text(), " is taken");
+    // The thread needs one more descriptor, and could tell nobody that there is none.
+    if (!Descriptor(fcntl(file, F_DUPFD_CLOEXEC, 0))) fail_errno("can't accept other ranks");
     thread_ = start_thread("sw-handover", [this] { serve(); });
   }
   FileServer(const FileServer&) = delete;
@@ -101,7 +104,8 @@ Descriptor fetch_file(const Address& address, int owner, const WaitLimits& limit
   }
   const cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
   if (header == nullptr || header->cmsg_len != CMSG_LEN(sizeof(int))) {
-    fail(SW_ERROR_SYSTEM, "can't receive the job's shared memory: too many open files");
+    fail(SW_ERROR_SYSTEM,
+         "can't receive the job's shared memory: too many open files; raise `ulimit -n`");
   }
   int file = -1;
   std::memcpy(&file, CMSG_DATA(header), sizeof file);

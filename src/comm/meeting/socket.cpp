@@ -62,6 +62,7 @@ Socket::~Socket() {
 
 Socket listen_at(const Address& address) {
   Socket listener = open_for(address);
+  if (!listener && errno == EMFILE) fail_errno("can't open a socket");
   const int yes = 1;
   if (listener && setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes) == 0 &&
       bind(listener.get(), address.data(), address.size()) == 0 &&

@@ -103,11 +103,16 @@ void StarBootstrap::sharing_failure(const std::function<void()>& work) {
   try {
     work();
   } catch (const Error& error) {
-    if (listener_) listener_->release_name();
+    const bool exhausted = listener_ && listener_->exhausted();
+    if (listener_ && !exhausted) listener_->release_name();
     const bool names_a_rank = std::string_view(error.what()).starts_with("rank");
     const std::string failure = write_failure(
         names_a_rank ? error : Error(error.status(), cat("rank ", rank_, ": ", error.what())));
     for (Link& link : links_) link.send(FrameType::failure, failure);
+    if (exhausted) {
+      links_.clear();
+      listener_->turn_away(kAnswerSeconds);
+    }
     throw;
   }
 }

@@ -103,7 +103,10 @@ class NetworkTransport final : public HostTransport {
 
     EndpointInfo mine{{}, keys_.public_key(), {}, {}, ProcEntry::self()};
     std::shared_ptr<Listener> listener;
+    // The descriptors of the later steps are set aside now, while all ranks can hear of a shortage.
+    std::list<Wakeup> set_aside;
     try {
+      set_aside.resize(2);
       const Interface interface =
           choose_interface(context.settings.interface, roster.local_size() == roster.size());
       const WireOptions options{.self = self,
@@ -129,6 +132,7 @@ class NetworkTransport final : public HostTransport {
 
     WaitLimits limits = health_.limits();
     limits.timeout = std::min(limits.timeout, kLinkUpSeconds);
+    set_aside.pop_back();
     StarBootstrap star =
         listener ? StarBootstrap(std::move(listener), limits)
                  : StarBootstrap(
@@ -145,6 +149,7 @@ class NetworkTransport final : public HostTransport {
       addresses.push_back(std::move(endpoint.worker_address));
       processes.push_back(endpoint.process);
     }
+    set_aside.pop_back();
     liveness_.emplace(health_, star.take_links(), StarBootstrap::listener_of(bootstrap),
                       choose_neighbour(roster, processes));
     worker_->start(std::move(addresses));

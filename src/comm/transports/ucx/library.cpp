@@ -4,18 +4,22 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstring>
+#include <filesystem>
 #include <vector>
 
 #include "base/error.hpp"
 #include "comm/transports/ucx/availability.hpp"
+#include "comm/transports/ucx/log.hpp"
+#include "comm/transports/ucx/site.hpp"
 
 namespace sw::ucx {
 namespace {
 
-// Left alone, UCX's constructors take five signals, patch mmap and log to standard output.
+// Left alone, UCX's constructors take five signals and log to standard output.
 constexpr std::array kLoadDefaults = {"UCX_HANDLE_ERRORS=none", "UCX_DEBUG_SIGNO=0",
-                                      "UCX_ERROR_SIGNALS=",     "UCX_MEM_EVENTS=no",
-                                      "UCX_LOG_LEVEL=fatal",    "UCX_WARN_UNUSED_ENV_VARS=n"};
+                                      "UCX_ERROR_SIGNALS=", "UCX_LOG_FILE=stderr",
+                                      "UCX_WARN_UNUSED_ENV_VARS=n"};
 
 // Adds those defaults for a while. setenv could free the array under another thread's getenv, so
 // this swaps in a second array that is never freed.
@@ -27,8 +31,15 @@ class LoadEnvironment {
     for (char** entry = saved_; entry != nullptr && *entry != nullptr; ++entry) {
       entries->push_back(*entry);
     }
-    // getenv takes the first match, so the user's own values win.
-    for (const char* entry : kLoadDefaults) entries->push_back(const_cast<char*>(entry));
+    const SiteSettings site;
+    for (const char* entry : kLoadDefaults) {
+      if (!site.has({entry, std::strchr(entry, '=')})) entries->push_back(const_cast<char*>(entry));
+    }
+    // With memory events on, loading UCX patches mmap. A registration cache needs them, be it ours
+    // or an MPI's, and RDMA needs such a cache.
+    if (!has_rdma_devices() && !site.has("UCX_MEM_EVENTS")) {
+      entries->push_back(const_cast<char*>("UCX_MEM_EVENTS=no"));
+    }
     entries->push_back(nullptr);
     environ = ours_ = entries->data();
   }
@@ -68,6 +79,12 @@ Library load() {
 #define SW_BIND(name) bind(handle, #name, loaded.name);
   SW_UCX_FUNCTIONS(SW_BIND)
 #undef SW_BIND
+  Dl_info place{};
+  if (dladdr(reinterpret_cast<void*>(loaded.ucs_status_string), &place) != 0) {
+    loaded.folder = std::filesystem::path(place.dli_fname).parent_path();
+  }
+  const SiteSettings site(loaded.folder);
+  loaded.ucs_log_push_handler(log_handler(site.has("UCX_LOG_LEVEL") || site.has("UCX_LOG_FILE")));
   return loaded;
 }
 
@@ -87,10 +104,13 @@ std::string unavailable_reason() {
   }
 }
 
-void check(ucs_status_t status, const char* action) {
+void check(ucs_status_t status, std::string_view action) {
   if (status == UCS_OK) return;
-  fail(SW_ERROR_SYSTEM, "UCX could not ", action, ": ", library().ucs_status_string(status),
-       "; UCX_LOG_LEVEL=diag says more");
+  const std::string logged = logged_lines();
+  fail(SW_ERROR_SYSTEM, "UCX could not ", action, ": ", library().ucs_status_string(status), logged,
+       tells_of_descriptors(logged)
+           ? "; raise `ulimit -n`"
+           : "; UCX_LOG_LEVEL=diag says more, and SHARDWIRE_TRANSPORT=tcp does without UCX");
 }
 
 }  // namespace sw::ucx

@@ -1,96 +1,45 @@
 #include "comm/transports/net/wire.hpp"
 
-#include <glob.h>
+#include <fcntl.h>
 #include <poll.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
-#include <fstream>
+#include <bit>
+#include <deque>
 
 #include "base/log.hpp"
-#include "base/settings.hpp"
-#include "comm/transports/ucx/library.hpp"
+#include "comm/transports/ucx/context.hpp"
+#include "comm/transports/ucx/log.hpp"
 
 namespace sw::ucx {
 namespace {
 
 constexpr ucp_tag_t kWholeTag = ~ucp_tag_t{0};
-constexpr std::size_t kSocketBufferBytes = std::size_t{4} << 20;
+constexpr std::size_t kStartDescriptors = 12;
 constexpr double kCloseSeconds = 0.25;
+constexpr const char* kRdmaAdvice =
+    "; if some RDMA ports can't reach each other, name those that can in UCX_NET_DEVICES, or set "
+    "SHARDWIRE_TRANSPORT=tcp";
+constexpr ucp_tag_t kAnswerBit = ucp_tag_t{1} << 40U;
 
 ucp_tag_t tag_of(int sender, net::Phase phase) {
   return static_cast<ucp_tag_t>(phase) << 32U | static_cast<ucp_tag_t>(sender);
 }
 
-// "eth0,mlx5_0:1". Left to itself, UCX spreads TCP over every interface, reachable or not.
-std::string devices_beside(const std::string& interface) {
-  constexpr std::string_view kFolder = "/sys/class/infiniband/";
-  std::string devices = interface;
-  glob_t ports{};
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): it is only so when it expands a tilde.
-  if (glob(cat(kFolder, "*/ports/*").c_str(), 0, nullptr, &ports) == 0) {
-    for (const std::string_view path : std::span(ports.gl_pathv, ports.gl_pathc)) {
-      const std::string_view port = path.substr(kFolder.size());
-      devices += cat(",", port.substr(0, port.find('/')), ":", port.substr(port.rfind('/') + 1));
-    }
-  }
-  globfree(&ports);
-  return devices;
+[[noreturn]] void fail_for_descriptors(int rank, const std::string& how_many = {}) {
+  fail(SW_ERROR_SYSTEM, "rank ", rank, " has too few file descriptors left for UCX", how_many,
+       "; raise `ulimit -n`");
 }
 
-bool socket_buffers_may_reach(std::size_t bytes) {
-  return std::ranges::all_of(std::array{"rmem_max", "wmem_max"}, [bytes](const char* name) {
-    std::size_t limit = 0;
-    std::ifstream(cat("/proc/sys/net/core/", name)) >> limit;
-    return limit >= bytes;
-  });
-}
-
-ucp_context_h make_context(const std::string& interface) {
-  const Library& api = library();
-  ucp_config_t* read = nullptr;
-  check(api.ucp_config_read(nullptr, nullptr, &read), "read its settings");
-  const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> config(read, api.ucp_config_release);
-  const auto prefer = [&](const char* name, const std::string& value) {
-    if (!environment(cat("UCX_", name).c_str()).empty()) return;
-    check(api.ucp_config_modify(config.get(), name, value.c_str()), "take a setting");
-  };
-  const std::string devices = devices_beside(interface);
-  prefer("NET_DEVICES", devices);
-  // UCX's shared memory can't report a peer's failure, and only host memory comes here.
-  prefer("TLS", "^sm,self,cuda,rocm");
-  prefer("KEEPALIVE_INTERVAL", "inf");
-  // A rendezvous saves RDMA a copy. Over TCP it saves none, and costs a round trip.
-  if (devices == interface) prefer("RNDV_THRESH", "inf");
-
-  // Releases differ in whether a transport's setting takes its prefix, and in which ones they have.
-  const auto prefer_for_tcp = [&](const char* name, const char* value) {
-    if (!environment(cat("UCX_TCP_", name).c_str()).empty()) return;
-    api.ucp_config_modify(config.get(), name, value);
-    api.ucp_config_modify(config.get(), cat("TCP_", name).c_str(), value);
-  };
-  // Each system call moves half of a large chunk and its header. The default of 8 KiB is for
-  // latency.
-  prefer_for_tcp("TX_SEG_SIZE", "260k");
-  prefer_for_tcp("RX_SEG_SIZE", "260k");
-  // The kernel's own tuning starts too small for a chunk. Where it would cap a fixed size below
-  // what that tuning reaches, the tuning is the better choice.
-  if (socket_buffers_may_reach(kSocketBufferBytes)) {
-    prefer_for_tcp("SNDBUF", std::to_string(kSocketBufferBytes).c_str());
-    prefer_for_tcp("RCVBUF", std::to_string(kSocketBufferBytes).c_str());
+// It opens none to find out, since that could starve another thread.
+void require_descriptors(int rank, std::size_t count) {
+  std::size_t unused = 0;
+  for (int number = getdtablesize() - 1; number >= 0 && unused < count; --number) {
+    if (fcntl(number, F_GETFD) < 0) ++unused;
   }
-  // A blocking connect to a machine that has gone would outlast every deadline.
-  prefer_for_tcp("CONN_NB", "y");
-  prefer_for_tcp("BRIDGE_ENABLE", "y");
-
-  ucp_params_t params{};
-  params.field_mask = UCP_PARAM_FIELD_FEATURES;
-  params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
-  ucp_context_h context = nullptr;
-  check(api.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config.get(), &context),
-        cat("start on ", interface).c_str());
-  return context;
+  if (unused < count) fail_for_descriptors(rank, cat(", which may need ", count - unused, " more"));
 }
 
 ucp_worker_h make_worker(ucp_context_h context) {
@@ -102,17 +51,14 @@ ucp_worker_h make_worker(ucp_context_h context) {
   return worker;
 }
 
-// A transfer's handle is UCX's request, or its status if it ended at once.
-ucs_status_ptr_t request_of(const net::Transfer& transfer) {
-  return reinterpret_cast<ucs_status_ptr_t>(transfer.handle);  // NOLINT(performance-no-int-to-ptr)
-}
-
+// A paced message is answered with an empty one. UCX's synchronous send would do that too, but it
+// makes the two ends swap control messages first, and UCX 1.13 aborts if a peer dies just then.
 class UcxWire final : public net::Wire {
  public:
   explicit UcxWire(const net::WireOptions& options)
       : rank_(options.self.rank),
-        context_(make_context(options.interface.name), api_.ucp_cleanup),
-        worker_(make_worker(context_.get()), api_.ucp_worker_destroy) {
+        context_(options),
+        worker_(make_worker(context_.handle.get()), api_.ucp_worker_destroy) {
     ucp_worker_attr_t attributes{};
     attributes.field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE;
     check(api_.ucp_worker_query(worker_.get(), &attributes), "describe its worker");
@@ -120,8 +66,8 @@ class UcxWire final : public net::Wire {
       fail(SW_ERROR_UNAVAILABLE, "this UCX serves only one thread; build it with --enable-mt");
     }
     check(api_.ucp_worker_get_efd(worker_.get(), &events_), "give a descriptor to sleep on");
-    log_info("rank ", rank_, " uses UCX ", api_.ucp_get_version_string(), " on ",
-             options.interface.name, " (", options.interface.address, ")");
+    log_info("rank ", rank_, " uses UCX ", api_.ucp_get_version_string(), " on ", context_.devices);
+    forget_log();
   }
 
   [[nodiscard]] const char* name() const override { return "ucx"; }
@@ -141,65 +87,90 @@ class UcxWire final : public net::Wire {
   }
 
   void send(net::Transfer& transfer, const void* data, std::size_t bytes) override {
-    Peer& target = peers_[transfer.peer];
-    ucp_ep_h endpoint = endpoint_of(target);
-    const ucp_request_param_t params{};
-    const auto post = bytes < net::kPacedBytes ? api_.ucp_tag_send_nbx : api_.ucp_tag_send_sync_nbx;
-    transfer.handle = reinterpret_cast<std::uintptr_t>(
-        target.status != UCS_OK
-            ? UCS_STATUS_PTR(target.status)  // NOLINT(performance-no-int-to-ptr)
-            : post(endpoint, data, bytes, tag_of(rank_, transfer.phase), &params));
+    const QuietScope quiet;
+    Operation& operation = begin(transfer);
+    if (bytes >= net::kPacedBytes) {
+      const ucp_request_param_t params{};
+      operation.answer = api_.ucp_tag_recv_nbx(worker_.get(), nullptr, 0,
+                                               tag_of(transfer.peer, transfer.phase) | kAnswerBit,
+                                               kWholeTag, &params);
+    }
+    operation.data = post(transfer.peer, tag_of(rank_, transfer.phase), data, bytes);
   }
 
   void receive(net::Transfer& transfer, void* data, std::size_t bytes) override {
-    const ucp_request_param_t params{};
-    transfer.handle = reinterpret_cast<std::uintptr_t>(api_.ucp_tag_recv_nbx(
-        worker_.get(), data, bytes, tag_of(transfer.peer, transfer.phase), kWholeTag, &params));
+    const QuietScope quiet;
+    Operation& operation = begin(transfer);
+    ucp_request_param_t params{};
+    params.op_attr_mask =
+        UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    params.user_data = &operation;
+    params.cb.recv = [](void*, ucs_status_t status, const ucp_tag_recv_info_t* info, void* user) {
+      if (status != UCS_OK || info->length < net::kPacedBytes) return;
+      auto* received = static_cast<Operation*>(user);
+      received->wire->unanswered_.push_back(received);
+    };
+    operation.data = api_.ucp_tag_recv_nbx(
+        worker_.get(), data, bytes, tag_of(transfer.peer, transfer.phase), kWholeTag, &params);
+    answer();
   }
 
   bool retire(const net::Transfer& transfer) override {
-    if (status_of(request_of(transfer)) != UCS_OK) return false;
-    if (transfer.handle != 0) api_.ucp_request_free(request_of(transfer));
+    Operation& operation = operations_[transfer.handle];
+    if (status_of(operation) != UCS_OK) return false;
+    release(operation);
+    spare_.push_back(transfer.handle);
     return true;
   }
 
   [[nodiscard]] std::string fault_of(const net::Transfer& transfer) const override {
-    ucs_status_t status = status_of(request_of(transfer));
+    ucs_status_t status = status_of(operations_[transfer.handle]);
     if (status == UCS_INPROGRESS) status = peers_[transfer.peer].status;
-    return status == UCS_OK ? "" : cat("UCX: ", api_.ucs_status_string(status));
+    if (status == UCS_OK) return {};
+    return cat("UCX on ", context_.devices, ": ", api_.ucs_status_string(status), logged_lines(),
+               context_.rdma ? kRdmaAdvice : "");
   }
 
-  bool progress() override { return api_.ucp_worker_progress(worker_.get()) != 0; }
+  bool progress() override {
+    // UCX's own thread accepts connections, and tells only its log when it can't.
+    if (descriptor_shortages() != shortages_at_start_) fail_for_descriptors(rank_);
+    const QuietScope quiet;
+    const bool moved = api_.ucp_worker_progress(worker_.get()) != 0;
+    answer();
+    return moved;
+  }
+
   bool arm() override { return api_.ucp_worker_arm(worker_.get()) == UCS_OK; }
   [[nodiscard]] int events() const override { return events_; }
 
   void flush(double seconds) override {
+    const QuietScope quiet;
     const ucp_request_param_t params{};
-    awaited_.push_back(api_.ucp_worker_flush_nbx(worker_.get(), &params));
+    Operation& flushing = operations_.emplace_back(Operation{this, {rank_, {}, false}});
+    flushing.data = api_.ucp_worker_flush_nbx(worker_.get(), &params);
     await(seconds);
   }
 
   void close(std::span<const net::Transfer> unfinished) noexcept override {
+    const QuietScope quiet;
     for (const net::Transfer& transfer : unfinished) {
-      awaited_.push_back(request_of(transfer));
-      if (transfer.receiving && status_of(awaited_.back()) == UCS_INPROGRESS) {
-        api_.ucp_request_cancel(worker_.get(), awaited_.back());
-      }
+      const Operation& operation = operations_[transfer.handle];
+      ucs_status_ptr_t receiving = transfer.receiving ? operation.data : operation.answer;
+      if (status_of(receiving) == UCS_INPROGRESS) api_.ucp_request_cancel(worker_.get(), receiving);
     }
     ucp_request_param_t params{};
     params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
     params.flags = UCP_EP_CLOSE_FLAG_FORCE;
     for (const Peer& peer : peers_) {
-      if (peer.endpoint != nullptr)
-        awaited_.push_back(api_.ucp_ep_close_nbx(peer.endpoint, &params));
+      if (peer.endpoint == nullptr) continue;
+      Operation& closing = operations_.emplace_back(Operation{this, {rank_, {}, false}});
+      closing.data = api_.ucp_ep_close_nbx(peer.endpoint, &params);
     }
     // A receive that has been matched can't be cancelled. Destroying the worker ends those too.
     await(kCloseSeconds);
-    for (ucs_status_ptr_t request : awaited_) {
-      if (UCS_PTR_IS_PTR(request)) api_.ucp_request_free(request);
-    }
+    for (Operation& operation : operations_) release(operation);
     worker_.reset();
-    context_.reset();
+    context_.handle.reset();
   }
 
   [[nodiscard]] int connections() const override { return connections_; }
@@ -211,8 +182,55 @@ class UcxWire final : public net::Wire {
     ucs_status_t status = UCS_OK;
   };
 
+  // Each request may instead be the status with which it ended at once.
+  struct Operation {
+    UcxWire* wire;
+    net::Transfer transfer;
+    ucs_status_ptr_t data = nullptr;
+    ucs_status_ptr_t answer = nullptr;
+  };
+
+  Operation& begin(net::Transfer& transfer) {
+    if (spare_.empty()) {
+      spare_.push_back(operations_.size());
+      operations_.emplace_back();
+      unanswered_.reserve(std::bit_ceil(operations_.size()));  // A callback must not throw.
+    }
+    transfer.handle = spare_.back();
+    spare_.pop_back();
+    return operations_[transfer.handle] = {this, transfer};
+  }
+
+  void release(Operation& operation) const {
+    for (ucs_status_ptr_t* request : {&operation.data, &operation.answer}) {
+      if (UCS_PTR_IS_PTR(*request)) api_.ucp_request_free(*request);
+      *request = nullptr;
+    }
+  }
+
+  ucs_status_ptr_t post(int rank, ucp_tag_t tag, const void* data, std::size_t bytes) {
+    Peer& peer = peers_[rank];
+    ucp_ep_h endpoint = endpoint_of(peer);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    if (peer.status != UCS_OK) return UCS_STATUS_PTR(peer.status);
+    const ucp_request_param_t params{};
+    return api_.ucp_tag_send_nbx(endpoint, data, bytes, tag, &params);
+  }
+
+  void answer() {
+    while (!unanswered_.empty()) {
+      Operation& received = *unanswered_.back();
+      unanswered_.pop_back();
+      const net::Transfer& transfer = received.transfer;
+      received.answer = post(transfer.peer, tag_of(rank_, transfer.phase) | kAnswerBit, nullptr, 0);
+    }
+  }
+
   ucp_ep_h endpoint_of(Peer& peer) {
     if (peer.endpoint != nullptr || peer.status != UCS_OK) return peer.endpoint;
+    // UCX may abort once it can't accept a connection, and over TCP it has two for each peer at
+    // first.
+    if (connections_ == 0 && !context_.rdma) require_descriptors(rank_, 2 * peers_.size());
     ucp_ep_params_t params{};
     params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                         UCP_EP_PARAM_FIELD_ERR_HANDLER;
@@ -227,6 +245,7 @@ class UcxWire final : public net::Wire {
       ++connections_;
     } else {
       peer = {.address = {}, .status = status};
+      if (tells_of_descriptors(logged_lines())) fail_for_descriptors(rank_);
     }
     return peer.endpoint;
   }
@@ -236,12 +255,19 @@ class UcxWire final : public net::Wire {
                                    : UCS_PTR_STATUS(request);
   }
 
-  // Makes progress until no awaited request is under way, whether or not they succeed.
+  [[nodiscard]] ucs_status_t status_of(const Operation& operation) const {
+    const ucs_status_t status = status_of(operation.data);
+    return status == UCS_OK ? status_of(operation.answer) : status;
+  }
+
+  // Makes progress until no operation is under way, whether or not they succeed.
   void await(double seconds) {
-    const auto under_way = [&](void* request) { return status_of(request) == UCS_INPROGRESS; };
+    const auto under_way = [&](const Operation& operation) {
+      return status_of(operation) == UCS_INPROGRESS;
+    };
     for (const Deadline deadline(seconds); !deadline.expired();) {
       const bool moved = api_.ucp_worker_progress(worker_.get()) != 0;
-      if (std::ranges::none_of(awaited_, under_way)) return;
+      if (std::ranges::none_of(operations_, under_way)) return;
       if (moved || !arm()) continue;
       pollfd interest{events_, POLLIN, 0};
       poll(&interest, 1, static_cast<int>(kPollInterval.count()));
@@ -251,11 +277,14 @@ class UcxWire final : public net::Wire {
 
   const Library& api_ = library();
   int rank_;
-  std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_;
+  Context context_;
   std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_;
   int events_ = -1;  // The worker's own descriptor.
   std::vector<Peer> peers_;
-  std::vector<ucs_status_ptr_t> awaited_;  // By flush() and close().
+  std::deque<Operation> operations_;  // By the transfers' handles.
+  std::vector<std::size_t> spare_;    // The handles that are free.
+  std::vector<Operation*> unanswered_;
+  const std::uint64_t shortages_at_start_ = descriptor_shortages();
   std::atomic<int> connections_{0};
 };
 
@@ -265,6 +294,11 @@ class UcxWire final : public net::Wire {
 namespace sw::net {
 
 std::unique_ptr<Wire> make_ucx_wire(const WireOptions& options) {
+  // With too few, UCX only says that it finds no devices. Faster ranks may connect at once.
+  const auto size = static_cast<std::size_t>(options.self.size);
+  ucx::require_descriptors(options.self.rank, ucx::kStartDescriptors + std::bit_width(size));
+  const ucx::QuietScope quiet;
+  ucx::forget_log();
   return std::make_unique<ucx::UcxWire>(options);
 }
 
