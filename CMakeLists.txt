@@ -7,7 +7,7 @@ option(SHARDWIRE_PROGRAMS "Build the examples and the perf binaries" ${PROJECT_I
 include(cmake/Subdirectories.cmake)
 include(cmake/Features.cmake)
 sw_feature(CUDA "CUDA and NCCL back end")
-sw_feature(UCX "Host collectives between machines")
+sw_feature(UCX "RDMA for host collectives, through UCX")
 sw_feature(HWLOC "Placement of threads and host memory")
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -73,7 +73,7 @@ void run_short_of_descriptors(int size, int stride) {
   }
 }
 
-TEST_P(Connecting, EveryRankLearnsThatOneHasTooFewDescriptors) { run_short_of_descriptors(5, 3); }
+TEST_P(Connecting, EveryRankLearnsThatOneHasTooFewDescriptors) { run_short_of_descriptors(5, 4); }
 
 TEST_P(LargeConnecting, EveryRankLearnsThatOneHasTooFewDescriptorsWhateverTheirNumber) {
   run_short_of_descriptors(16, 1);
