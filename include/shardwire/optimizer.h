@@ -104,6 +104,8 @@ typedef struct sw_memory_plan {
   int64_t gather_bytes_sent;   /**< At most, by each forward and each backward pass. */
   int64_t publish_bytes_sent;  /**< By each step. */
   int64_t replica_bytes_sent;  /**< By each step, to other groups. */
+  /** The most host memory that background saves add to `host_bytes`, from the first one on. */
+  int64_t snapshot_bytes;
 } sw_memory_plan;
 
 /** Plans a job on `world_size` ranks without allocating. The caller has `size` bytes at `plan`. */

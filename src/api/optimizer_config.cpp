@@ -119,7 +119,8 @@ void write_plan(const MemoryPlan& plan, sw_memory_plan* out, std::size_t size) {
                                wide(plan.reducer.bytes_sent),
                                wide(plan.partition.gather_bytes_sent),
                                wide(plan.partition.publish_bytes_sent),
-                               wide(plan.reducer.replica_bytes_sent)};
+                               wide(plan.reducer.replica_bytes_sent),
+                               wide(plan.snapshot_bytes)};
   write_struct(summary, out, size, "plan");
 }
 

@@ -33,6 +33,21 @@ Footprint most_whole_state(const ShardMap& map) {
   return most;
 }
 
+// What a checkpoint holds of one rank's shards. fp32 weights are their own master weights there.
+std::size_t most_saved_bytes(const ShardMap& map, const UpdatePlan& update) {
+  std::size_t bytes = most_whole_state(map).state;
+  for (Id part = 0; part < map.model().parts().size(); ++part) {
+    const DType type = map.model().parts()[part].type;
+    bytes += map.shard_size(part) * size_of(type);
+    for (const SlotPlan& slot : update.slots) {
+      if (slot.kind == SlotKind::master && type == DType::float32) continue;
+      for (const Tier tier : kTiers)
+        bytes += slot.parts[part][tier].range.size() * size_of(slot.type);
+    }
+  }
+  return bytes;
+}
+
 }  // namespace
 
 UpdatePlan::UpdatePlan(const ShardMap& map, Algorithm algorithm, const SlotPlan& weights) {
@@ -71,6 +86,7 @@ MemoryPlan::MemoryPlan(const ShardMap& map, const OptimizerOptions& options)
       reducer(map, options.reducer),
       update(map, options.algorithm, partition.weights),
       footprint(partition.footprint + reducer.footprint + update.most),
+      snapshot_bytes(most_saved_bytes(map, update)),
       offload_ratio(options.offload_ratio.value_or(0)),
       limits(options.limits) {
   // Where the device leaves its share of the norm, and its fingerprints. No counter has these.

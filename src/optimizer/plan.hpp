@@ -32,6 +32,7 @@ struct MemoryPlan {
   ReducerPlan reducer;
   UpdatePlan update;
   Footprint footprint;
+  std::size_t snapshot_bytes;  // The most that a background save copies. Not in the footprint.
   double offload_ratio;
   PerTier<std::optional<std::size_t>> limits;
 

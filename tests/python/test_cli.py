@@ -126,6 +126,9 @@ def test_a_model_folder_is_planned_from_its_headers(plan, tmp_path):
     index = {"weight_map": {"embed": "b.safetensors"}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     assert plan(3, "--model", tmp_path)["parameters"] == 1000
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index)[:-1] + ",}")
+    assert "line 1 column 4" in plan(3, "--model", tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     (tmp_path / "b.safetensors").write_bytes(b"version https")
     assert "b.safetensors is not safetensors" in plan(3, "--model", tmp_path)
     header = json.dumps({"a": {"dtype": "F32", "shape": [10**18] * 50_000}}).encode()

@@ -162,6 +162,7 @@ class sw_memory_plan(Structure):
         ("gather_bytes_sent", c_int64),
         ("publish_bytes_sent", c_int64),
         ("replica_bytes_sent", c_int64),
+        ("snapshot_bytes", c_int64),
     )
 
 

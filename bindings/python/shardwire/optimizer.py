@@ -106,6 +106,7 @@ class MemoryPlan:
     gather_bytes_sent: int
     publish_bytes_sent: int
     replica_bytes_sent: int = 0
+    snapshot_bytes: int = 0
 
 
 @dataclass(frozen=True)

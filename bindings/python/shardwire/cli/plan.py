@@ -284,6 +284,7 @@ def _plan(model: Model, ranks: int, steps: int, settings: OptimizerConfig) -> di
         "device_bytes": plan.device_bytes,
         "host_bytes": plan.host_bytes,
         "state_bytes": plan.state_bytes,
+        "snapshot_bytes": plan.snapshot_bytes,
         "bytes_sent_per_step": gradients + parameters,
         "gradient_bytes_sent_per_step": gradients,
         "parameter_bytes_sent_per_step": parameters,

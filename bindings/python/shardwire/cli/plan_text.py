@@ -36,7 +36,8 @@ def as_text(report: dict[str, Any]) -> str:
         "",
         "Each rank, without activations and the CUDA context:",
         f"  device memory  {_size(report['device_bytes']):>11}",
-        f"  host memory    {_size(report['host_bytes']):>11}",
+        f"  host memory    {_size(report['host_bytes']):>11}"
+        f"  (and {_size(report['snapshot_bytes'])} more to save in the background)",
         f"  sent per step  {_size(report['bytes_sent_per_step']):>11}"
         f"  (gradients {gradients}, parameters {parameters})",
     ]
