@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "api/boundary.hpp"
+#include "comm/transports/shm/links.hpp"
 #include "net/hosts.hpp"
 #include "support/ranks.hpp"
 
@@ -200,6 +201,48 @@ TEST_F(Levels, ANeighbourThatDiesIsNamedAfterRankZeroHasLeft) {
   ranks[0].finish();
   ranks[2].signal(SIGKILL);
   ranks[1].finish();
+}
+
+// Links between the ranks of a communicator, which also lets them meet.
+struct LinkedRank final : Bootstrap {
+  explicit LinkedRank(const Rank& self)
+      : comm(*self.comm->comm),
+        health({self.rank, std::vector(self.size, Member::self())}, {.timeout = deadline()}),
+        links({settings, health, comm.device()}, *this) {}
+
+  void all_gather(const void* mine, void* all, std::size_t bytes) override {
+    comm.host_all_gather(mine, all, bytes, {"links"});
+  }
+
+  Communicator& comm;
+  Settings settings;
+  Health health;
+  shm::Links links;
+};
+
+TEST_F(Levels, ALinkDeliversNeitherTooMuchNorWhatAFailedSenderMayHaveOverwritten) {
+  static constexpr std::size_t kLent = 100'000;
+  run_ranks(2, [](const Rank& self) {
+    LinkedRank rank(self);
+    const Buffer memory = rank.links.allocate(kLent);
+    std::fill_n(memory.data(), kLent, std::byte(self.rank));
+    net::Transfer copied{1 - self.rank, net::Phase::message, self.rank == 1};
+    net::Transfer lent{1 - self.rank, net::Phase::chunk, self.rank == 1};
+    rank.links.start(copied, memory.data(), self.rank == 0 ? 101 : 100);
+    rank.links.start(lent, memory.data(), kLent);
+    if (self.rank == 0) {
+      EXPECT_TRUE(rank.links.progress());
+      EXPECT_TRUE(rank.links.ended(copied));
+      EXPECT_FALSE(rank.links.ended(lent));
+      EXPECT_FALSE(rank.links.gone(1));
+      rank.links.close();
+    }
+    ASSERT_OK(sw_barrier(self.comm, nullptr));
+    if (self.rank == 0) return;
+    EXPECT_FALSE(rank.links.progress());
+    EXPECT_TRUE(rank.links.gone(0));
+    EXPECT_EQ(std::count(memory.data(), memory.data() + kLent, std::byte{1}), kLent);
+  });
 }
 
 // What the two hosts send in one call, in quarters of its whole buffer.

@@ -134,7 +134,7 @@ class TcpWires : public testing::Test {
 TEST_F(TcpWires, ALargeSendWaitsForItsReceiveAndHoldsUpNoOtherPhase) {
   const std::string large = letters(9'000'001, 1);
   const std::string small = "small";
-  const net::Transfer paced = send(0, 1, large, Phase::spread);
+  const net::Transfer paced = send(0, 1, large, Phase::chunk);
   send(0, 1, small);
   std::string got(small.size(), '.');
   ASSERT_TRUE(ends(1, receive(0, 1, got)));
@@ -142,7 +142,7 @@ TEST_F(TcpWires, ALargeSendWaitsForItsReceiveAndHoldsUpNoOtherPhase) {
   EXPECT_FALSE(wires_[0]->retire(paced));
 
   got.resize(large.size());
-  ASSERT_TRUE(ends(1, receive(0, 1, got, Phase::spread)));
+  ASSERT_TRUE(ends(1, receive(0, 1, got, Phase::chunk)));
   EXPECT_TRUE(got == large);
   EXPECT_TRUE(ends(0, paced));
 }

@@ -71,11 +71,11 @@ class Steps {
   void start(const Route::Stage& stage, std::size_t chunk) {
     for (const auto& [peer, stretch] : stage.receives) {
       const std::span<std::byte> in = bytes(stretch, chunk);
-      exchange_.transfers().receive(peer, Phase::spread, in.data(), in.size());
+      exchange_.transfers().receive(peer, Phase::chunk, in.data(), in.size());
     }
     for (const auto& [peer, stretch] : stage.sends) {
       const std::span<std::byte> out = bytes(stretch, chunk);
-      exchange_.transfers().send(peer, Phase::spread, out.data(), out.size());
+      exchange_.transfers().send(peer, Phase::chunk, out.data(), out.size());
     }
     for (const auto& [from, to] : stage.copies) {
       const std::span<std::byte> own = bytes(to, chunk);

@@ -15,7 +15,7 @@
 namespace sw::net {
 
 // Messages from one rank in one phase arrive in the order in which they were sent.
-enum class Phase : std::uint8_t { bruck, spread, collect, send_signature, recv_signature, message };
+enum class Phase : std::uint8_t { bruck, chunk, send_signature, recv_signature, message };
 
 // A send of this size or more ends only once its receiver has asked for it, so that a fast sender
 // can't fill a slow one's memory.

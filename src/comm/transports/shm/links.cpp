@@ -23,7 +23,7 @@ constexpr std::size_t kLinksOfPair = static_cast<std::size_t>(net::Phase::messag
 // With many ranks the rings for data shrink, to bound what one rank can need.
 std::size_t link_bytes_for(net::Phase phase, int ranks) {
   constexpr std::size_t kAllRings = std::size_t{8} << 20U;
-  if (phase != net::Phase::spread && phase != net::Phase::message) return 2 * kCopiedBytes;
+  if (phase != net::Phase::chunk && phase != net::Phase::message) return 2 * kCopiedBytes;
   return std::clamp(std::bit_floor(kAllRings / ranks), kStrideBytes, 8 * kStrideBytes);
 }
 
