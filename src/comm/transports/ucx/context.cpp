@@ -4,6 +4,7 @@
 #include <array>
 #include <fstream>
 
+#include "comm/transports/ucx/log.hpp"
 #include "comm/transports/ucx/site.hpp"
 
 namespace sw::ucx {
@@ -35,18 +36,24 @@ class Config {
   [[nodiscard]] ucp_config_t* get() const { return config_.get(); }
   [[nodiscard]] bool left_open(const char* name) const { return !site_.has(cat("UCX_", name)); }
 
-  // UCX puts a name that it doesn't know aside for its transports, which may not know it either.
   void prefer(const char* name, const std::string& value) {
     if (!left_open(name)) return;
     check(api_.ucp_config_modify(get(), name, value.c_str()), cat("take its setting ", name));
   }
 
-  // Releases differ in whether a setting of this transport takes its prefix.
+  // Releases differ in which settings their transports have, so a refusal is no error.
+  void prefer_if_known(const char* name, const std::string& value) {
+    if (!left_open(name)) return;
+    api_.ucp_config_modify(get(), name, value.c_str());
+    forget_log();
+  }
+
+  // They also differ in whether a setting of this transport takes its prefix.
   void prefer_for_tcp(const char* name, const std::string& value) {
     const std::string prefixed = cat("TCP_", name);
     if (!left_open(prefixed.c_str())) return;
-    prefer(name, value);
-    prefer(prefixed.c_str(), value);
+    prefer_if_known(name, value);
+    prefer_if_known(prefixed.c_str(), value);
   }
 
  private:
@@ -72,6 +79,15 @@ void tune_tcp(Config& config, const WaitLimits& limits) {
   if (limits.silence > kKeepIdleSeconds) config.prefer_for_tcp("KEEPIDLE", as_time(limits.silence));
 }
 
+// Over UD the process answers, not the adapter, so a rank that is stopped looks dead.
+void tune_ud(Config& config, const WaitLimits& limits) {
+  constexpr std::array kNames{"UD_TIMEOUT", "UD_VERBS_TIMEOUT", "UD_MLX5_TIMEOUT"};
+  if (!std::ranges::all_of(kNames, [&](const char* name) { return config.left_open(name); }))
+    return;
+  for (const char* name : kNames)
+    config.prefer_if_known(name, as_time(limits.timeout + kUdSeconds));
+}
+
 }  // namespace
 
 Context::Context(const net::WireOptions& options) {
@@ -91,8 +107,7 @@ Context::Context(const net::WireOptions& options) {
   config.prefer("TLS", "^sm,self,cuda,rocm");
   config.prefer("KEEPALIVE_INTERVAL", "inf");
   if (rdma) {
-    // Over UD the process answers, not the adapter, so a rank that is stopped looks dead.
-    config.prefer("UD_TIMEOUT", as_time(std::max(options.limits.timeout, kUdSeconds) + kUdSeconds));
+    tune_ud(config, options.limits);
   } else {
     // A rendezvous saves RDMA a copy. Over TCP it saves none, and costs a round trip.
     config.prefer("RNDV_THRESH", "inf");
