@@ -28,6 +28,8 @@ std::vector<CpuSet> cores_within(const Machine& machine, const CpuSet& allowed) 
   return cores;
 }
 
+}  // namespace
+
 std::uint64_t kernel_id() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -35,8 +37,6 @@ std::uint64_t kernel_id() {
   if (boot.empty()) gethostname(host.data(), host.size() - 1);
   return hash_text(boot + host.data());
 }
-
-}  // namespace
 
 Claim Claim::self() { return {kernel_id(), process_cpus(), own_cgroups()}; }
 

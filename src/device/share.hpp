@@ -12,6 +12,10 @@
 
 namespace sw {
 
+// The same for all containers of a machine. They have their own host names, and machines may share
+// one.
+std::uint64_t kernel_id();
+
 // What a rank may use, which it tells the others.
 struct Claim {
   std::uint64_t kernel = 0;

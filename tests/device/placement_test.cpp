@@ -242,6 +242,23 @@ TEST(Placement, RanksTellEachOtherTheirBindings) {
   for (Process& wrapper : wrappers) wrapper.finish();
 }
 
+TEST(Placement, RanksOfOneKernelDivideItEvenIfTheyCountAsTwoMachines) {
+  const int alone = Workers(SW_AUTO).threads();
+  if (alone < 2) GTEST_SKIP() << "needs two cores";
+  const ScopedVariable interface("SHARDWIRE_INTERFACE", "lo");
+  const ScopedVariable transport("SHARDWIRE_TRANSPORT", "tcp");
+  const test::Job job(2);
+  std::vector<Process> ranks;
+  for (const int rank : {0, 1}) {
+    const ScopedVariable container("SHARDWIRE_MACHINE", cat(rank).c_str());
+    const auto body = [&](const test::Rank& self) {
+      EXPECT_NEAR(threads_of(self), alone / 2.0, 0.5);
+    };
+    ranks.emplace_back([&] { job.run(rank, body, leave_threads_open); });
+  }
+  for (Process& rank : ranks) rank.finish();
+}
+
 TEST(Placement, ThreadsFollowTheConfigAndThenTheVariable) {
   const ScopedVariable variable("SHARDWIRE_THREADS", "5");
   const test::Job job(1);

@@ -15,6 +15,7 @@ import shardwire.torch as swt
 from groups import seconds
 from ranks import host_only, run_ranks, torchrun
 from shardwire.torch import _connect, _store
+from shardwire.torch._private import default_store
 from shardwire.torch._store import StoreMeeting
 
 pytestmark = host_only
@@ -27,7 +28,7 @@ def fail_in(failing, who):
         time.sleep(3)  # The other rank gets as far as it can.
         sys.exit("a passing fault")
 fail_in(0, 1)
-dist.init_process_group("shardwire")
+START
 fail_in(1, 0)
 model = torch.nn.Linear(4, 4)
 swt.shard(model, torch.optim.SGD(model.parameters()), timeout=60)
@@ -173,9 +174,27 @@ def test_a_job_starts_on_a_store_where_one_rank_had_begun_alone(tmp_path):
     assert run_ranks(2, attempt, None) == [3, 3]
 
 
+def test_init_distributed_finds_nothing_of_the_attempt_before():
+    agents = swt.comm._open_store(one_machine=True)
+
+    def attempt(_rank):
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", MASTER_PORT=str(agents.port))
+        swt.init_distributed("gloo", timeout=seconds(60))
+        dist.barrier()
+        count = default_store().add("arrivals", 1)
+        dist.barrier()
+        return count
+
+    for _ in range(2):
+        assert sorted(run_ranks(2, attempt)) == [1, 2]
+
+
 @pytest.mark.large
-def test_torchrun_restarts_a_job_whose_ranks_failed_while_it_started(tmp_path):
-    (tmp_path / "train.py").write_text(RESTART)
+@pytest.mark.parametrize(
+    "start", ['dist.init_process_group("shardwire")', "swt.init_distributed()"]
+)
+def test_torchrun_restarts_a_job_whose_ranks_failed_while_it_started(tmp_path, start):
+    (tmp_path / "train.py").write_text(RESTART.replace("\nSTART", f"\n{start}"))
     lines = torchrun("--max-restarts=2", tmp_path / "train.py").stdout.splitlines()
     assert sorted(lines) == [f"rank {rank} started in attempt 2" for rank in range(2)]
 

@@ -5,11 +5,11 @@
 
 #include <algorithm>
 #include <cstring>
-#include <fstream>
 #include <map>
 
 #include "base/error.hpp"
 #include "base/hash.hpp"
+#include "device/share.hpp"
 
 namespace sw {
 namespace {
@@ -29,13 +29,9 @@ Member Member::self(const std::string& machine_name) {
   Member member;
   member.pid = getpid();
   gethostname(member.host.data(), member.host.size() - 1);
-  // Containers on one kernel have their own host names, and machines may share one.
-  std::string kernel;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> kernel;
-  if (kernel.empty()) kernel = member.host.data();
   struct stat network {};
   stat("/proc/thread-self/ns/net", &network);
-  member.machine = hash_text(cat(kernel, " ", network.st_ino, " ", machine_name));
+  member.machine = hash_text(cat(kernel_id(), " ", network.st_ino, " ", machine_name));
   return member;
 }
 

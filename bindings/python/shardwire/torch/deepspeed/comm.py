@@ -14,6 +14,7 @@ import torch
 
 from ...comm import Communicator
 from .._connect import refuse_inherited_world_of_one
+from .._store import StoreMeeting
 from .accelerator import get_accelerator
 
 dist: Any = torch.distributed  # Its stores are absent from some builds, and from its stubs.
@@ -103,6 +104,8 @@ def init_distributed(
             refuse_inherited_world_of_one()
             local_size = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
             one_machine = os.environ["WORLD_SIZE"] in ("1", local_size)
+            if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+                where = _meet_in_torchruns_store(timeout or dist.default_pg_timeout)
         else:
             where, one_machine = _meet_without_torchrun(timeout)
     backend = dist_backend or get_accelerator().communication_backend_name()
@@ -121,6 +124,14 @@ def _gloo_on_loopback() -> Iterator[None]:
     finally:
         if not chosen:
             del os.environ[_GLOO_INTERFACE]
+
+
+def _meet_in_torchruns_store(timeout: datetime.timedelta) -> dict[str, Any]:
+    """The store outlives restarts, and Gloo or NCCL would find the addresses of dead ranks."""
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    meeting = StoreMeeting(store, rank, size, timeout.total_seconds(), announce=True)
+    nonce = meeting.allgather(os.urandom(8))[0].hex()
+    return {"store": dist.PrefixStore(nonce, store), "rank": rank, "world_size": size}
 
 
 def _meet_without_torchrun(timeout: datetime.timedelta | None) -> tuple[dict[str, Any], bool]:
