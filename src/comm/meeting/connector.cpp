@@ -73,6 +73,26 @@ class ConnectAttempt {
 // Many ranks share a name server, so they ask it ever more rarely.
 double next_lookup(double last) { return last + std::clamp(last / 2, 0.1, 5.0); }
 
+// A name may still lead to where rank 0 ran before it was restarted, so it is looked up again.
+class LeaderLookup {
+ public:
+  explicit LeaderLookup(const ConnectOptions& options)
+      : name_(options.name), addresses_(options.addresses) {}
+
+  const std::vector<Address>& addresses_after(double seconds) {
+    if (!name_ || seconds < next_lookup(looked_up_)) return addresses_;
+    looked_up_ = seconds;
+    std::string ignored;
+    if (auto found = try_resolve(*name_, ignored); !found.empty()) addresses_ = std::move(found);
+    return addresses_;
+  }
+
+ private:
+  std::optional<HostAndPort> name_;
+  std::vector<Address> addresses_;
+  double looked_up_ = 0;
+};
+
 }  // namespace
 
 std::vector<Address> await_name(const HostAndPort& name, int rank, const WaitLimits& limits) {
@@ -102,16 +122,9 @@ Admission connect_to_leader(const ConnectOptions& options, const Introduction& s
   std::string obstacle;
   bool seen = false;
   WaitNotice notice(self.rank, options.limits);
-  std::vector<Address> addresses = options.addresses;
-  double looked_up = 0;
+  LeaderLookup leader(options);
   for (std::chrono::milliseconds pause{1};; pause = std::min(2 * pause, kPollInterval)) {
-    // A name may still lead to where rank 0 ran before it was restarted.
-    if (options.name && deadline.elapsed() > next_lookup(looked_up)) {
-      std::string ignored;
-      if (auto found = try_resolve(*options.name, ignored); !found.empty()) addresses = found;
-      looked_up = deadline.elapsed();
-    }
-    for (const Address& address : addresses) {
+    for (const Address& address : leader.addresses_after(deadline.elapsed())) {
       ConnectAttempt attempt(address, self, key, options.limits.silence);
       const auto meanwhile = [&] {
         options.limits.check_cancel();
