@@ -66,6 +66,9 @@ bool runs_with(int size, int short_rank, int room) {
 }
 
 void run_short_of_descriptors(int size, int stride) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "the sanitizer's check of a virtual call needs descriptors of its own";
+#endif
   for (const int short_rank : {0, size - 1}) {
     int room = 3;
     while (!runs_with(size, short_rank, room) && !testing::Test::HasFailure()) room += stride;

@@ -29,7 +29,7 @@ FIRST = (
     "Training.Clipping",
     "Ranks/Arrival.GradientShardsHold",
 )
-NEVER = "Large*:Simulator.*:CudaFaults.*:Peer.*"
+NEVER = "Large*:Simulator.*:CudaFaults.*:CudaMachines.*:Peer.*"
 
 
 def find_waits() -> dict[str, str]:

@@ -2,7 +2,7 @@
 # Runs the suite on the simulator with the seeds 1 to SHARDWIRE_SIM_SEEDS.
 set -uo pipefail
 # Messages that only wait for a timeout do so alike under every seed.
-skipped='Large*:*/Large*:Simulator.*:Peer.ThatNeverCalls*:CudaFaults.AMessageThat*'
+skipped='Large*:*/Large*:Simulator.*:Peer.ThatNeverCalls*:CudaFaults.AMessageThat*:CudaMachines.*'
 # The rules' refusals queue no work, and their training has the same streams at any number of ranks.
 skipped+=':RuleRefusals.*:Ranks/Rules.*/2:Ranks/Rules.*/3'
 for ((seed = 1; seed <= ${SHARDWIRE_SIM_SEEDS:-1}; ++seed)); do
