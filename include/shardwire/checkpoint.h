@@ -56,7 +56,16 @@ enum {
   SW_CHECKPOINT_WEIGHTS_ONLY = 1,
   /** A save leaves out frozen tensors. A load passes over the tensors and buffers that only the
    *  model or only the checkpoint has. */
-  SW_CHECKPOINT_PARTIAL = 2
+  SW_CHECKPOINT_PARTIAL = 2,
+  /** A save returns once it has a snapshot in host memory, and a thread writes that. The state,
+   *  the buffers and `extras` may then change. The optimizer keeps the memory (`snapshot_bytes` in
+   *  its plan); with no room for it the call is SW_ERROR_MEMORY, and changes nothing.
+   *
+   *  Later steps commit the save when all ranks have written. These wait for it and commit it, and
+   *  are then collective: the optimizer's next save, a load on its communicator, destroying either,
+   *  and exit() on the thread that saved. If the save has failed, the first of them returns that
+   *  error; a save or a load then does nothing else. Steps don't fail for it. */
+  SW_CHECKPOINT_BACKGROUND = 4
 };
 
 /** Writes a checkpoint to the folder `path`, which is created if need be, and syncs it. An earlier
@@ -67,6 +76,14 @@ enum {
  *  SW_ERROR_STATE, unless only weights are saved. */
 SW_API sw_status sw_checkpoint_save(sw_optimizer* optimizer, const char* path, int32_t flags,
                                     sw_extras* extras, sw_stream* stream);
+
+/** Waits until the optimizer's background save is committed, or returns its failure on every rank.
+ *  With no such save it does nothing. Collective, between passes. */
+SW_API sw_status sw_checkpoint_wait(sw_optimizer* optimizer);
+
+/** As sw_checkpoint_wait, unless some rank is still busy with the disk. In that case it sets `done`
+ *  to 0 on every rank, and otherwise to 1. */
+SW_API sw_status sw_checkpoint_poll(sw_optimizer* optimizer, int32_t* done);
 
 /** Restores the optimizer's state, and fills the buffers and the data of `extras`, which may be
  *  NULL. Tensors are matched by name, and converted between floating-point types of 16 bits or

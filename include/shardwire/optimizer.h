@@ -118,7 +118,8 @@ SW_API sw_status sw_plan_memory(const sw_model* model, const sw_optimizer_config
 SW_API sw_status sw_optimizer_create(sw_comm* comm, const sw_model* model,
                                      const sw_optimizer_config* config, sw_optimizer** optimizer);
 
-/** Waits for the optimizer's work and frees it, with its partition and reducer. */
+/** Waits for the optimizer's work and frees it, with its partition and reducer. With a background
+ *  save under way it is collective, and returns that save's failure after freeing. */
 SW_API sw_status sw_optimizer_destroy(sw_optimizer* optimizer);
 
 /** The optimizer's own partition and reducer, valid as long as it is. Don't destroy them. */

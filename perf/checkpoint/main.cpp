@@ -1,4 +1,5 @@
-// Times save and load beside plain writes and reads of as many bytes, and measures extra memory.
+// Times save and load beside plain writes and reads of as many bytes, and a background save beside
+// a plain copy, and measures extra memory.
 #include <fcntl.h>
 #include <malloc.h>
 #include <shardwire/shardwire.h>
@@ -121,10 +122,10 @@ class Samples {
     extra_mb_[name] = std::max(extra_mb_[name], result[1]);
   }
 
-  void print(int64_t megabytes, const std::string& name) {
+  void print(int64_t megabytes, const std::string& name, const std::string& beside) {
     const double ours = median(name);
-    const double plain = median("plain " + name);
-    std::printf("%8lld  %-12s %9.1f %9.1f %6.2f %9.1f\n", static_cast<long long>(megabytes),
+    const double plain = median(beside);
+    std::printf("%8lld  %-17s %9.1f %9.1f %6.2f %9.1f\n", static_cast<long long>(megabytes),
                 name.c_str(), ours * 1e3, plain * 1e3, ours / plain, extra_mb_[name]);
   }
 
@@ -174,14 +175,31 @@ void run_size(sw_comm* comm, const Options& options, int64_t megabytes) {
         "", [&] { ok(sw_checkpoint_save(optimizer, folder, 0, nullptr, nullptr)); },
         [&] { ok(sw_checkpoint_load(optimizer, folder, 0, nullptr, nullptr)); });
   }
+  // The call of a background save, beside a copy into memory that has been used before.
+  std::vector<char> copy(share);
+  const auto begin = [&] {
+    ok(sw_checkpoint_save(optimizer, folder, SW_CHECKPOINT_BACKGROUND, nullptr, nullptr));
+  };
+  for (int round = 0; round <= options.rounds; ++round) {
+    samples.measure("copy", [&] { std::memcpy(copy.data(), memory.data(), share); });
+    samples.measure(round == 0 ? "background, first" : "background", begin);
+    ok(sw_checkpoint_wait(optimizer));
+    if (info.rank == 0) fs::remove_all(options.folder);
+  }
+  system_ok(std::memcmp(copy.data(), memory.data(), share) == 0, "the copy");
   ok(sw_optimizer_destroy(optimizer));
   if (info.rank != 0) return;
   if (megabytes == options.megabytes.front()) {
     std::printf(
-        "# %d ranks, median of %d\n#     MB  call                ms  plain ms  ratio  extra MB\n",
+        "# %d ranks, median of %d\n#     MB  call                     ms  plain ms  ratio  extra "
+        "MB\n",
         info.world_size, options.rounds);
   }
-  for (const char* name : {"save", "load, cold", "load, cached"}) samples.print(megabytes, name);
+  for (const std::string name : {"save", "load, cold", "load, cached"}) {
+    samples.print(megabytes, name, "plain " + name);
+  }
+  for (const char* name : {"background, first", "background"})
+    samples.print(megabytes, name, "copy");
   std::fflush(stdout);
 }
 

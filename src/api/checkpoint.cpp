@@ -2,7 +2,7 @@
 
 #include <unordered_set>
 
-#include "api/training.hpp"
+#include "api/saving.hpp"
 #include "checkpoint/export.hpp"
 #include "checkpoint/json.hpp"
 #include "checkpoint/reader.hpp"
@@ -20,6 +20,8 @@ struct sw_extras : Handle {
 namespace {
 
 constexpr std::size_t kMaxNameBytes = 4096;
+constexpr int32_t kLoadFlags = SW_CHECKPOINT_WEIGHTS_ONLY | SW_CHECKPOINT_PARTIAL;
+constexpr int32_t kSaveFlags = kLoadFlags | SW_CHECKPOINT_BACKGROUND;
 
 std::string to_path(const char* path, const char* name) {
   require(path != nullptr && *path != '\0', name, " is null or empty");
@@ -52,7 +54,8 @@ ArrayType to_array_type(const char* type, const int64_t* shape, int32_t dimensio
 
 std::string describe_flags(const Request& request) {
   return cat("the flags weights only = ", int{request.weights_only},
-             ", partial = ", int{request.partial}, "\n");
+             ", partial = ", int{request.partial}, request.background ? ", in the background" : "",
+             "\n");
 }
 
 // What the ranks of a slice must agree on, a line each. They may spell the folder differently.
@@ -76,8 +79,8 @@ void check_no_name_twice(const Model& model, const sw_extras& extras) {
 }
 
 // Collective, so that one rank's bad argument is an error on all.
-Request to_request(Optimizer& optimizer, const char* path, int32_t flags, sw_extras* extras,
-                   sw_stream* stream, const char* call) {
+Request to_request(Optimizer& optimizer, const char* path, int32_t flags, int32_t known_flags,
+                   sw_extras* extras, sw_stream* stream, const char* call) {
   Communicator& comm = optimizer.comm();
   const Label label{call};
   const Slices& slices = optimizer.slices();
@@ -85,11 +88,11 @@ Request to_request(Optimizer& optimizer, const char* path, int32_t flags, sw_ext
   Request request;
   slices.everyone().agree(label, [&] {
     request.folder = to_path(path, "path");
-    require((flags & ~(SW_CHECKPOINT_WEIGHTS_ONLY | SW_CHECKPOINT_PARTIAL)) == 0, "flags is ",
-            flags, ", which has unknown bits");
+    require((flags & ~known_flags) == 0, "flags is ", flags, ", which has unknown bits");
     request.weights_only = (flags & SW_CHECKPOINT_WEIGHTS_ONLY) != 0 ||
                            optimizer.options().algorithm == Algorithm::none;
     request.partial = (flags & SW_CHECKPOINT_PARTIAL) != 0;
+    request.background = (flags & SW_CHECKPOINT_BACKGROUND) != 0;
     if (extras != nullptr) {
       request.extras = &checked(extras, "extras").extras;
       check_no_name_twice(optimizer.model(), *extras);
@@ -165,9 +168,26 @@ sw_status sw_checkpoint_save(sw_optimizer* optimizer, const char* path, int32_t 
   return guard([&] {
     Optimizer& source = *checked(optimizer, "optimizer").optimizer;
     source.slices().together([&] {
-      save(source, to_request(source, path, flags, extras, stream, "saving a checkpoint"));
+      const Request request =
+          to_request(source, path, flags, kSaveFlags, extras, stream, "saving a checkpoint");
+      optimizer->saves->wait();
+      if (request.background) track_saves(*optimizer);
+      optimizer->saves->save(request);
     });
   });
+}
+
+sw_status sw_checkpoint_poll(sw_optimizer* optimizer, int32_t* done) {
+  return guard([&] {
+    Saves& saves = *checked(optimizer, "optimizer").saves;
+    output(done, "done") = 1;
+    saves.poll();
+    *done = saves.pending() ? 0 : 1;
+  });
+}
+
+sw_status sw_checkpoint_wait(sw_optimizer* optimizer) {
+  return guard([&] { checked(optimizer, "optimizer").saves->wait(); });
 }
 
 sw_status sw_checkpoint_load(sw_optimizer* optimizer, const char* path, int32_t flags,
@@ -175,7 +195,10 @@ sw_status sw_checkpoint_load(sw_optimizer* optimizer, const char* path, int32_t 
   return guard([&] {
     Optimizer& target = *checked(optimizer, "optimizer").optimizer;
     target.slices().together([&] {
-      load(target, to_request(target, path, flags, extras, stream, "loading a checkpoint"));
+      const Request request =
+          to_request(target, path, flags, kLoadFlags, extras, stream, "loading a checkpoint");
+      finish_saves_on(target.comm());
+      load(target, request);
     });
   });
 }

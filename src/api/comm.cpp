@@ -1,4 +1,5 @@
 #include "api/boundary.hpp"
+#include "api/saving.hpp"
 
 using sw::api::checked;
 using sw::api::guard;
@@ -65,6 +66,12 @@ sw_status sw_comm_destroy(sw_comm* comm) {
   return guard([&] {
     if (comm == nullptr || comm->generation != sw::api::process_generation()) return;
     const std::unique_ptr<sw_comm> owner(comm);
+    std::exception_ptr failed_save;
+    try {
+      sw::api::finish_saves_on(*comm->comm);
+    } catch (...) {
+      failed_save = std::current_exception();
+    }
     // Other handles may keep the communicator's memory alive, but not its place in the job.
     comm->comm->close();
     if (comm->comm->keeps_borrowed()) {
@@ -72,6 +79,7 @@ sw_status sw_comm_destroy(sw_comm* comm) {
                "NCCL is still revoking the borrowed ncclComm_t, and waits for a stalled rank; exit "
                "without destroying or aborting it");
     }
+    if (failed_save) std::rethrow_exception(failed_save);
   });
 }
 

@@ -1,4 +1,5 @@
 #include "api/optimizer_config.hpp"
+#include "api/saving.hpp"
 
 using namespace sw;
 using namespace sw::api;
@@ -38,13 +39,21 @@ sw_status sw_optimizer_create(sw_comm* comm, const sw_model* model,
     Optimizer& made = *handle->optimizer;
     if (slice.all)
       made.store().slices().join(slice.all, slice.index, *copy, options.describe(), label);
+    handle->saves = std::make_unique<checkpoint::Saves>(made);
     handle->partition.attach(made.pass(), made.partition(), made.prefetcher(), made.driver());
     handle->reducer.attach(made.reducer(), made.driver());
     *optimizer = handle.release();
   });
 }
 
-sw_status sw_optimizer_destroy(sw_optimizer* optimizer) { return destroy(optimizer); }
+sw_status sw_optimizer_destroy(sw_optimizer* optimizer) {
+  return guard([&] {
+    if (optimizer == nullptr || optimizer->generation != process_generation()) return;
+    const std::unique_ptr<sw_optimizer> owner(optimizer);
+    untrack_saves(*optimizer);
+    optimizer->saves->wait();
+  });
+}
 
 sw_status sw_optimizer_partition(sw_optimizer* optimizer, sw_partition** partition) {
   return guard(

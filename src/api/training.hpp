@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/boundary.hpp"
+#include "checkpoint/saves.hpp"
 #include "optimizer/optimizer.hpp"
 
 struct sw_model : sw::api::Handle {
@@ -60,6 +61,7 @@ struct sw_reducer : sw::api::Handle {
 
 struct sw_optimizer : sw::api::Handle {
   std::unique_ptr<sw::Optimizer> optimizer;
+  std::unique_ptr<sw::checkpoint::Saves> saves;
   sw_partition partition;
   sw_reducer reducer;
 };

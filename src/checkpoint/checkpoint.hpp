@@ -28,10 +28,10 @@ struct Request {
   bool partial = false;
   Extras* extras = nullptr;
   Stream* stream = nullptr;
+  bool background = false;
 };
 
-// Both are collective, between passes. Ranks give the same flags and the same list of buffers.
-void save(Optimizer& optimizer, const Request& request);
+// Collective, between passes. Ranks give the same flags and the same list of buffers.
 void load(Optimizer& optimizer, const Request& request);
 
 inline ArrayType array_type(const TensorSpec& tensor) {

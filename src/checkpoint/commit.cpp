@@ -1,6 +1,8 @@
 #include "checkpoint/commit.hpp"
 
+#include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -15,6 +17,7 @@ constexpr std::string_view kPrefix = "shardwire-";
 constexpr std::string_view kRankInfix = "-rank";
 constexpr std::string_view kRankSuffix = ".safetensors";
 constexpr std::string_view kScratchSuffix = "-manifest.tmp";
+constexpr std::string_view kLockName = ".shardwire-lock";
 
 bool consists_of(std::string_view text, std::string_view characters) {
   return !text.empty() && text.find_first_not_of(characters) == std::string_view::npos;
@@ -56,6 +59,20 @@ void require_no_other_kind(const std::string& folder, const std::optional<SliceR
           describe_slice(slice), "; choose another folder");
 }
 
+// Two saves would remove each other's files. Some network file systems have no locks to offer.
+void lock_or_refuse(const File& file, int kind, const std::string& folder) {
+  if (::flock(file.descriptor(), kind | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    fail(SW_ERROR_STATE, "another job is saving to \"", folder, "\"; give each its own folder");
+  }
+}
+
+bool still_has_its_name(const File& file) {
+  struct stat opened {};
+  struct stat named {};
+  return ::fstat(file.descriptor(), &opened) == 0 && ::stat(file.path().c_str(), &named) == 0 &&
+         opened.st_ino == named.st_ino;
+}
+
 }  // namespace
 
 std::string rank_file_name(const std::string& save_id, int rank) {
@@ -65,17 +82,34 @@ std::string rank_file_name(const std::string& save_id, int rank) {
   return cat(kPrefix, save_id, kRankInfix, number, kRankSuffix);
 }
 
-// Two saves would remove each other's files. Some network file systems have no locks to offer.
 void Transaction::Lock::take(const std::string& path, int kind) {
   make_folder(path);
   file = File::open_folder(path);
-  if (::flock(file.descriptor(), kind | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    fail(SW_ERROR_STATE, "another job is saving to \"", path, "\"; give each its own folder");
+  lock_or_refuse(file, kind, path);
+  if (kind == LOCK_EX) take_across_machines();
+}
+
+// On NFS and Lustre, only the lock of a regular file reaches other machines.
+void Transaction::Lock::take_across_machines() {
+  constexpr mode_t kMode = 0666;
+  constexpr int kAttempts = 3;
+  const std::string path = join(file.path(), kLockName);
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    marker = {};
+    File found(::open(path.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, kMode), path);
+    if (found.descriptor() < 0) return;  // A mount that can't open a file so can't lock one either.
+    lock_or_refuse(found, LOCK_EX, file.path());
+    marker = std::move(found);
+    if (still_has_its_name(marker)) return;  // Its last holder may have removed it meanwhile.
   }
 }
 
-// Closing would not unlock it while a child that another thread forked has the descriptor.
+// Closing would not unlock them while a child that another thread forked has the descriptors.
 Transaction::Lock::~Lock() {
+  if (marker.descriptor() >= 0) {
+    try_remove(marker.path());
+    ::flock(marker.descriptor(), LOCK_UN);
+  }
   if (file.descriptor() >= 0) ::flock(file.descriptor(), LOCK_UN);
 }
 

@@ -43,7 +43,9 @@ class Transaction {
     Lock& operator=(const Lock&) = delete;
     ~Lock();
     void take(const std::string& path, int kind);
+    void take_across_machines();
     File file;
+    File marker;  // A file in the folder, for as long as it is locked for one save alone.
   };
 
   void check_and_tidy();

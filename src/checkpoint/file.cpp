@@ -8,8 +8,11 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <filesystem>
 #include <memory>
 #include <utility>
+
+#include "base/fork.hpp"
 
 namespace sw::checkpoint {
 namespace {
@@ -50,7 +53,9 @@ File File::open_folder(const std::string& path) {
   return {descriptor, path};
 }
 
-File::File(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {}
+File::File(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {
+  if (descriptor_ >= 0) close_in_children(descriptor_);
+}
 
 File::File(File&& other) noexcept { *this = std::move(other); }
 
@@ -62,7 +67,14 @@ File& File::operator=(File&& other) noexcept {
 }
 
 File::~File() {
-  if (descriptor_ >= 0) ::close(descriptor_);
+  if (descriptor_ < 0) return;
+  leave_open_in_children(descriptor_);
+  ::close(descriptor_);
+}
+
+void File::close() {
+  leave_open_in_children(descriptor_);
+  if (::close(std::exchange(descriptor_, -1)) != 0) fail_on("close", path_);
 }
 
 std::size_t File::size() const {
@@ -140,6 +152,7 @@ void StagedFile::publish() {
     named_ = true;
   }
   file_.sync();
+  file_.close();
   rename_file(scratch_path_, path_);
   named_ = false;
 }
@@ -163,6 +176,12 @@ bool is_same_file(const std::string& first, const std::string& second) {
 
 std::string join(const std::string& folder, std::string_view name) {
   return cat(folder, folder.ends_with('/') ? "" : "/", name);
+}
+
+std::string absolute(const std::string& path) {
+  std::error_code error;
+  const std::string whole = std::filesystem::absolute(path, error).string();
+  return error ? path : whole;
 }
 
 std::string parent_of(const std::string& path) {
@@ -194,7 +213,12 @@ void make_folder(const std::string& path) {
 }
 
 void rename_file(const std::string& from, const std::string& to) {
-  if (std::rename(from.c_str(), to.c_str()) != 0) fail_on("replace", to);
+  if (std::rename(from.c_str(), to.c_str()) == 0) return;
+  if (errno == ENOSYS || errno == EOPNOTSUPP) {
+    fail(SW_ERROR_SYSTEM, "can't replace \"", to,
+         "\": its file system can't rename files; write to another one, and copy from there");
+  }
+  fail_on("replace", to);
 }
 
 void try_remove(const std::string& path) noexcept { ::unlink(path.c_str()); }

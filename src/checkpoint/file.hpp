@@ -40,6 +40,8 @@ class File {
   [[nodiscard]] bool is_cached(std::size_t offset) const;
   void write(std::size_t offset, const void* data, std::size_t bytes);
   void sync();
+  // Call it on a file that was written. Some mounts upload it only now, and report here.
+  void close();
 
  private:
   int descriptor_ = -1;
@@ -57,7 +59,8 @@ class StagedFile {
   ~StagedFile();
 
   File& file() { return file_; }
-  // Syncs the file and puts it in place. The new name is durable once the folder is synced.
+  // Syncs and closes the file, and puts it in place. The new name is durable once the folder is
+  // synced.
   void publish();
 
  private:
@@ -72,6 +75,8 @@ enum class PathKind { absent, file, folder, other };
 PathKind kind_of(const std::string& path);
 bool is_same_file(const std::string& first, const std::string& second);
 std::string join(const std::string& folder, std::string_view name);
+// It stays the same place when the process changes its working folder.
+std::string absolute(const std::string& path);
 std::string parent_of(const std::string& path);
 std::vector<std::string> list_folder(const std::string& path);
 // Makes the folder and its missing parents, durably.

@@ -1,6 +1,7 @@
 #include "checkpoint/rank_file.hpp"
 
 #include <algorithm>
+#include <array>
 #include <memory>
 
 #include "checkpoint/checksum.hpp"
@@ -22,13 +23,14 @@ template <class Visit>
 std::string for_chunks(const Source& source, const Visit& visit) {
   const std::size_t total = source.type.bytes();
   const std::size_t width = source.type.element.bytes;
-  const auto chunk = allocate_chunk(std::min(kChunkBytes, total));
+  const auto chunk = allocate_chunk(source.read ? std::min(kChunkBytes, total) : 0);
   std::string checksums;
   for (std::size_t offset = 0; offset < total; offset += kChunkBytes) {
     const std::size_t bytes = std::min(kChunkBytes, total - offset);
-    source.read(offset / width, bytes / width, chunk.get());
-    checksums += checksum(chunk.get(), bytes);
-    visit(chunk.get(), bytes);
+    if (source.read) source.read(offset / width, bytes / width, chunk.get());
+    const std::byte* values = source.read ? chunk.get() : source.copy + offset;
+    checksums += checksum(values, bytes);
+    visit(values, bytes);
   }
   return checksums;
 }
@@ -40,32 +42,7 @@ std::size_t checksum_digits(const ArrayType& type, std::size_t chunk_bytes) {
   return ceil_div(type.bytes(), chunk_bytes) * kChecksumDigits;
 }
 
-FileRecord fill(File& file, const std::string& name, std::span<const Source> sources) {
-  Header header;
-  std::size_t table_bytes = 0;
-  for (const Source& source : sources) {
-    header.entries.push_back({source.key, source.type});
-    table_bytes += checksum_digits(source.type, kChunkBytes);
-  }
-  require(table_bytes <= kMaxTableBytes, "a rank's file would have ",
-          format_bytes(header.data_bytes()), ", above the limit of 1 TiB; save with more ranks");
-  header.entries.push_back({kTableKey, {element_type(DType::uint8), {table_bytes}}});
-  std::vector<std::size_t> order = header.place();
-  order.pop_back();  // The table: no type is narrower, so it stays last.
-
-  std::size_t size = 0;
-  const auto append = [&](const void* data, std::size_t bytes) {
-    file.write(size, data, bytes);
-    size += bytes;
-  };
-  const std::string encoded = header.encode();
-  append(encoded.data(), encoded.size());
-  std::string table;
-  for (const std::size_t index : order) table += for_chunks(sources[index], append);
-  append(table.data(), table.size());
-  file.sync();
-  return {name, size, checksum(encoded), checksum(table)};
-}
+bool is_on_disk(const Source& source) { return source.home == Source::Home::disk; }
 
 }  // namespace
 
@@ -73,15 +50,80 @@ std::string fingerprint(const Source& source) {
   return checksum(for_chunks(source, [](const void*, std::size_t) {}));
 }
 
-FileRecord write_rank_file(const std::string& folder, const std::string& name,
-                           std::span<const Source> sources) {
-  File file = File::create(join(folder, name));
-  try {
-    return fill(file, name, sources);
-  } catch (...) {
-    try_remove(file.path());
-    throw;
+RankFileWriter::RankFileWriter(std::string folder, std::string name,
+                               std::span<const Source> sources)
+    : folder_(std::move(folder)), sources_(sources) {
+  record_.name = std::move(name);
+}
+
+RankFileWriter::~RankFileWriter() {
+  if (!file_.path().empty() && !record_.table_checksum) try_remove(file_.path());
+}
+
+void RankFileWriter::begin() {
+  static constexpr std::array<std::byte, sizeof(std::uint64_t)> kZeros{};
+  std::vector<const Source*> all;
+  std::size_t leading = 0;
+  for (const Source& source : sources_) {
+    all.push_back(&source);
+    if (is_on_disk(source)) leading += source.type.bytes();
   }
+  if (const std::size_t gap = round_up(leading, kZeros.size()) - leading; gap > 0) {
+    padding_ = {
+        "padding", {element_type(DType::uint8), {gap}}, {}, Source::Home::disk, kZeros.data()};
+    all.push_back(&padding_);
+  }
+  Header header;
+  std::size_t table_bytes = 0;
+  for (const Source* source : all) {
+    header.entries.push_back({source->key, source->type});
+    table_bytes += checksum_digits(source->type, kChunkBytes);
+  }
+  require(table_bytes <= kMaxTableBytes, "a rank's file would have ",
+          format_bytes(header.data_bytes()), ", above the limit of 1 TiB; save with more ranks");
+  header.entries.push_back({kTableKey, {element_type(DType::uint8), {table_bytes}}});
+  const auto leads = [&](std::size_t index) {
+    return index < all.size() && is_on_disk(*all[index]);
+  };
+  // No type is narrower than the table's, so it stays last.
+  for (const std::size_t index : header.place(leads)) {
+    if (index < all.size()) order_.push_back(all[index]);
+  }
+  const std::string encoded = header.encode();
+  record_.header_checksum = checksum(encoded);
+
+  make_folder(folder_);  // On every rank: a network file system may remember that it was absent.
+  file_ = File::create(join(folder_, record_.name));
+  append(encoded.data(), encoded.size());
+}
+
+void RankFileWriter::append(const void* data, std::size_t bytes) {
+  file_.write(record_.bytes, data, bytes);
+  record_.bytes += bytes;
+}
+
+void RankFileWriter::write_sources_on_disk() {
+  if (std::ranges::none_of(sources_, is_on_disk)) return;
+  begin();
+  for (; written_ < order_.size() && is_on_disk(*order_[written_]); ++written_) {
+    table_ += for_chunks(*order_[written_],
+                         [&](const void* data, std::size_t bytes) { append(data, bytes); });
+  }
+}
+
+FileRecord RankFileWriter::finish(const std::atomic<bool>& abandoned) {
+  if (record_.bytes == 0) begin();
+  for (; written_ < order_.size(); ++written_) {
+    table_ += for_chunks(*order_[written_], [&](const void* data, std::size_t bytes) {
+      require_state(!abandoned, "the save was given up");
+      append(data, bytes);
+    });
+  }
+  append(table_.data(), table_.size());
+  file_.sync();
+  file_.close();
+  record_.table_checksum = checksum(table_);
+  return record_;
 }
 
 RankFile::RankFile(const std::string& folder, const FileRecord& record, std::size_t chunk_bytes)

@@ -3,6 +3,7 @@
 // the checksums of the header and the table.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <span>
 #include <string>
@@ -20,17 +21,46 @@ inline constexpr std::size_t kChunkBytes = std::size_t{256} << 10;
 
 // An entry to write. read(begin, count, values) copies some of its elements to host memory.
 struct Source {
+  // Where the values are, for a background save. It writes those on disk before training goes on,
+  // and copies the others.
+  enum class Home { caller, shards, disk };
+
   std::string key;
   ArrayType type;
   std::function<void(std::size_t, std::size_t, void*)> read;
+  Home home = Home::caller;
+  const std::byte* copy = nullptr;  // All values, in place of `read`.
 };
 
 // One checksum for all of a source's values.
 std::string fingerprint(const Source& source);
 
-// Writes and syncs a new file, or leaves none.
-FileRecord write_rank_file(const std::string& folder, const std::string& name,
-                           std::span<const Source> sources);
+// Writes a new file, and removes it again unless it is finished. The sources must last.
+class RankFileWriter {
+ public:
+  RankFileWriter(std::string folder, std::string name, std::span<const Source> sources);
+  RankFileWriter(const RankFileWriter&) = delete;
+  RankFileWriter& operator=(const RankFileWriter&) = delete;
+  ~RankFileWriter();
+
+  // They come first in the file.
+  void write_sources_on_disk();
+  // Writes the rest, syncs the file and closes it. It fails soon after `abandoned` is set.
+  FileRecord finish(const std::atomic<bool>& abandoned);
+
+ private:
+  void begin();
+  void append(const void* data, std::size_t bytes);
+
+  std::string folder_;
+  std::span<const Source> sources_;
+  Source padding_;                    // Keeps the entries after those from the disk aligned.
+  std::vector<const Source*> order_;  // As in the file.
+  std::size_t written_ = 0;           // Of those.
+  File file_;
+  std::string table_;
+  FileRecord record_;
+};
 
 // Gets `count` verified elements, from `begin` on. `values` lasts for the call.
 using Sink = std::function<void(std::size_t begin, std::size_t count, const void* values)>;

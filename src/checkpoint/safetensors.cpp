@@ -31,12 +31,13 @@ Entry decode_entry(const std::string& key, const Json& object, std::size_t data_
 
 }  // namespace
 
-std::vector<std::size_t> Header::place() {
+std::vector<std::size_t> Header::place(const std::function<bool(std::size_t)>& leads) {
   std::vector<std::size_t> order(entries.size());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
     return entries[a].type.element.bytes > entries[b].type.element.bytes;
   });
+  if (leads) std::ranges::stable_partition(order, leads);
   std::size_t offset = 0;
   for (const std::size_t index : order) {
     entries[index].offset = offset;

@@ -1,6 +1,7 @@
 // The safetensors container: a length, a JSON header, and the tensors' bytes with no gaps.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -23,8 +24,9 @@ struct Header {
   std::map<std::string, std::string> metadata;
 
   // Gives the entries their offsets: wider types first, which aligns every one, and otherwise in
-  // the order given. Returns their indices in file order.
-  std::vector<std::size_t> place();
+  // the order given. Returns their indices in file order. Those that `leads` picks come before
+  // the others, which stay aligned only if their bytes are a multiple of 8.
+  std::vector<std::size_t> place(const std::function<bool(std::size_t)>& leads = {});
   [[nodiscard]] std::size_t data_bytes() const;
 
   // The bytes before the data, a multiple of 8.

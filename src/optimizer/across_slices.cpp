@@ -60,6 +60,7 @@ StepTotals agree_across_slices(const Slices& slices, const SliceSummary& mine, c
   for (const std::vector<SliceSummary>& ranks : all) {
     totals.sum_of_squares += ranks[0].totals.sum_of_squares;
     totals.finite_scale = totals.finite_scale && ranks[0].totals.finite_scale;
+    totals.save_stage_ended = totals.save_stage_ended && ranks[0].totals.save_stage_ended;
   }
   require_same_settings(all, totals.finite_scale);
   if (totals.finite_scale && std::isfinite(totals.sum_of_squares)) {

@@ -8,7 +8,8 @@ namespace sw {
 // Of a slice, or of all of them.
 struct StepTotals {
   double sum_of_squares = 0;
-  bool finite_scale = true;  // Whether every rank's is.
+  bool finite_scale = true;      // Whether every rank's is.
+  bool save_stage_ended = true;  // Whether a background save's has, on every rank.
 };
 
 // What a rank brings.

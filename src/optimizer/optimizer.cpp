@@ -119,6 +119,8 @@ Counters Optimizer::counters() const {
                counter("host_bytes", total.bytes.host),
                counter("state_bytes", total.state),
                counter("spill_bytes", total.spill),
+               counter("snapshot_bytes",
+                       background_save_ != nullptr ? background_save_->snapshot_bytes() : 0),
                counter("bytes_between_machines", store_.comm().bytes_between_machines())};
   for (const Counters& more :
        {partition_.counters(), prefetcher_.counters(), reducer_.counters()}) {

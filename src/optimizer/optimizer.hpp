@@ -1,6 +1,7 @@
 #pragma once
 
 #include "optimizer/across_slices.hpp"
+#include "optimizer/background.hpp"
 #include "optimizer/batches.hpp"
 #include "optimizer/edits.hpp"
 #include "optimizer/updater.hpp"
@@ -55,6 +56,8 @@ class Optimizer {
   void set_loss_scale(double scale);
   // What tells the checkpoint that was last loaded from any other.
   std::string& loaded_checkpoint() { return loaded_checkpoint_; }
+  // Steps move it on, until it is replaced.
+  void set_background_save(BackgroundSave* save) { background_save_ = save; }
 
   // Collective. Has the shards show what the whole weights do, or fails with `outcome` if ranks
   // edited those differently.
@@ -124,6 +127,7 @@ class Optimizer {
   std::vector<std::int64_t> tensor_steps_;
   LossScale loss_scale_;
   std::string loaded_checkpoint_;
+  BackgroundSave* background_save_ = nullptr;
   double local_norm_ = 0;
   double replicated_squares_ = 0;  // Found with it, and also without the loss scale.
   std::size_t norm_revision_ = 0;  // The reducer's, when `local_norm_` was found.

@@ -23,6 +23,7 @@ struct StepSummary {
   double loss_scale;
   std::uint64_t settings;
   std::uint64_t weights;
+  std::uint64_t save_stage_ended;
 };
 
 }  // namespace
@@ -137,7 +138,8 @@ Optimizer::Decision Optimizer::decide(const UpdateRequest& request, Stream& stre
     prefetcher_.drop_all(stream);
     if (store_.map().offloads() || edits_.enabled()) comm().synchronize(stream);
   }
-  const auto [sum, finite_scale] = agree(request, first, stream);
+  const auto [sum, finite_scale, save_stage_ended] = agree(request, first, stream);
+  if (save_stage_ended) background_save_->advance();
 
   Decision decision;
   if (first) {
@@ -195,8 +197,10 @@ bool Optimizer::overflowed(Id rule, Stream& stream) {
 }
 
 StepTotals Optimizer::agree(const UpdateRequest& request, bool first, Stream& stream) {
-  StepSummary mine{local_norm_, request.scale.value_or(1), loss_scale_.scale,
-                   hash_value(request.scope, request.settings), edits_.digest()};
+  StepSummary mine{
+      local_norm_,       request.scale.value_or(1),
+      loss_scale_.scale, hash_value(request.scope, request.settings),
+      edits_.digest(),   background_save_ != nullptr && background_save_->stage_ended() ? 1U : 0U};
   for (const GroupSettings& settings : groups_) mine.settings = settings.digest(mine.settings);
   std::string subject = request.scale ? "an update" : "a step";
   if (request.rule != kBuiltIn) {
@@ -207,6 +211,7 @@ StepTotals Optimizer::agree(const UpdateRequest& request, bool first, Stream& st
 
   double sum = 0;
   bool finite = true;
+  bool stage_ended = true;
   for (std::size_t rank = 0; rank < summaries.size(); ++rank) {
     if (summaries[rank].settings != summaries[0].settings) {
       fail(SW_ERROR_MISMATCH, request.rule == kBuiltIn ? "" : "the update's scope or ",
@@ -222,15 +227,19 @@ StepTotals Optimizer::agree(const UpdateRequest& request, bool first, Stream& st
     }
     sum += summaries[rank].sum_of_squares;
     finite = finite && std::isfinite(summaries[rank].scale);
+    stage_ended = stage_ended && summaries[rank].save_stage_ended != 0;
   }
   if (first && scope_of_step(steps_) == Partition::Scope::all) {
     require_same_replicas(store_, "the step was not taken", stream);
   }
-  if (!slices().several()) return {sum, finite};
-  return agree_across_slices(
-      slices(),
-      {{sum, finite}, first ? replicated_squares_ : 0, mine.scale, mine.loss_scale, mine.settings},
-      {subject});
+  if (!slices().several()) return {sum, finite, stage_ended};
+  return agree_across_slices(slices(),
+                             {{sum, finite, stage_ended},
+                              first ? replicated_squares_ : 0,
+                              mine.scale,
+                              mine.loss_scale,
+                              mine.settings},
+                             {subject});
 }
 
 }  // namespace sw

@@ -3,6 +3,6 @@
 
 #include <functional>
 
-// Given a letter for each call that changes the disk: write, sync, Folder sync, link, rename or
-// unlink. It returns an errno to fail with, or 0.
+// Given a letter for each call that changes the disk: write, sync, Folder sync, close of a written
+// file, link, rename or unlink. It returns an errno to fail with, or 0.
 inline std::function<int(char)> on_change;

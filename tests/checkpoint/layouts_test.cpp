@@ -38,8 +38,9 @@ TEST(CheckpointLayouts, ReplicasMayShareTheWorkOrWriteOnlyTheirExtras) {
   moved.data_rank = moved.data_rank.value_or(0) + 2;
   const checkpoint::Source extra{
       checkpoint::kExtraKey, {{}, {6}}, [](size_t, size_t, void* to) { memcpy(to, "rank 4", 6); }};
-  manifest.files.push_back(checkpoint::write_rank_file(path, "only extras", {&extra, 1}));
-  manifest.files.push_back(checkpoint::write_rank_file(path, "nothing", {}));
+  manifest.files.push_back(
+      checkpoint::RankFileWriter(path, "only extras", {&extra, 1}).finish(false));
+  manifest.files.push_back(checkpoint::RankFileWriter(path, "nothing", {}).finish(false));
   write_file(path + "/manifest.json", manifest.encode());
 
   run_ranks(3, [&](const Rank& rank) {

@@ -82,6 +82,26 @@ TEST(CheckpointSlices, HaveTheFoldersAndMembersOfTheFormat) {
   }
 }
 
+TEST(CheckpointSlices, SaveInTheBackgroundAndFailTogether) {
+  const TemporaryFolder folder;
+  run_ranks(4, [&](const Rank& rank) {
+    Group group(rank, 2);
+    ASSERT_OK(group->save(folder.path()));
+    group->train(0, 1);
+    const std::string saved = group->snapshot();
+    ASSERT_OK(group->save(folder.path(), SW_CHECKPOINT_BACKGROUND));
+    group->train(1, 9);
+    ASSERT_OK(group->wait());
+    on_change = [&](char call) { return rank.rank == 1 && call == 'r' ? EIO : 0; };
+    ASSERT_OK(group->save(folder.path(), SW_CHECKPOINT_BACKGROUND));
+    group->train(1, 9);
+    EXPECT_FAILS(group->wait(), SW_ERROR_SYSTEM, "slice-1-of-2");
+    on_change = {};
+    ASSERT_OK(group->load(folder.path()));
+    EXPECT_EQ(group->snapshot(), saved);
+  });
+}
+
 TEST(CheckpointSlices, NeverMixWithAnotherCountOrAWholeModel) {
   const TemporaryFolder folder;
   const std::string whole = folder / "whole";

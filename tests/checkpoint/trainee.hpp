@@ -54,6 +54,8 @@ struct Recipe {
   // only saves and loads.
   std::optional<int32_t> rule_flags{};
   std::pair<sw_comm*, int> slice{};  // All slices' ranks, and the number of this one.
+  int64_t shard_size = 0;
+  int64_t host_limit = SW_AUTO;
 };
 
 inline std::vector<float> noise(int64_t count, int seed) {
@@ -78,6 +80,8 @@ class Trainee {
     config.offload_ratio = recipe.offload_ratio;
     config.offload_params = recipe.offload_params ? 1 : 0;
     config.keep_bytes = 0;
+    config.shard_size = recipe.shard_size;
+    config.host_limit_bytes = recipe.host_limit;
     config.all_slices = recipe.slice.first;
     config.slice = recipe.slice.second;
     if (recipe.tensors[0].dtype == SW_FLOAT16) {
@@ -99,6 +103,12 @@ class Trainee {
 
   sw_status save(const std::string& path, int32_t flags = 0, sw_extras* extras = nullptr) {
     return sw_checkpoint_save(optimizer_, path.c_str(), flags, extras, nullptr);
+  }
+  sw_status wait() { return sw_checkpoint_wait(optimizer_); }
+  bool saved() {
+    int32_t done = 0;
+    ok(sw_checkpoint_poll(optimizer_, &done));
+    return done != 0;
   }
   sw_status load(const std::string& path, int32_t flags = 0, sw_extras* extras = nullptr) {
     return sw_checkpoint_load(optimizer_, path.c_str(), flags, extras, nullptr);

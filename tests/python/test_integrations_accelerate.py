@@ -69,8 +69,8 @@ def test_it_trains_like_ddp_and_resumes(world_size, tmp_path):
         for stage in (1, 2, 3):
             project = ProjectConfiguration(str(tmp_path / str(stage)), None, True, total_limit=1)
             job = Job(stage, apart=stage == 2, project_config=project)
-            job.accelerator.save_state()
-            job.epoch().accelerator.save_state()
+            job.accelerator.save_state(wait=stage != 3)
+            job.epoch().accelerator.save_state(wait=stage != 3)
             assert_same_weights(job.epoch().model, reference.weights())
             assert job.norms == pytest.approx(reference.norms, rel=1e-4)
             assert [path.name for path in tmp_path.glob(f"{stage}/*/*")] == ["checkpoint_1"]
@@ -107,7 +107,9 @@ def test_only_the_last_save_to_a_folder_counts(tmp_path):
         stock.wait_for_everyone()
         with pytest.raises(ValueError, match="another engine"):
             ours.load_state(tmp_path)
-        ours.save_state(tmp_path)
+        ours.save_state(tmp_path, wait=False)  # It blocks, since it replaces a checkpoint.
+        assert len(list(tmp_path.glob("shardwire/*"))) == 3
+        assert not any(tmp_path.glob("shardwire/.*"))
         ours.load_state(tmp_path)
 
     run(2, body)

@@ -62,6 +62,27 @@ def test_it_resumes_exactly_and_on_other_ranks_and_stages(run, precision):
         run(3, second)
 
 
+def test_it_saves_in_the_background_and_always_keeps_a_whole_checkpoint(run):
+    whole = []
+
+    class Saver(callbacks.ModelCheckpoint):
+        def on_train_batch_end(self, *arguments):
+            super().on_train_batch_end(*arguments)
+            whole.append([path.parent.name for path in Path("on").glob("*/manifest.json")])
+
+    def body():
+        saver = Saver("on", "{step}", every_n_train_steps=1)
+        model = fitted(3, options={"background_saves": True}, callbacks=[saver], max_epochs=1)
+        model.trainer.strategy.barrier()
+        if ranks()[0] == 0:
+            assert whole == [[], *([f"step={step}.ckpt"] for step in range(1, len(whole)))]
+        assert os.listdir("on") == [f"step={len(whole)}.ckpt"]
+        resumed = fitted(2, Module(seed=1), ckpt_path=saver.best_model_path, max_steps=len(whole))
+        assert_same_weights(resumed, swt.full_state_dict(model), 0)
+
+    run(2, body)
+
+
 def test_model_checkpoint_keeps_what_it_does_under_ddp(run):
     def train(stage):
         # "own" differs between ranks, and so do the names that they make of it.

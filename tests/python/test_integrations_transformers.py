@@ -173,6 +173,41 @@ def test_it_rotates_checkpoints_and_ends_with_the_best(tmp_path, model):
     run(2, body)
 
 
+def test_it_saves_in_the_background_and_always_keeps_a_whole_checkpoint(tmp_path):
+    options = EVALUATING | {"eval_steps": 1, "save_steps": 1, "save_total_limit": 1}
+    options["save_strategy"] = "steps"
+    whole = []
+
+    class Watch(transformers.TrainerCallback):
+        def on_save(self, *_, **__):
+            manifests = tmp_path.glob("*/shardwire/manifest.json")
+            whole.append({path.parents[1].name[-1] for path in manifests})
+
+    def make_trainer(**more):
+        kind = sharded(Trainer, stage=3, background_saves=True, **RELEASING)
+        return kind(llama(), arguments(tmp_path, **options | more), None, rows(32), rows(4))
+
+    def body():
+        trainer = make_trainer(load_best_model_at_end=True, metric_for_best_model="score")
+        scores = iter([1, 0, 3, 2])
+        trainer.compute_metrics = lambda _: {"score": next(scores)}
+        trainer.add_callback(Watch)
+        trainer.train()
+        trainer.accelerator.wait_for_everyone()
+        assert whole[:3] == [set(), {"1"}, {"1", "2"}]
+        assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-3"]
+        trainer.accelerator.wait_for_everyone()
+        (tmp_path / "checkpoint-9/shardwire").mkdir(parents=True, exist_ok=True)
+        best = make_trainer()
+        best._load_weights(str(tmp_path / "checkpoint-3"))
+        assert_alike(best, trainer, (), tolerance=0)
+        resumed = make_trainer(save_strategy="no")
+        resumed.train(resume_from_checkpoint=True)
+        assert logged(resumed, "grad_norm") == logged(trainer, "grad_norm")
+
+    run(2, body)
+
+
 def test_only_the_last_save_to_a_folder_counts(tmp_path):
     def saving(stage, **options):
         trainer = trained(stage, tmp_path, max_steps=1, save_strategy="steps", **options)

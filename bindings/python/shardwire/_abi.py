@@ -13,6 +13,7 @@ UNIT_OUTER = 1
 RULE_WHOLE = 1
 CHECKPOINT_WEIGHTS_ONLY = 1
 CHECKPOINT_PARTIAL = 2
+CHECKPOINT_BACKGROUND = 4
 
 # An enum's names, in the order of their values.
 DTYPES = (
@@ -313,6 +314,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_extras_set_tensor_data": (ptr, i32, ptr, i64),
     "sw_extras_get_tensor_data": (ptr, i32, out, p_i64),
     "sw_checkpoint_save": (ptr, text, i32, ptr, ptr),
+    "sw_checkpoint_wait": (ptr,),
+    "sw_checkpoint_poll": (ptr, POINTER(i32)),
     "sw_checkpoint_load": (ptr, text, i32, ptr, ptr),
     "sw_checkpoint_read_data": (text, i32, ptr),
     "sw_checkpoint_export": (text, text, i32, ptr, ptr),

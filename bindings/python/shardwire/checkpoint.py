@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from . import _abi
+from . import _abi, _saving
 from ._callback import Callback
 from ._convert import DTYPE, integer, integers, text
 from ._handle import Handle, create
 from ._library import check, lib
+from ._saving import Saving
 from .arrays import view
 from .errors import ArgumentError
 from .optimizer import Optimizer
@@ -108,13 +109,27 @@ class Extras(Handle):
         self._resource.needs.append(memory)
 
 
-def _arguments(
-    path: Path, extras: Extras | None, weights_only: bool, partial: bool, stream: Stream | None
-) -> tuple[Any, ...]:
-    flags = (_abi.CHECKPOINT_WEIGHTS_ONLY if weights_only else 0) | (
+def _flags(weights_only: bool, partial: bool) -> int:
+    return (_abi.CHECKPOINT_WEIGHTS_ONLY if weights_only else 0) | (
         _abi.CHECKPOINT_PARTIAL if partial else 0
     )
-    return text(path, "path"), flags, extras and extras._pointer, pointer_of(stream)
+
+
+def _transfer(
+    path: Path,
+    optimizer: Optimizer,
+    extras: Extras | None,
+    flags: int,
+    stream: Stream | None,
+    *,
+    loading: bool,
+) -> None:
+    arguments = (text(path, "path"), flags, extras and extras._pointer, pointer_of(stream))
+    if earlier := _saving.before(optimizer, path, loading=loading):
+        optimizer.partition.join(stream)
+        _saving.finish(earlier)
+    function = lib.sw_checkpoint_load if loading else lib.sw_checkpoint_save
+    check(function(optimizer._pointer, *arguments))
 
 
 def save(
@@ -125,10 +140,15 @@ def save(
     weights_only: bool = False,
     partial: bool = False,
     stream: Stream | None = None,
-) -> None:
-    """Writes a checkpoint to the folder `path`. Collective. `partial` leaves out frozen tensors."""
-    arguments = _arguments(path, extras, weights_only, partial, stream)
-    check(lib.sw_checkpoint_save(optimizer._pointer, *arguments))
+    wait: bool = True,
+) -> Saving | None:
+    """Writes a checkpoint to the folder `path`. Collective. `partial` leaves out frozen tensors.
+
+    With `wait=False` it returns a Saving as soon as it has a snapshot in host memory.
+    """
+    flags = _flags(weights_only, partial) | (0 if wait else _abi.CHECKPOINT_BACKGROUND)
+    _transfer(path, optimizer, extras, flags, stream, loading=False)
+    return None if wait else Saving(optimizer, path)
 
 
 def load(
@@ -141,8 +161,7 @@ def load(
     stream: Stream | None = None,
 ) -> None:
     """Restores `optimizer` and fills `extras`. Collective. `partial` loads what both sides have."""
-    arguments = _arguments(path, extras, weights_only, partial, stream)
-    check(lib.sw_checkpoint_load(optimizer._pointer, *arguments))
+    _transfer(path, optimizer, extras, _flags(weights_only, partial), stream, loading=True)
 
 
 def read_data(path: Path, rank: int = 0) -> bytes:

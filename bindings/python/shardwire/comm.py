@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from . import _abi, _collectives, _interrupt
+from . import _abi, _collectives, _interrupt, _saving
 from ._callback import Callback
 from ._convert import TIER, integer, make_config, text
 from ._handle import Counted, Handle, Resource, create
@@ -72,6 +72,12 @@ class Communicator(Counted):
     def from_env(cls, **options: Any) -> Communicator:
         """Joins the job of torchrun, mpirun or srun. With no launcher there is one rank."""
         return cls(**options)
+
+    def close(self) -> None:
+        try:
+            _saving.finish(_saving.on(self))
+        finally:
+            super().close()
 
     def _open(self, resource: Resource) -> None:
         super().__init__(resource)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from . import _abi
+from . import _abi, _saving
 from ._convert import (
     ALGORITHM,
     PASS,
@@ -194,9 +194,12 @@ class Optimizer(Sharded):
         self.reducer = self._part(Reducer)
 
     def close(self) -> None:
-        self.partition.close()
-        self.reducer.close()
-        super().close()
+        try:
+            _saving.finish(_saving.of(self))
+        finally:
+            self.partition.close()
+            self.reducer.close()
+            super().close()
 
     @property
     def plan(self) -> MemoryPlan:

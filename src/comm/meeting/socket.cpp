@@ -1,37 +1,15 @@
 #include "comm/meeting/socket.hpp"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <mutex>
-#include <set>
 #include <system_error>
 
 #include "base/error.hpp"
+#include "base/fork.hpp"
 
 namespace sw::net {
 namespace {
-
-struct OpenSockets {
-  std::mutex mutex;
-  std::set<int> numbers;
-};
-
-// Never destroyed: a communicator's threads may still run while the process exits.
-OpenSockets& open_sockets() {
-  static OpenSockets* const sockets = [] {
-    auto* made = new OpenSockets;
-    pthread_atfork([] { open_sockets().mutex.lock(); }, [] { open_sockets().mutex.unlock(); },
-                   [] {
-                     for (const int number : open_sockets().numbers) close(number);
-                     open_sockets().numbers.clear();
-                     open_sockets().mutex.unlock();
-                   });
-    return made;
-  }();
-  return *sockets;
-}
 
 Socket open_for(const Address& address) {
   return Socket(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
@@ -48,16 +26,11 @@ bool is_this_user(const Socket& socket) {
 }  // namespace
 
 Socket::Socket(int number) : descriptor_(number) {
-  if (!descriptor_) return;
-  const std::lock_guard lock(open_sockets().mutex);
-  open_sockets().numbers.insert(number);
+  if (descriptor_) close_in_children(number);
 }
 
 Socket::~Socket() {
-  if (!descriptor_) return;
-  const std::lock_guard lock(open_sockets().mutex);
-  open_sockets().numbers.erase(get());
-  descriptor_ = {};
+  if (descriptor_) leave_open_in_children(get());
 }
 
 Socket listen_at(const Address& address) {

@@ -41,7 +41,9 @@ def save(
     module: nn.Module,
     optimizers: Sequence[torch.optim.Optimizer],
     checkpoint: dict[str, Any],
-) -> None:
+    *,
+    wait: bool,
+) -> swt.Saving | None:
     """Keeps rank 0's `checkpoint`, as DDPStrategy does. Collective."""
     state, data = state_of(module), io.BytesIO()
     with failing_together(state.backend):
@@ -50,7 +52,7 @@ def save(
         if state.comm.rank == 0:
             metrics = {key: getattr(*place) for key, place in _metric_states(module).items()}
             torch.save(checkpoint | {_METRICS: metrics}, data)
-    swt.save(path, module, optimizers or None, extra={_KEY: data.getvalue()})
+    return swt.save(path, module, optimizers or None, extra={_KEY: data.getvalue()}, wait=wait)
 
 
 def read(path: str, weights_only: bool | None) -> dict[str, Any]:
@@ -117,6 +119,11 @@ def refuse_edited(checkpoint: Mapping[str, Any], hook: str) -> None:
 def resumable_savers(trainer: Trainer) -> list[ModelCheckpoint]:
     savers = (each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint))
     return [each for each in savers if not each.save_weights_only]
+
+
+def links_to_last(trainer: Trainer) -> bool:
+    """The link is made as the save returns, so the checkpoint must be whole by then."""
+    return any(getattr(each, "save_last", None) == "link" for each in trainer.checkpoint_callbacks)
 
 
 def check_storage(trainer: Trainer, checkpoint_io: object) -> None:

@@ -14,7 +14,9 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
 from .. import torch as swt
-from ..torch._state import State, by_state
+from ..torch._checkpoint import finish_saves
+from ..torch._state import State, by_state, state_of
+from ..torch._transfer import Broadcaster
 from ..torch.deepspeed.optimizers import parts_of
 from ._hooks import require_hooks
 
@@ -66,6 +68,25 @@ def _as_one(models: Sequence[nn.Module]) -> nn.Module:
     for index, model in enumerate(models):
         whole.add_module(str(index), model)
     return whole
+
+
+def is_whole(folder: Path) -> bool:
+    return (folder / "manifest.json").exists()
+
+
+def save_beside_others(
+    folder: Path, model: nn.Module, *arguments: Any, wait: bool, **options: Any
+) -> swt.Saving | None:
+    """For a checkpoint among a framework's own files, which are replaced at once.
+
+    Over an earlier checkpoint it blocks, or a crash would leave old weights beside new files.
+    """
+    if not wait:
+        state = state_of(model)
+        state.meet_to_save()
+        wait = Broadcaster(state.backend).decision(lambda: is_whole(folder))
+    saving: swt.Saving | None = swt.save(folder, model, *arguments, wait=wait, **options)
+    return saving
 
 
 def _load(folder: Path, model: nn.Module, optimizers: Any) -> None:
@@ -232,13 +253,24 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         plain = self.unwrap_model(model, keep_torch_compile=False) if unwrap else model
         return swt.full_state_dict(plain, rank0_only=True)
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        with self._instead(swt.save, self.register_save_state_pre_hook):
+    def save_state(self, *args: Any, wait: bool = True, **kwargs: Any) -> Any:
+        """With `wait=False`, models and optimizers are written in the background."""
+        self._finish_saves()  # The base may remove the folder of the last one.
+        save = partial(save_beside_others, wait=wait)
+        with self._instead(save, self.register_save_state_pre_hook):
             folder = super().save_state(*args, **kwargs)
         if self.is_main_process:
             Path(folder, _STOCK_STATE).unlink(missing_ok=True)
         self.wait_for_everyone()
         return folder
+
+    def end_training(self) -> None:
+        self._finish_saves()
+        super().end_training()
+
+    def _finish_saves(self) -> None:
+        for model, *_ in self._models_by_state().values():
+            finish_saves(model)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         with self._instead(_load, self.register_load_state_pre_hook):

@@ -55,6 +55,7 @@ class ShardwireStrategy(DDPStrategy):
         timeout: How long to wait for an absent rank, as a timedelta or in seconds.
         process_group_backend: For Lightning's own collectives, such as those of logged metrics.
         cluster_environment: As in DDPStrategy.
+        background_saves: Whether fit() goes on while a checkpoint is written.
         options: Settings of shardwire.torch.shard(), such as `stage`.
     """
 
@@ -64,6 +65,7 @@ class ShardwireStrategy(DDPStrategy):
         timeout: timedelta | float | None = None,
         process_group_backend: str | None = None,
         cluster_environment: ClusterEnvironment | None = None,
+        background_saves: bool = False,
         **options: Any,
     ) -> None:
         for name, instead in {"dtype": "precision", "device": "accelerator"}.items():
@@ -83,6 +85,8 @@ class ShardwireStrategy(DDPStrategy):
         self._options = options
         self._wrappers = contextlib.ExitStack()
         self._is_set_up = False
+        self._background_saves, self._waits = background_saves, True
+        self._saving: swt.Saving | None = None
         # The folder that Lightning has last read, and the weights that wait for setup().
         self._folder = ""
         self._restore: checkpoints.Restore | None = None
@@ -184,7 +188,7 @@ class ShardwireStrategy(DDPStrategy):
     def teardown(self) -> None:
         """The base class would also move the model and the optimizers' state to the CPU."""
         self._wrappers.close()
-        self._is_set_up, self._restore = False, None
+        self._is_set_up, self._restore, self._waits = False, None, True
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator):
             assert part is not None
             part.teardown()
@@ -193,6 +197,15 @@ class ShardwireStrategy(DDPStrategy):
 
     def on_train_start(self) -> None:
         checkpoints.check_validation_interval(self._module.trainer)
+        self._waits = not self._background_saves or checkpoints.links_to_last(self._module.trainer)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._saving is not None and self._saving.done():
+            self._saving = None
+
+    def on_train_end(self) -> None:
+        self._waits = True
+        self._finish_save()
 
     def on_validation_start(self) -> None:
         """Metrics must be those of the model that is exported, which has rank 0's buffers."""
@@ -301,11 +314,25 @@ class ShardwireStrategy(DDPStrategy):
         if optimizers and _has_stopped(module):
             module.zero_grad()  # That may have been between two steps.
         # A name may have a metric in it that differs between ranks.
-        checkpoints.save(self.broadcast(filepath), module, optimizers, checkpoint)
+        path = self.broadcast(filepath)
+        self._saving = checkpoints.save(path, module, optimizers, checkpoint, wait=self._waits)
+
+    def remove_checkpoint(self, filepath: checkpoints.Path) -> None:
+        """An older checkpoint stays until the one that replaces it is whole."""
+        if self._saving is None:
+            super().remove_checkpoint(filepath)
+        elif self.is_global_zero:
+            self._saving._then(partial(self.checkpoint_io.remove_checkpoint, filepath))
+
+    def _finish_save(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.wait()
 
     def load_checkpoint(
         self, checkpoint_path: checkpoints.Path, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        self._finish_save()
         self._folder = self.broadcast(str(checkpoint_path))
         return checkpoints.read(self._folder, weights_only)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import shutil
 import warnings
@@ -17,14 +18,16 @@ from transformers.trainer import (
     SCHEDULER_NAME,
     TRAINING_ARGS_NAME,
 )
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from .. import torch as swt
+from ..torch._checkpoint import finish_saves
+from ..torch._folder import save_pickled
 from ..torch._state import state_of
 from ._config import TrainerConfig
 from ._hooks import require_hooks
 from ._trl import mixins_for
-from .accelerate import CHECKPOINT, Accelerator, _parts, settings_for
+from .accelerate import CHECKPOINT, Accelerator, _parts, is_whole, save_beside_others, settings_for
 
 __all__ = ["sharded"]
 
@@ -48,11 +51,14 @@ _OTHERS_STATE = (OPTIMIZER_NAME, OPTIMIZER_NAME_BIN, "optimizer_0", "global_step
 _POINTER = f"The optimizer's state is in {CHECKPOINT}/. Resume it with sharded(Trainer).\n"
 
 
-def sharded(trainer: TrainerClass, *, config: Any = None, **settings: Any) -> TrainerClass:
+def sharded(
+    trainer: TrainerClass, *, config: Any = None, background_saves: bool = False, **settings: Any
+) -> TrainerClass:
     """A subclass of `trainer`, which is Transformers' Trainer or any subclass of it.
 
     `config` is a DeepSpeed config, as a path or a dict. Its "auto" values come from the training
-    arguments. Other keywords go to shardwire.torch.shard(), and override the config.
+    arguments. With `background_saves`, training goes on while a checkpoint's optimizer state is
+    written. Other keywords go to shardwire.torch.shard(), and override the config.
     """
     if not (isinstance(trainer, type) and issubclass(trainer, transformers.Trainer)):
         raise TypeError(f"expected the class Trainer or a subclass of it, not {trainer!r}")
@@ -62,12 +68,48 @@ def sharded(trainer: TrainerClass, *, config: Any = None, **settings: Any) -> Tr
     # Ours come after the class's own overrides, which reach them through super().
     bases = (_Trainer,) if trainer is transformers.Trainer else (trainer, _Trainer)
     members = {"_config_source": config, "_shard_settings": settings, "__module__": __name__}
+    members["_background_saves"] = background_saves
     return type(trainer.__name__, (*mixins_for(trainer), *bases), members)  # type: ignore[return-value]
+
+
+class _FinishSaves(transformers.TrainerCallback):
+    """Trainer's last steps may load or remove any checkpoint, so a save ends before them."""
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        finish_saves(given["model"], wait=control.should_training_stop)
+
+    on_epoch_end = on_step_end
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        finish_saves(given["model"])
+
+
+def _last_whole_checkpoint(output_dir: str) -> str:
+    """A job that was killed during a background save has left a later one that is not."""
+    whole = {
+        int(step): folder
+        for folder in Path(output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*/")
+        if (step := folder.name.removeprefix(f"{PREFIX_CHECKPOINT_DIR}-")).isdecimal()
+        and (is_whole(folder / CHECKPOINT) or not (folder / CHECKPOINT).exists())
+    }
+    if not whole:
+        raise ValueError(f"{output_dir} holds no whole checkpoint to resume from")
+    return str(whole[max(whole)])
 
 
 class _Trainer(transformers.Trainer):
     _config_source: ClassVar[Any]
     _shard_settings: ClassVar[dict[str, Any]]
+    _background_saves: ClassVar[bool]
+    _saving: swt.Saving | None = None
+
+    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if self._background_saves:
+            self.remove_callback(_FinishSaves)
+            self.add_callback(_FinishSaves)
+            if resume_from_checkpoint is True:
+                resume_from_checkpoint = _last_whole_checkpoint(self.args.output_dir)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def create_accelerator_and_postprocess(self: Any) -> None:
         for name, advice in _REFUSED.items():
@@ -131,9 +173,11 @@ class _Trainer(transformers.Trainer):
             if tokenizer is not None:
                 tokenizer.save_pretrained(folder)
                 break
-        torch.save(self.args, Path(folder, TRAINING_ARGS_NAME))
+        save_pickled(self.args, Path(folder, TRAINING_ARGS_NAME))
 
     def _save_checkpoint(self: Any, model: nn.Module, trial: Any) -> None:
+        if (earlier := vars(self).pop("_saving", None)) is not None:
+            earlier.wait()  # Its rotation must not count this checkpoint.
         name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
         folder = Path(self._get_output_dir(trial), name)
         if self.args.should_save:  # What an earlier run left there would pass for this one's.
@@ -146,12 +190,25 @@ class _Trainer(transformers.Trainer):
             self.model.zero_grad()
         if self.args.save_only_model and self._has_adapters():  # For _load_weights().
             self._write(folder, None)
-        super()._save_checkpoint(model, trial)
+        limit = self.args.save_total_limit
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self.args.save_total_limit = limit
+        if self._saving is not None and self.args.should_save:
+            best = self.state.best_model_checkpoint
+            rotate = functools.partial(rotate_checkpoints, str(folder.parent), limit, best, True)
+            self._saving._then(rotate)
 
     def _save_optimizer_and_scheduler(self: Any, output_dir: str) -> None:
-        self._write(output_dir, _parts(self.optimizer))
+        pushed = self.args.push_to_hub and "checkpoint" in self.args.hub_strategy
+        goes_on = self.is_in_train and not self.control.should_training_stop
+        wait = pushed or not (self._background_saves and goes_on)
+        self._saving = self._write(output_dir, _parts(self.optimizer), wait=wait)
+        if self._saving is not None:  # Older checkpoints stay until this one is whole.
+            self.args.save_total_limit = None
         if self.args.should_save:
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+            save_pickled(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
             Path(output_dir, OPTIMIZER_NAME_BIN).write_text(_POINTER)
 
     def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -198,12 +255,14 @@ class _Trainer(transformers.Trainer):
         trained = [member.names[0] for member in members if member.trained]
         return trained or [member.names[0] for member in members if member.parameter.requires_grad]
 
-    def _write(self: Any, folder: str | Path, optimizers: Any) -> None:
+    def _write(self: Any, folder: str | Path, optimizers: Any, wait: bool = True) -> Any:
         whole = not self._has_adapters()
         extra = {} if whole else {"trained": self._trained()}
-        swt.save(Path(folder, CHECKPOINT), self.model, optimizers, extra, frozen=whole)
+        path = Path(folder, CHECKPOINT)
+        return save_beside_others(path, self.model, optimizers, extra, frozen=whole, wait=wait)
 
     def _read(self: Any, folder: str, optimizers: Any) -> None:
+        finish_saves(self.model)
         path = Path(folder, CHECKPOINT)
         trained = swt.read_extra(path).get("trained")
         if trained is not None and (odd := set(trained) ^ set(self._trained())):

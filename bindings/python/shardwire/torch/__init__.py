@@ -1,5 +1,6 @@
 """Shards PyTorch models and optimizers with Shardwire, and is a back end of torch.distributed."""
 
+from .._saving import Saving
 from . import _distributed
 from ._checkpoint import load, read_extra, save
 from ._join import join
@@ -30,6 +31,7 @@ from .deepspeed import (
 
 __all__ = [
     "DeepSpeedEngine",
+    "Saving",
     "ShardedOptimizer",
     "WarmupCosineLR",
     "WarmupDecayLR",

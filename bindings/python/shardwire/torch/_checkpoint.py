@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import os
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import nn
@@ -11,7 +14,9 @@ from torch import nn
 import shardwire as sw
 from shardwire import checkpoint
 
+from .. import _saving
 from .._convert import text
+from .._saving import Saving
 from . import _extra, _saved_rules
 from ._layout import persistent_buffers, plain_name
 from ._optimizer import ShardedOptimizer
@@ -94,6 +99,12 @@ def _check_data(path: checkpoint.Path, rank: int, optimizers: list[ShardedOptimi
     _saved_rules.check(optimizers, _sections_of(data, path), path)
 
 
+def _join_if_alive(reference: weakref.ref[State]) -> None:
+    if (state := reference()) is not None:
+        state.join()
+
+
+@overload
 def save(
     path: checkpoint.Path,
     model: nn.Module,
@@ -101,7 +112,27 @@ def save(
     extra: Any = None,
     *,
     frozen: bool = True,
-) -> None:
+    wait: Literal[False],
+) -> Saving: ...
+@overload
+def save(
+    path: checkpoint.Path,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    *,
+    frozen: bool = True,
+    wait: bool = True,
+) -> Saving | None: ...
+def save(
+    path: checkpoint.Path,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    *,
+    frozen: bool = True,
+    wait: bool = True,
+) -> Saving | None:
     """Writes a checkpoint to the folder `path`, which every rank must be able to reach. Collective.
 
     An earlier checkpoint there stays whole until this one is. With no optimizer, only weights and
@@ -110,6 +141,10 @@ def save(
 
     `extra` is this rank's own data, such as a scheduler's state dict and RNG state: numbers, text,
     bytes, NumPy arrays and tensors, in lists, tuples, sets and dicts. Nothing is pickled.
+
+    With `wait=False` it returns a Saving as soon as it has a snapshot in host memory, and training
+    may go on. Later steps commit the checkpoint. The next save or load and the end of the program
+    wait for it, and report its failure if nothing else has.
     """
     state = state_of(model)
     state.meet_to_save()
@@ -126,7 +161,17 @@ def save(
             extras.data = _extra.encode(sections)
             _add_buffers(extras, persistent_buffers(model))
         flags = {"weights_only": optimizer is None, "partial": not frozen}
-        checkpoint.save(path, state.library, extras, stream=state.backend.stream(), **flags)
+        stream = state.backend.stream()
+        saving = checkpoint.save(path, state.library, extras, stream=stream, wait=wait, **flags)
+    if saving is not None:
+        saving._meet = functools.partial(_join_if_alive, weakref.ref(state))
+    return saving
+
+
+def finish_saves(model: nn.Module, *, wait: bool = True) -> None:
+    """Waits for the model's background save, or only polls it. Collective, if there is one."""
+    for saving in _saving.of(state_of(model).library) if _saving.any_under_way() else ():
+        saving._ask(wait=wait)
 
 
 def load(
@@ -147,6 +192,8 @@ def load(
     state = state_of(model)
     state.meet()
     buffers = persistent_buffers(model)
+    if isinstance(path, (str, os.PathLike)):  # Any other is refused below, on every rank.
+        _saving.finish(_saving.before(state.library, path, loading=True))
     with checkpoint.Extras() as extras:
         with failing_together(state.backend):
             _check(state, path, model)

@@ -10,6 +10,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from .._weight_files import INDEX, SINGLE
 
 _SCRATCH = ".shardwire-saving"
@@ -57,6 +59,12 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
             source.rename(target)
             undo.callback(target.rename, source)
         undo.pop_all()
+
+
+def save_pickled(value: object, path: Path) -> None:
+    """Given a path, torch.save() would ignore a failed close, and so a mount's failed upload."""
+    with path.open("wb") as file:
+        torch.save(value, file)
 
 
 def sync(path: Path) -> None:

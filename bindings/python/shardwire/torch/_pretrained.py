@@ -23,6 +23,7 @@ from ._folder import replacing
 from ._layout import plain_name
 from ._parameters import ShardedParameter
 from ._private import WRAPPED_CHILDREN, child_table
+from ._safetensors import write_tensors
 from ._stand_ins import outline, slots_of, standing_in
 from ._state import State, state_of
 from ._transfer import Broadcaster
@@ -144,6 +145,9 @@ def _write_adapters(model: Any, reader: _Reader, new: Path, folder: Path) -> Non
         model.save_pretrained(str(new))
     if not any(new.rglob("adapter_config.json")):
         raise RuntimeError("Transformers writes adapters only on rank 0 of torch.distributed")
+    for path in list(new.rglob("*.safetensors")):  # Their writer has ignored a failed close.
+        shutil.copyfile(path, again := path.with_suffix(".copy"))
+        again.replace(path)
 
 
 def _write_configs(model: Any, new: Path) -> None:
@@ -196,24 +200,18 @@ def _write_weights(model: nn.Module, reader: _Reader, new: Path, max_file_bytes:
 
 
 def _write_files(tensors: Iterable[tuple[str, torch.Tensor]], new: Path, max_bytes: int) -> None:
-    from safetensors.torch import save_file
-
     numbers: dict[str, int] = {}
     waiting: Tensors = {}
-    addresses: set[int] = set()
     count, size, total = 1, 0, 0
     for name, tensor in tensors:
         if waiting and size + tensor.nbytes > max_bytes:
-            save_file(waiting, new / str(count), {"format": "pt"})
-            waiting, addresses, count, size = {}, set(), count + 1, 0
-        # safetensors takes neither views nor one tensor twice.
-        is_view = tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.is_contiguous()
-        if is_view or tensor.data_ptr() in addresses:
+            write_tensors(waiting, new / str(count))
+            waiting, count, size = {}, count + 1, 0
+        if tensor.untyped_storage().nbytes() > tensor.nbytes:  # A view would keep all its memory.
             tensor = tensor.clone(memory_format=torch.contiguous_format)
-        addresses.add(tensor.data_ptr())
         waiting[name], numbers[name] = tensor, count
         size, total = size + tensor.nbytes, total + tensor.nbytes
-    save_file(waiting, new / (SINGLE if count == 1 else str(count)), {"format": "pt"})
+    write_tensors(waiting, new / (SINGLE if count == 1 else str(count)))
     if count > 1:
         files = {n: f"model-{n:05}-of-{count:05}.safetensors" for n in range(1, count + 1)}
         for number, file in files.items():

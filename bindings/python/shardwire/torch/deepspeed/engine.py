@@ -16,6 +16,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 from ...dsconfig import Batch, Config
 from ...errors import ArgumentError, Error
 from .._backend import return_freed_memory
+from .._checkpoint import finish_saves
 from .._optimizer import ShardedOptimizer
 from .._private import tree_leaves, tree_map_only
 from .._state import state_of
@@ -135,6 +136,7 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
         boundary = not self._managed or self.is_gradient_accumulation_boundary()
         if boundary:
             self._update(optimizer, lr_kwargs or {})
+            finish_saves(self.module, wait=False)
         self._window.partly_filled = not boundary
         self.micro_steps += 1
         self.tput_timer.batch_size = self.train_batch_size()
@@ -272,8 +274,13 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
         client_state: dict[str, Any] | None = None,
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
+        *,
+        wait: bool = True,
     ) -> bool:
-        """Writes save_dir/tag in Shardwire's format, and then save_dir/latest. Collective."""
+        """Writes save_dir/tag in Shardwire's format, and then save_dir/latest. Collective.
+
+        With `wait=False` it writes in the background, and `latest` changes in a later step.
+        """
         self._window.carry.take(state_of(self.module))
         if self._window.carry:
             warnings.warn(
@@ -282,9 +289,8 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
                 stacklevel=2,
             )
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
-        saving.save(self, save_dir, name, client_state or {}, not exclude_frozen_parameters)
-        if save_latest:
-            saving.write_latest(self.module, save_dir, name)
+        options = {"frozen": not exclude_frozen_parameters, "latest": save_latest, "wait": wait}
+        saving.save(self, save_dir, name, client_state or {}, **options)
         return True
 
     def load_checkpoint(

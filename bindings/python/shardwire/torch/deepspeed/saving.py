@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-import safetensors.torch
 import torch
 from torch import nn
 
 from ...errors import ArgumentError, Error, Status
 from .. import _checkpoint, _extra
-from .._folder import sync
+from .._folder import save_pickled, sync
+from .._safetensors import write_tensors
 from .._state import state_of
 from .._transfer import Broadcaster
 from .._whole import full_state_dict
@@ -56,7 +56,14 @@ def scheduler_state(scheduler: Any) -> tuple[Any, list[str]]:
 
 
 def save(
-    engine: Engine, folder: Folder, tag: str, client_state: dict[str, Any], frozen: bool
+    engine: Engine,
+    folder: Folder,
+    tag: str,
+    client_state: dict[str, Any],
+    *,
+    frozen: bool,
+    latest: bool,
+    wait: bool,
 ) -> None:
     if not os.fspath(folder) or not tag or tag != tag.strip() or tag == "latest":
         raise ArgumentError(f"can't save to the folder {os.fspath(folder)!r} with the tag {tag!r}")
@@ -68,7 +75,19 @@ def save(
         "client_state": client_state,
     }
     path = os.path.join(folder, tag)
-    _checkpoint.save(path, engine.module, parts_of(engine.optimizer), extra, frozen=frozen)
+    optimizers = parts_of(engine.optimizer)
+    saving = _checkpoint.save(path, engine.module, optimizers, extra, frozen=frozen, wait=wait)
+    if not latest:
+        return
+    backend, file = state_of(engine.module).backend, Path(folder, "latest").absolute()
+
+    def write_latest() -> None:
+        Broadcaster(backend).decision(lambda: _replace(file, lambda f: f.write_text(tag, "utf-8")))
+
+    if saving is None:
+        write_latest()
+    else:
+        saving._then(write_latest)
 
 
 def load(
@@ -106,17 +125,12 @@ def _load_scheduler(scheduler: Any, state: Any, lost: list[str] | None) -> None:
         scheduler.load_state_dict(scheduler.state_dict() | state if lost else state)
 
 
-def write_latest(model: nn.Module, folder: Folder, tag: str) -> None:
-    _on_rank_0(
-        model, lambda: _replace(Path(folder, "latest"), lambda f: f.write_text(tag, "utf-8"))
-    )
-
-
 def read_latest(model: nn.Module, folder: Folder) -> str | None:
     def read() -> str | None:
         latest = Path(folder, "latest")
         return latest.read_text("utf-8-sig").strip() if latest.exists() else None
 
+    _checkpoint.finish_saves(model)
     tag: str | None = _on_rank_0(model, read)
     return tag
 
@@ -126,15 +140,11 @@ def save_weights(model: nn.Module, path: str, *, frozen: bool) -> None:
 
     def write(file: Path) -> None:
         if not path.endswith(".safetensors"):
-            torch.save(weights, file)
+            save_pickled(weights, file)
             return
-        # safetensors refuses tied names that share a tensor.
-        first_names = {id(tensor): name for name, tensor in reversed(weights.items())}
-        apart = {n: t if first_names[id(t)] == n else t.clone() for n, t in weights.items()}
-        if odd := [name for name, value in apart.items() if not isinstance(value, torch.Tensor)]:
+        if odd := [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]:
             raise TypeError(f"{odd[0]!r} is no tensor, so only a .bin or .pt file can hold it")
-        dense = {name: tensor.contiguous() for name, tensor in apart.items()}
-        safetensors.torch.save_file(dense, file, {"format": "pt"})
+        write_tensors(weights, file)
 
     _on_rank_0(model, lambda: _replace(Path(path), write))
 
