@@ -151,6 +151,7 @@ void Contents::add_shard(Id id, const Slot& slot, const StoredArray& array) {
                       {array.element, {owned.size()}},
                       read,
                       on_disk ? Source::Home::disk : Source::Home::shards});
+  sources_.back().computed = slot.kind() == SlotKind::master;
 }
 
 void Contents::add_extras() {

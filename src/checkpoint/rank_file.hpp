@@ -30,6 +30,7 @@ struct Source {
   std::function<void(std::size_t, std::size_t, void*)> read;
   Home home = Home::caller;
   const std::byte* copy = nullptr;  // All values, in place of `read`.
+  bool computed = false;  // `read` passes over the values twice, and takes memory beside them.
 };
 
 // One checksum for all of a source's values.

@@ -3,8 +3,8 @@
 namespace sw::checkpoint {
 namespace {
 
-// Each piece costs a wait for the stream, and one of master weights some memory beside it.
-constexpr std::size_t kSnapshotPieceBytes = std::size_t{4} << 20;
+// Computed values stay in the cache between their passes. Others are quickest in one large copy.
+constexpr std::size_t kComputedPieceBytes = std::size_t{1} << 20;
 
 // Wider types first, which aligns every copy with no gaps.
 std::vector<Source*> widest_first(std::span<Source> sources) {
@@ -56,8 +56,9 @@ void Snapshot::take(std::span<Source> sources) {
     std::byte* copy = source->home == Source::Home::shards
                           ? shards_.data() + std::exchange(used, used + total)
                           : extras_.emplace_back(total).data();
-    for (std::size_t at = 0; at < total; at += kSnapshotPieceBytes) {
-      source->read(at / width, std::min(kSnapshotPieceBytes, total - at) / width, copy + at);
+    const std::size_t piece = source->computed ? kComputedPieceBytes : total;
+    for (std::size_t at = 0; at < total; at += piece) {
+      source->read(at / width, std::min(piece, total - at) / width, copy + at);
     }
     source->read = nullptr;
     source->copy = copy;

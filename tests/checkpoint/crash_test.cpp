@@ -242,12 +242,14 @@ TEST(CheckpointCrash, StepsAndForksGoOnWhileTheDiskStalls) {
     ASSERT_OK(job.save(folder.path(), SW_CHECKPOINT_BACKGROUND));
     job.train(0, 3);
     ASSERT_TRUE(eventually([&] { return stalled.load(); }));
-    Process([&] {
+    Process child([&] {
       for (const auto& open : std::filesystem::directory_iterator("/proc/self/fd")) {
         std::error_code closed;
-        EXPECT_FALSE(read_symlink(open, closed).string().starts_with(folder.path()));
+        if (read_symlink(open, closed).string().starts_with(folder.path())) _exit(1);
       }
-    }).finish();
+      _exit(0);
+    });
+    EXPECT_EQ(child.wait().code, 0) << "a child has the save's files open";
     if (rank.rank == 0) released = true;
     EXPECT_FALSE(job.saved());
     released = true;

@@ -13,6 +13,35 @@ Manifest read_manifest(const std::string& folder) {
 }
 
 // The second replica has other values here, which shows whose file a reader took each from.
+TEST(CheckpointLayouts, StateOnDiskIsWrittenFirstAndKeepsTheRestAligned) {
+  namespace cp = checkpoint;
+  const TemporaryFolder folder;
+  std::string values = "abcdefgh";
+  const auto source = [&](const char* key, DType type, size_t count, cp::Source::Home home) {
+    const auto read = [&values, width = size_of(type)](size_t begin, size_t some, void* out) {
+      memcpy(out, values.data() + begin * width, some * width);
+    };
+    return cp::Source{key, {cp::element_type(type), {count}}, read, home};
+  };
+  const std::array sources{source("memory", DType::float64, 1, cp::Source::Home::shards),
+                           source("odd", DType::bfloat16, 3, cp::Source::Home::disk),
+                           source("wide", DType::float32, 1, cp::Source::Home::disk)};
+  cp::RankFileWriter writer(folder.path(), "file", sources);
+  writer.write_sources_on_disk();
+  values = "ABCDEFGH";
+  const cp::RankFile file(folder.path(), writer.finish(false), cp::kChunkBytes);
+  for (const auto& [key, expected] :
+       {std::pair{"memory", "ABCDEFGH"}, {"odd", "abcdef"}, {"wide", "abcd"}}) {
+    const cp::Entry& entry = *file.find(key);
+    EXPECT_EQ(entry.offset % entry.type.element.bytes, 0U) << key;
+    std::string found;
+    file.read(entry, 0, entry.type.count(), [&](size_t, size_t, const void* data) {
+      found.assign(static_cast<const char*>(data), entry.type.bytes());
+    });
+    EXPECT_EQ(found, expected);
+  }
+}
+
 TEST(CheckpointLayouts, ReplicasMayShareTheWorkOrWriteOnlyTheirExtras) {
   const TemporaryFolder folder;
   const Recipe recipe{.rule_flags = SW_RULE_WHOLE};
