@@ -180,4 +180,5 @@ def _fail_child() -> None:
     raise SystemExit(1)
 
 
-os.register_at_fork(after_in_child=lambda: (_under_way.clear(), _unnoticed.clear()))
+os.register_at_fork(after_in_child=_under_way.clear)
+os.register_at_fork(after_in_child=_unnoticed.clear)
