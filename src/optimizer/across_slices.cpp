@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "base/hash.hpp"
+
 namespace sw {
 namespace {
 
@@ -52,7 +54,47 @@ void require_same_replicated_norms(const SliceSummaries& all, double whole_norm)
   }
 }
 
+// Slices may shard a tensor at different places, so this is a sum with a term for each element.
+std::uint32_t digest_of_shard(const ShardStore& store, Id tensor, Stream& stream) {
+  constexpr std::size_t kElementsAtOnce = std::size_t{1} << 18;
+  const Slot& weights = *store.find(kWeights);
+  const Range held = weights.held(tensor);
+  const std::size_t width = size_of(store.model().tensor(tensor).type);
+  std::vector<std::byte> values(std::min(held.size(), kElementsAtOnce) * width);
+  std::uint32_t sum = 0;
+  for (std::size_t begin = held.begin; begin < held.end; begin += kElementsAtOnce) {
+    const Range some = held.within({begin, begin + kElementsAtOnce});
+    store.read(weights, tensor, some, values.data(), stream);
+    for (std::size_t i = 0; i < some.size(); ++i) {
+      sum += static_cast<std::uint32_t>(hash_bytes(&values[i * width], width, begin + i));
+    }
+  }
+  return sum;
+}
+
 }  // namespace
+
+void require_same_first_weights(const ShardStore& store, Stream& stream) {
+  const Slices& slices = store.slices();
+  const std::vector<TensorSpec>& tensors = store.model().tensors();
+  const Label label{"comparing the replicated tensors"};
+  std::vector<std::int64_t> digests(tensors.size() * slices.count());
+  slices.everyone().agree(label, [&] {
+    for (Id tensor = 0; tensor < tensors.size(); ++tensor) {
+      if (!tensors[tensor].replicated || store.map().group().replica != 0) continue;
+      digests[tensor * slices.count() + slices.index()] = digest_of_shard(store, tensor, stream);
+    }
+  });
+  slices.everyone().host_all_reduce(digests.data(), digests.size(), DType::int64, ReduceOp::sum,
+                                    label);
+  for (std::size_t i = 0; i < digests.size(); ++i) {
+    const std::size_t slice = i % slices.count();
+    if (static_cast<std::uint32_t>(digests[i] - digests[i - slice]) == 0) continue;
+    fail(SW_ERROR_MISMATCH, "the weights of the replicated tensor \"",
+         tensors[i / slices.count()].name, "\" differ between slice 0 and slice ", slice, kNotTaken,
+         ". Give it the same first weights in every slice");
+  }
+}
 
 StepTotals agree_across_slices(const Slices& slices, const SliceSummary& mine, const Label& label) {
   const SliceSummaries all = slices.gather(mine, label);

@@ -1,7 +1,7 @@
 // What the slices of a tensor-parallel model tell each other in a step, once each has agreed.
 #pragma once
 
-#include "shard/slices.hpp"
+#include "shard/store.hpp"
 
 namespace sw {
 
@@ -23,5 +23,9 @@ struct SliceSummary {
 
 // Collective over several slices. It fails on every rank if the step would part them.
 StepTotals agree_across_slices(const Slices& slices, const SliceSummary& mine, const Label& label);
+
+// Collective over several slices; blocks. Fails on every rank unless their replicated tensors have
+// the same bits. That holds only before training, since kernels may round their gradients unalike.
+void require_same_first_weights(const ShardStore& store, Stream& stream);
 
 }  // namespace sw

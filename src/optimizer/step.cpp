@@ -233,6 +233,8 @@ StepTotals Optimizer::agree(const UpdateRequest& request, bool first, Stream& st
     require_same_replicas(store_, "the step was not taken", stream);
   }
   if (!slices().several()) return {sum, finite, stage_ended};
+  if (first && steps_ == 0 && loaded_checkpoint_.empty())
+    require_same_first_weights(store_, stream);
   return agree_across_slices(slices(),
                              {{sum, finite, stage_ended},
                               first ? replicated_squares_ : 0,

@@ -33,6 +33,7 @@ class SlicedTrainer {
                 std::optional<int32_t> rule_flags = {});
 
   [[nodiscard]] sw_optimizer* get() const { return optimizer_.get(); }
+  [[nodiscard]] sw_partition* partition() const;
   [[nodiscard]] sw_reducer* reducer() const;
   [[nodiscard]] double loss_scale() const;
 
@@ -52,8 +53,6 @@ class SlicedTrainer {
   void expect_reference() const;
 
  private:
-  [[nodiscard]] sw_partition* partition() const;
-
   const SliceOfJob& slice_;
   Net uncut_;
   Net net_;

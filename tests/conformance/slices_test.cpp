@@ -205,6 +205,29 @@ TEST(Slices, ThatWouldPartTakeNoStepAndMayGoOn) {
   });
 }
 
+// Two elements change places, which no norm would show.
+TEST(Slices, WithUnlikeReplicatedWeightsTakeNoFirstStep) {
+  run_slices(2, 2, [](const SliceOfJob& slice) {
+    for (const auto& [stage, tensor] : {std::pair{2, 1}, {3, 1}, {3, 5}}) {
+      sw_optimizer_config config = clipped_sgd(stage);
+      config.shard_size = tensor == 5 ? 1 : 0;
+      SlicedTrainer job(slice, config, SlicedTrainer::uncut_net(SW_BFLOAT16));
+      Floats weights = job.weights(tensor);
+      const auto swap_ends = [&, id = tensor] {
+        if (slice.index == 1) std::swap(weights.front(), weights.back());
+        ok(sw_partition_write(job.partition(), id, 0, std::ssize(weights), weights.data(),
+                              SW_FLOAT32, nullptr));
+      };
+      swap_ends();
+      job.backward([](int, Floats&) {});
+      EXPECT_FAILS(job.try_step(), SW_ERROR_MISMATCH,
+                   "\"t" + std::to_string(tensor) + "\" differ between slice 0 and slice 1");
+      swap_ends();
+      ASSERT_OK(job.try_step());
+    }
+  });
+}
+
 // The failing slice stays, and leaves its communicators alone, until the other has its error.
 TEST(Slices, AFailureInOneEndsTheStepOfTheOther) {
   struct Failure {
