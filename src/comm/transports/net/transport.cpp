@@ -53,25 +53,28 @@ std::vector<EndpointInfo> gather_endpoints(Bootstrap& bootstrap, const Roster& r
 }
 
 // Collective. Unasked, UCX carries a host job's data if every rank has it. A GPU job has only
-// control messages here, which are not worth UCX's ports, threads and settings.
-auto choose_wire(const TransportContext& context, [[maybe_unused]] Bootstrap& bootstrap) {
+// control messages here, which are not worth UCX's ports, threads and settings. Machines may have
+// different builds, so one without UCX is asked too.
+auto choose_wire(const TransportContext& context, Bootstrap& bootstrap) {
   const TransportChoice choice = context.settings.transport;
 #ifdef SHARDWIRE_WITH_UCX
-  if (choice == TransportChoice::ucx) return make_ucx_wire;
-  if (choice != TransportChoice::tcp && context.device.kind() == DeviceKind::host) {
-    const Roster& roster = context.health.roster();
-    const std::vector<std::string> reasons =
-        gather_texts(bootstrap, roster.size(), ucx::unavailable_reason());
-    const auto lacking = std::ranges::find_if_not(reasons, &std::string::empty);
-    if (lacking == reasons.end()) return make_ucx_wire;
-    log_info("the job uses TCP, because on rank ", lacking - reasons.begin(), " ", *lacking);
-  }
+  const auto preferred = make_ucx_wire;
+  const auto why_not = ucx::unavailable_reason;
 #else
-  if (choice == TransportChoice::ucx) {
+  const auto preferred = +[](const WireOptions&) -> std::unique_ptr<Wire> {
     fail(SW_ERROR_UNAVAILABLE, "SHARDWIRE_TRANSPORT=ucx needs UCX, which this build lacks; unset ",
          "it, or install libucx-dev and build again");
-  }
+  };
+  const auto why_not = [] { return std::string("Shardwire was built without UCX"); };
 #endif
+  if (choice == TransportChoice::ucx) return preferred;
+  if (choice != TransportChoice::tcp && context.device.kind() == DeviceKind::host) {
+    const std::vector<std::string> reasons =
+        gather_texts(bootstrap, context.health.roster().size(), why_not());
+    const auto lacking = std::ranges::find_if_not(reasons, &std::string::empty);
+    if (lacking == reasons.end()) return preferred;
+    log_info("the job uses TCP, because on rank ", lacking - reasons.begin(), " ", *lacking);
+  }
   return make_tcp_wire;
 }
 
