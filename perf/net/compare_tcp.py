@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times Shardwire over UCX beside Open MPI and Gloo: two ranks, all on loopback TCP."""
+"""Times Shardwire beside Open MPI and Gloo: two ranks, all on loopback TCP."""
 
 import argparse
 import os
@@ -14,7 +14,6 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce")
 ENVIRONMENT = {
-    "SHARDWIRE_TRANSPORT": "ucx",
     "UCX_TLS": "tcp",
     "UCX_NET_DEVICES": "lo",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -67,6 +66,7 @@ def main() -> None:
     parser.add_argument("--mib", nargs="+", type=int, default=[1, 4, 16, 128], help="sizes")
     parser.add_argument("--rounds", type=int, default=2, help="launches of each library")
     parser.add_argument("--seconds", type=float, default=0.05, help="for each measurement")
+    parser.add_argument("--transport", choices=("ucx", "tcp"), default="ucx", help="Shardwire's")
     parser.add_argument("--no-gloo", action="store_true", help="Gloo needs PyTorch")
     arguments = parser.parse_args()
     if min(*arguments.mib, arguments.rounds) < 1 or not arguments.seconds > 0:
@@ -75,6 +75,7 @@ def main() -> None:
     if not program.exists():
         sys.exit(f"{program} is missing: install libopenmpi-dev and build")
 
+    os.environ["SHARDWIRE_TRANSPORT"] = arguments.transport
     sizes = ",".join(str(size << 20) for size in arguments.mib)
     work = [str(arguments.seconds), ",".join(arguments.collectives), sizes]
     times: Times = defaultdict(lambda: defaultdict(list))

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""What a communicator over UCX costs each rank as ranks are added, all on loopback."""
+"""What a communicator over the network costs each rank as ranks are added, all on loopback."""
 
 import argparse
 import multiprocessing
@@ -80,10 +80,11 @@ def measure(ranks: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4, 8, 16, 32, 64])
+    parser.add_argument("--transport", choices=("ucx", "tcp"), default="ucx")
     arguments = parser.parse_args()
     if min(arguments.ranks) < 2:
         parser.error("--ranks must be at least 2")
-    os.environ.update(SHARDWIRE_TRANSPORT="ucx", SHARDWIRE_TOKEN=secrets.token_hex())
+    os.environ.update(SHARDWIRE_TRANSPORT=arguments.transport, SHARDWIRE_TOKEN=secrets.token_hex())
     print("| " + " | ".join(HEADINGS) + " |\n" + "|--:" * len(HEADINGS) + "|")
     for ranks in arguments.ranks:
         print("| " + " | ".join(measure(ranks)) + " |", flush=True)
