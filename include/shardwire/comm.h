@@ -73,7 +73,7 @@ typedef struct sw_comm_info {
   sw_device_kind device;
   int32_t device_index;
   int32_t threads;
-  const char* transport; /**< "shm", "ucx" or "nccl". The library owns the text. */
+  const char* transport; /**< "shm", "tcp", "ucx" or "nccl". The library owns the text. */
 } sw_comm_info;
 
 /** Fills `info`, of which the caller has `size` bytes. */

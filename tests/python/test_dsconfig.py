@@ -206,6 +206,7 @@ def nested(path, value):
         ("zero_optimization.offload_param.device", "NVMe", "lacks NVMe offload"),
         ("zero_optimization.zero_quantized_gradients", True, "lacks quantized collectives"),
         ("zero_optimization.zenflow", {}, "lacks ZenFlow"),
+        ("tensor_parallel", {"autotp_size": 2}, "lacks automatic .* docs/tensor-parallelism.md"),
         ("optimizer.type", "OneBitLamb", 'lacks the optimizer "OneBitLamb"'),
         ("optimizer.params.fp32_optimizer_states", False, "lacks 16-bit master weights"),
         ("scheduler.type", "OneCycle", 'lacks the scheduler "OneCycle"'),

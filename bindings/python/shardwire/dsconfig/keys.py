@@ -266,7 +266,10 @@ TOP_LEVEL: Block = {
     "sparse_attention": _present("sparse attention"),
     "pipeline": _present("pipeline parallelism"),
     "expert_parallel": _switched_on("expert parallelism"),
-    "tensor_parallel": _above_one("tensor parallelism", "autotp_size"),
+    "tensor_parallel": _above_one(
+        "automatic tensor parallelism; docs/tensor-parallelism.md has ZeRO beside a framework's own",
+        "autotp_size",
+    ),
     "sequence_parallel_size": _above_one("sequence parallelism"),
     **_no_effect(
         """zero_allow_untested_optimizer zero_force_ds_cpu_optimizer prescale_gradients

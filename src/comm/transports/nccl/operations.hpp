@@ -11,8 +11,9 @@ inline bool by_messages(const Move& move) {
   return !move.reduces && (move.scatters || move.takers.only != kNoRank);
 }
 
-// Whether NCCL leaves nothing to divide, and nothing to divide, widen or add.
+// Whether NCCL leaves nothing to divide.
 bool averaged_by_nccl(const Move& move);
+// Whether it leaves nothing to divide, widen or add.
 bool finished_by_nccl(const Move& move);
 
 // Where NCCL leaves this rank's part of a reduction.
