@@ -260,3 +260,10 @@ def test_a_process_group_of_one_that_mpirun_did_not_mean_is_refused():
             swt.shard(model, torch.optim.SGD(model.parameters()))
 
     run_ranks(1, body)
+
+
+def test_a_true_world_of_one_may_have_settings_that_only_a_gpu_job_takes():
+    with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="1", SHARDWIRE_TRANSPORT="nccl"):
+        _connect.refuse_inherited_world_of_one()
+        with pytest.raises(sw.ArgumentError, match="is nccl, but"):
+            sw.Communicator.from_env()

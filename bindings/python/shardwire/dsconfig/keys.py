@@ -267,7 +267,7 @@ TOP_LEVEL: Block = {
     "pipeline": _present("pipeline parallelism"),
     "expert_parallel": _switched_on("expert parallelism"),
     "tensor_parallel": _above_one(
-        "automatic tensor parallelism; docs/tensor-parallelism.md has ZeRO beside a framework's own",
+        "automatic tensor parallelism; docs/tensor-parallelism.md has ZeRO beside your own",
         "autotp_size",
     ),
     "sequence_parallel_size": _above_one("sequence parallelism"),

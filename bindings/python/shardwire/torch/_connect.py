@@ -38,8 +38,14 @@ def connect_through(
 
 def refuse_inherited_world_of_one() -> None:
     """PyTorch takes RANK=0 WORLD_SIZE=1 on trust, where the library asks mpirun and srun too."""
-    if (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) == ("0", "1"):
+    if (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) != ("0", "1"):
+        return
+    try:
         sw.Communicator.from_env(threads=1).close()
+    except sw.Error as error:
+        # Other settings may suit the job's own communicator, as SHARDWIRE_TRANSPORT=nccl does.
+        if "WORLD_SIZE" in str(error):
+            raise
 
 
 def _timeout_setting() -> float:
