@@ -25,8 +25,9 @@ from torch.distributed.device_mesh import init_device_mesh
 sys.path.append(str(Path(__file__).parents[1] / "net"))
 
 import contenders
-import machines
 import models
+
+import machines
 
 MACHINES, RANKS_EACH = 2, 2
 WARM_UP_STEPS = 3

@@ -116,6 +116,17 @@ def test_gradients_count_each_element_once():
     run_ranks(4, body)
 
 
+def test_master_shards_go_back_in_every_replica():
+    def body():
+        model, optimizer = shard(shard_size=2)
+        shards = swt.master_shards(model)
+        sharded_step(model, optimizer, squares, 0)
+        swt.load_master_shards(model, shards)
+        assert_same_weights(model, build(), 0)
+
+    run(4, body)
+
+
 class Noisy(torch.optim.SGD):
     @torch.no_grad()
     def step(self, closure=None):
@@ -128,7 +139,7 @@ def test_replicas_that_drift_apart_are_refused_and_save_nothing(tmp_path):
         model, optimizer = shard(optimizer=rules.of(Noisy), shard_size=2, elementwise=True)
         torch.manual_seed(rank)
         sharded_step(model, optimizer, squares, 0)
-        with pytest.raises(sw.Error, match="hold the same shard .* random seeds"):
+        with pytest.raises(sw.Error, match=r"hold the same shard .* random seeds"):
             swt.save(tmp_path, model, optimizer)
 
     run_ranks(4, body)

@@ -47,7 +47,7 @@ def _trained(model: nn.Module, call: str) -> dict[str, tuple[State, Member]]:
 def master_shards(model: nn.Module) -> dict[str, torch.Tensor]:
     """A copy of this rank's fp32 elements of each trained parameter, by name. Not collective.
 
-    Each is flat, and may be empty. In the order of the ranks, they make up the parameter.
+    Each is flat, and may be empty. In the order of a group's ranks, they make up the parameter.
     """
     return {name: read_master(*own) for name, own in _trained(model, "master_shards()").items()}
 
@@ -66,7 +66,9 @@ def _check(known: dict[str, tuple[State, Member]], shards: Mapping[str, torch.Te
 
 
 def _refuse_copies(state: State, shards: Mapping[str, torch.Tensor]) -> None:
-    """Collective. Ranks hold different elements, so values that vary can't be the same on two."""
+    """Collective. A group's ranks hold different elements, so values that vary can't be alike."""
+    if state.library.partition.tensor_info(0).replica:
+        shards = {}
     spreads = [values.detach().float().std() for values in shards.values() if len(values) > 1]
     found = state.backend.exchange([sum(map(float, spreads))])
     varying = found[found > 0].tolist()
