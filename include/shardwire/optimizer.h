@@ -25,6 +25,9 @@ enum {
 /** As `shard_size`: the ranks of each machine form a group, whatever their numbers. */
 #define SW_SHARD_BY_MACHINE (-2)
 
+/** As `offload_params`: parameter shards stay in host memory, whatever `disk_ratio` is. */
+#define SW_PARAMS_IN_MEMORY 2
+
 typedef struct sw_optimizer_config {
   size_t size;
   int32_t stage; /**< 1, 2 or 3 (the default). */
@@ -45,7 +48,7 @@ typedef struct sw_optimizer_config {
   /** The share of gradient shards and optimizer state that lives in pinned host memory and is
    *  updated by the CPU, from 0 (the default) to 1. SW_AUTO: the smallest that fits the device. */
   double offload_ratio;
-  /** Nonzero, at stage 3: parameter shards live in pinned host memory. */
+  /** Nonzero, at stage 3: parameter shards are offloaded too. */
   int32_t offload_params;
   /** Bytes that the plan may take in each tier. SW_AUTO: at creation, what is free there now; in
    *  sw_plan_memory, no limit. */
@@ -86,6 +89,13 @@ typedef struct sw_optimizer_config {
   sw_comm* all_slices;
   /** With `all_slices`: the number of this rank's slice, from 0. */
   int64_t slice;
+
+  /** A folder, on a fast disk of this machine, for a share of the offloaded master weights, rules'
+   *  state and parameter shards. NULL (the default) keeps all in memory. The files have no names.
+   *  An I/O error poisons the communicator. */
+  const char* disk_path;
+  /** That share, from 0 to 1 (the default). SW_AUTO: the smallest that fits the host's limit. */
+  double disk_ratio;
 } sw_optimizer_config;
 
 SW_API sw_status sw_optimizer_config_init(sw_optimizer_config* config, size_t size);
@@ -106,6 +116,8 @@ typedef struct sw_memory_plan {
   int64_t replica_bytes_sent;  /**< By each step, to other groups. */
   /** The most host memory that background saves add to `host_bytes`, from the first one on. */
   int64_t snapshot_bytes;
+  int64_t disk_bytes; /**< State in files, beyond `state_bytes`. */
+  double disk_ratio;  /**< As given, or as chosen; 0 without a path. */
 } sw_memory_plan;
 
 /** Plans a job on `world_size` ranks without allocating. The caller has `size` bytes at `plan`. */

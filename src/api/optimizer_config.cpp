@@ -21,6 +21,7 @@ sw_optimizer_config default_config() {
   config.loss_scale_window = SW_AUTO;
   config.hysteresis = 1;
   config.min_loss_scale = 1;
+  config.disk_ratio = 1;
   return config;
 }
 
@@ -49,6 +50,20 @@ void read_loss_scale(const sw_optimizer_config& config, const Model& model,
   options.loss_scale_rules = {static_cast<std::int64_t>(window), config.hysteresis,
                               config.consecutive_hysteresis != 0,
                               to_loss_scale(config.min_loss_scale, "min_loss_scale")};
+}
+
+void read_disk(const sw_optimizer_config& config, OptimizerOptions& options) {
+  if (config.disk_path == nullptr) return;
+  require(config.disk_path[0] != 0, "disk_path is empty");
+  require(config.disk_ratio == SW_AUTO || (config.disk_ratio >= 0 && config.disk_ratio <= 1),
+          "disk_ratio is ", config.disk_ratio, ", but must be from 0 to 1, or automatic");
+  require(config.offload_ratio != 0 || config.offload_params != 0,
+          "disk_path takes a share of what is offloaded, but nothing is; set offload_ratio too");
+  options.disk_path = config.disk_path;
+  options.disk_ratio =
+      config.disk_ratio == SW_AUTO ? std::nullopt : std::optional(config.disk_ratio);
+  options.partition.offload_to_disk =
+      options.partition.offload && config.offload_params != SW_PARAMS_IN_MEMORY;
 }
 
 }  // namespace
@@ -98,6 +113,7 @@ OptimizerOptions to_options(const sw_optimizer_config* given, const Model& model
   options.limits = {to_setting(config.device_limit_bytes, "device_limit_bytes"),
                     to_setting(config.host_limit_bytes, "host_limit_bytes")};
   read_loss_scale(config, model, options);
+  read_disk(config, options);
   return options;
 }
 
@@ -120,7 +136,9 @@ void write_plan(const MemoryPlan& plan, sw_memory_plan* out, std::size_t size) {
                                wide(plan.partition.gather_bytes_sent),
                                wide(plan.partition.publish_bytes_sent),
                                wide(plan.reducer.replica_bytes_sent),
-                               wide(plan.snapshot_bytes)};
+                               wide(plan.snapshot_bytes),
+                               wide(plan.footprint.disk),
+                               plan.disk_ratio};
   write_struct(summary, out, size, "plan");
 }
 
@@ -141,6 +159,6 @@ sw_status sw_plan_memory(const sw_model* model, const sw_optimizer_config* confi
             ", but must be from 1 to ", kMaxPlannedRanks);
     const OptimizerOptions options = to_options(config, described);
     const ShardGroup group = planned_group(world_size, options.shard_size);
-    write_plan(MemoryPlan(described, choose_ratio(described, options, group), group), plan, size);
+    write_plan(MemoryPlan(described, choose_ratios(described, options, group), group), plan, size);
   });
 }

@@ -3,6 +3,22 @@
 using namespace sw;
 using namespace sw::api;
 
+namespace {
+
+const Slot& array_of(Optimizer& optimizer, Id tensor, const char* name, const void* values,
+                     int64_t bytes) {
+  require(name != nullptr && (values != nullptr || bytes == 0), "name or values is null");
+  optimizer.pass().require_no_update("copying a tensor's state");
+  const TensorSpec& spec = optimizer.model().tensor(tensor);
+  const Slot& slot = optimizer.slot_of(tensor, name, spec.rule);
+  const std::size_t held = slot.held(tensor).size() * size_of(slot.plan().type);
+  require(to_size(bytes, "bytes") == held, "bytes is ", bytes, ", but this rank has ", held,
+          " of \"", name, "\" for tensor \"", spec.name, "\"");
+  return slot;
+}
+
+}  // namespace
+
 sw_status sw_update_config_init(sw_update_config* config, size_t size) {
   return guard([&] { write_struct(sw_update_config{}, config, size, "config"); });
 }
@@ -60,5 +76,24 @@ sw_status sw_optimizer_state_shard(sw_optimizer* optimizer, int32_t tensor, cons
     require(name != nullptr, "name is null");
     found = to_shard(
         optimizer->optimizer->state_shard(to_id(tensor, "tensor"), name, to_tier(tier), on));
+  });
+}
+
+sw_status sw_optimizer_read_array(sw_optimizer* optimizer, int32_t tensor, const char* name,
+                                  void* values, int64_t bytes, sw_stream* stream) {
+  return call_optimizer(optimizer, Refusal::local, stream, [&](Stream& on) {
+    const Id id = to_id(tensor, "tensor");
+    const Slot& slot = array_of(*optimizer->optimizer, id, name, values, bytes);
+    optimizer->optimizer->store().read(slot, id, slot.held(id), values, on);
+  });
+}
+
+sw_status sw_optimizer_write_array(sw_optimizer* optimizer, int32_t tensor, const char* name,
+                                   const void* values, int64_t bytes, sw_stream* stream) {
+  return call_optimizer(optimizer, Refusal::local, stream, [&](Stream& on) {
+    const Id id = to_id(tensor, "tensor");
+    const Slot& slot = array_of(*optimizer->optimizer, id, name, values, bytes);
+    require(slot.kind() == SlotKind::state, "sw_optimizer_write_state sets master weights");
+    optimizer->optimizer->store().write(slot, id, slot.held(id), values, slot.plan().type, on);
   });
 }

@@ -41,4 +41,10 @@ void leave_open_in_children(int descriptor) noexcept {
   own_descriptors().numbers.erase(descriptor);
 }
 
+UnforkedDescriptor::~UnforkedDescriptor() {
+  if (number_ < 0) return;
+  leave_open_in_children(number_);
+  close(number_);
+}
+
 }  // namespace sw

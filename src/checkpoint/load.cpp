@@ -74,6 +74,7 @@ class Loader {
     void* data;
     std::size_t first;
     ElementType type;
+    DiskPlace disk{};  // In place of `data`.
   };
   struct Move {
     Excerpt excerpt;
@@ -114,8 +115,13 @@ class Loader {
       poller_.poll();
       const void* values =
           converter.convert(stored, move.excerpt.entry->type.element, target.type, count);
-      void* place = element(target.data, DType::uint8, (begin - target.first) * target.type.bytes);
+      const std::size_t skipped = (begin - target.first) * target.type.bytes;
       const std::size_t bytes = count * target.type.bytes;
+      if (const auto [file, offset] = target.disk; file != nullptr) {
+        Stream& stream = cpu_copies_ ? comm_.device().default_stream() : stream_;
+        return file->copy_in(values, DType::uint8, offset + skipped, DType::uint8, bytes, stream);
+      }
+      void* place = element(target.data, DType::uint8, skipped);
       if (cpu_copies_) {
         cpu::copy(values, place, bytes, cpu::Stores::streaming);
       } else {
@@ -197,9 +203,9 @@ class Loader {
       if (slot.kind() == SlotKind::gradient || (state && request_.weights_only)) continue;
       if (!slot.covers(id)) continue;
       const ElementType type = element_type(slot.type(store.model().tensor(id).part));
-      for (const auto& [elements, data, tier] : slot.windows(id, slot.held(id))) {
+      for (const auto& [elements, data, tier, disk] : slot.windows(id, slot.held(id))) {
         for (const Excerpt& excerpt : reader_.excerpts(source_of(slot, saved, type), elements)) {
-          moves_.push_back({excerpt, {data, elements.begin, type}});
+          moves_.push_back({excerpt, {data, elements.begin, type, disk}});
         }
       }
     }

@@ -19,25 +19,29 @@ std::unique_ptr<Optimizer> Optimizer::create(const std::shared_ptr<Communicator>
   warm_up_gathers(*comm, *model, sharding, label);
   warm_up_reductions(*comm, *model, sharding, options.reducer.wire, label);
   warm_up_whole_tensors(*comm, *model, sharding, label);
-  std::optional<std::size_t> both_tiers;
   comm->agree(label, [&] {
     if (tiers_share_memory(comm->device()) && !(options.limits.device && options.limits.host)) {
-      both_tiers = comm->device().available_bytes(Tier::host);
+      options.both_tiers = comm->device().available_bytes(Tier::host);
     }
     for (const Tier tier : kTiers) {
       if (!options.limits[tier]) options.limits[tier] = comm->device().available_bytes(tier);
     }
   });
-  if (!options.offload_ratio) {
-    // Ranks share one ratio, so the rank with the least room decides.
-    auto least = static_cast<std::int64_t>(std::min<std::size_t>(
-        options.limits.device.value_or(0), std::numeric_limits<std::int64_t>::max()));
+  // Ranks share their ratios, so the rank with the least room decides.
+  const auto take_least = [&](std::optional<std::size_t>& limit) {
+    constexpr std::size_t kNone = std::numeric_limits<std::int64_t>::max();
+    auto least = static_cast<std::int64_t>(std::min(limit.value_or(kNone), kNone));
     comm->host_all_reduce(&least, 1, DType::int64, ReduceOp::min, label);
-    options.limits.device = static_cast<std::size_t>(least);
-    options = choose_ratio(*model, options, sharding.group);
+    limit = static_cast<std::size_t>(least);
+  };
+  if (!options.offload_ratio) take_least(options.limits.device);
+  if (!options.disk_ratio) {
+    take_least(options.limits.host);
+    take_least(options.both_tiers);
   }
+  options = choose_ratios(*model, options, sharding.group);
   const MemoryPlan plan(*model, options, sharding.group);
-  comm->agree(label, [&] { plan.require_fits(both_tiers); });
+  comm->agree(label, [&] { plan.require_fits(); });
   std::unique_ptr<Optimizer> optimizer;
   comm->agree(label, [&] {
     optimizer = std::make_unique<Optimizer>(comm, model, sharding, options, plan);
@@ -52,7 +56,7 @@ Optimizer::Optimizer(const std::shared_ptr<Communicator>& comm,
     : options_(options),
       plan_(std::move(plan)),
       device_sum_(comm->device().allocate(sizeof(double), Tier::host)),
-      store_(comm, model, sharding, plan_.offload_ratio),
+      store_(comm, model, sharding, {plan_.offload_ratio, plan_.disk_ratio, options.disk_path}),
       pass_(*model),
       partition_(store_, options.partition),
       prefetcher_(partition_),
@@ -106,9 +110,10 @@ const Slot& Optimizer::slot_of(Id tensor, std::string_view name, Id rule) const 
 
 Window Optimizer::state_shard(Id tensor, std::string_view name, Tier tier, Stream& stream) {
   const Slot& slot = slot_of(tensor, name, model().tensor(tensor).rule);
+  const Window window = slot.lend(tensor, tier);
   // During an update, master weights are ahead of the weights.
   if (slot.kind() == SlotKind::master && !open_) updater_.refresh_master(tensor, tier, stream);
-  return slot.window(tensor, tier);
+  return window;
 }
 
 Counters Optimizer::counters() const {
@@ -117,13 +122,14 @@ Counters Optimizer::counters() const {
                counter("skipped_steps", skipped_steps_),
                counter("device_bytes", total.bytes.device),
                counter("host_bytes", total.bytes.host),
+               counter("disk_bytes", total.disk),
                counter("state_bytes", total.state),
                counter("spill_bytes", total.spill),
                counter("snapshot_bytes",
                        background_save_ != nullptr ? background_save_->snapshot_bytes() : 0),
                counter("bytes_between_machines", store_.comm().bytes_between_machines())};
-  for (const Counters& more :
-       {partition_.counters(), prefetcher_.counters(), reducer_.counters()}) {
+  for (const Counters& more : {partition_.counters(), prefetcher_.counters(), reducer_.counters(),
+                               store_.disk_counters()}) {
     all.insert(all.end(), more.begin(), more.end());
   }
   return all;

@@ -18,8 +18,9 @@ std::string OptimizerOptions::describe() const {
   return cat(
       "stage ", stage, "\nshard_size ", shard_size == kShardByMachine ? "machine" : cat(shard_size),
       "\nalgorithm ", name_of(algorithm), "\n", groups, " groups\nclip_norm ", clip_norm,
-      "\noffload_ratio ", offload_ratio ? cat(*offload_ratio) : "auto", "\nloss_scale ", loss_scale,
-      "\nloss_scale_window ", loss_scale_rules.window, "\nhysteresis ", loss_scale_rules.hysteresis,
+      "\noffload_ratio ", offload_ratio ? cat(*offload_ratio) : "auto", "\ndisk_ratio ",
+      disk_ratio ? cat(*disk_ratio) : "auto", "\nloss_scale ", loss_scale, "\nloss_scale_window ",
+      loss_scale_rules.window, "\nhysteresis ", loss_scale_rules.hysteresis,
       loss_scale_rules.consecutive_hysteresis ? ", consecutive" : "", "\nmin_loss_scale ",
       loss_scale_rules.minimum, "\nfollow_edits ", follow_edits ? "on" : "off", "\nall_slices ",
       sliced ? "set" : "null", "\n", partition.describe(), reducer.describe());

@@ -28,7 +28,11 @@ struct OptimizerOptions {
   // The share of gradient shards and state that lives in the host tier. Absent: the least that
   // fits.
   std::optional<double> offload_ratio = 0;
+  // The share of that which lives in files in `disk_path`. Absent: the least that fits.
+  std::optional<double> disk_ratio = 0;
+  std::string disk_path;
   PerTier<std::optional<std::size_t>> limits;
+  std::optional<std::size_t> both_tiers;  // A limit on their sum, where they share memory.
   double loss_scale = 1;
   LossScaleRules loss_scale_rules;
   bool follow_edits = false;

@@ -81,7 +81,8 @@ StepResult Optimizer::begin_update(const UpdateRequest& request, Stream& stream)
       needs[tensor] = Batches::Need::weights;
     }
   }
-  open_.emplace(Open{request, result.skipped, {store_, wholes_, request.rule, std::move(needs)}});
+  open_.emplace(Open{
+      request, result.skipped, {store_, wholes_, updater_.walk(), request.rule, std::move(needs)}});
   pass_.set_updating(true);
   open_->batches.scale_gradients(gradient_scale, stream);
   updater_.track_use(stream);

@@ -31,6 +31,7 @@ Updater::Updater(const std::shared_ptr<Communicator>& comm, ShardStore& store,
                     ? nullptr
                     : std::make_unique<Pipeline>(comm, plan.chunk_bytes.host,
                                                  UpdatePlan::kPipelineDepth)),
+      walk_(store, plan.walk),
       copies_(*comm, "weight copies", store.map().offloads()) {
   for (const SlotPlan& slot : plan.slots) store.add(slot);
   master_ = store.find(kMaster);
@@ -39,13 +40,17 @@ Updater::Updater(const std::shared_ptr<Communicator>& comm, ShardStore& store,
 
 void Updater::carry_out(Job job, Stream& stream) {
   // The stream is synchronized, so the copies need not wait for the device's update behind them.
+  begin_disk_update(job);
   update_device(job, stream);
   if (store_.map().offloads()) {
     Stream& copies = copies_.stream(stream);
     update_host(job, copies);
+    update_disk(job, copies);
     stream.wait(*record_event(comm_.device(), copies));
   }
   copies_.track_use(stream);
+  // No rank's step succeeds unless every rank has written its state.
+  if (store_.uses_disk()) comm_.agree({"writing the state to disk"}, [] {});
 }
 
 void Updater::refresh_masters(Stream& stream) {
@@ -76,6 +81,10 @@ void Updater::refresh_master(Id tensor, Tier tier, Stream& stream) {
 
 // `tier` is that of the run's master weights.
 void Updater::refresh_masters(Run run, Tier tier, Stream& stream) {
+  if (!weights_.on_disk(run.part).empty() ||
+      !run.range.within(master_->on_disk(run.part)).empty()) {
+    return refresh_masters_by_copies(run, stream);
+  }
   Device& device = comm_.device();
   const auto refine = [&](Run some, const void* shown) {
     return refinement(shown, type_of(some), master(some), some.range.size());
@@ -124,7 +133,11 @@ void Updater::update_device(Job job, Stream& stream) {
                      stream);
       source = device_chunk_.data();
     }
-    device.copy(source, weights(run), run.range.size() * size_of(type), stream);
+    if (weights_.on_disk(run.part).empty()) {
+      device.copy(source, weights(run), run.range.size() * size_of(type), stream);
+    } else {
+      store_.put(weights_, run, source, stream);
+    }
   }
 }
 
@@ -180,7 +193,8 @@ std::vector<Run> Updater::runs(Id rule, Tier tier, Tier weights_tier, std::size_
   for (Id part = 0; part < store_.model().parts().size(); ++part) {
     if (store_.model().parts()[part].rule != rule) continue;
     if (weights_.plan().tier_of(part) != weights_tier) continue;
-    cut({part, store_.map().split(part)[tier]}, longest, found);
+    cut({part, tier == Tier::host ? walk_.in_memory(part) : store_.map().split(part).device},
+        longest, found);
   }
   return found;
 }
@@ -205,22 +219,28 @@ std::vector<Conversion> Updater::roundings_beside_weights(Tier tier, Job job) co
 }
 
 void Updater::add_segments(std::vector<UpdateSegment>& segments, Run run, Coefficients coefficients,
-                           std::byte* rounded) const {
+                           std::byte* rounded, const std::optional<Arrays>& elsewhere) const {
   if (coefficients.empty()) return;
+  const auto first_of = [&](const Slot* slot) {
+    return slot == nullptr ? nullptr : slot->floats(run.part, run.range.begin);
+  };
+  const auto [masters, moments1, moments2] =
+      elsewhere ? *elsewhere
+                : Arrays{first_of(master_), first_of(moments_[0]), first_of(moments_[1])};
   for (const Id tensor : store_.map().tensors_in(run)) {
     const std::optional<UpdateCoefficients>& own = coefficients[tensor];
     const Slice slice = store_.map().slice(tensor, run.range);
     if (!own || slice.elements.empty()) continue;
-    const auto at = [&](const Slot* slot) {
-      return slot == nullptr ? nullptr : slot->floats(run.part, slice.index);
+    const auto at = [&](float* first) {
+      return first == nullptr ? nullptr : first + (slice.index - run.range.begin);
     };
     // With a momentum of zero, PyTorch leaves the buffer alone and ignores dampening.
     const bool plain_sgd = own->rule == UpdateRule::sgd && own->momentum == 0;
     segments.push_back(
-        {.weight = at(master_),
-         .gradient = at(&gradient_),
-         .moment1 = plain_sgd ? nullptr : at(moments_[0]),
-         .moment2 = at(moments_[1]),
+        {.weight = at(masters),
+         .gradient = at(first_of(&gradient_)),
+         .moment1 = plain_sgd ? nullptr : at(moments1),
+         .moment2 = at(moments2),
          .rounded = rounded == nullptr ? nullptr : rounded + 2 * (slice.index - run.range.begin),
          .rounded_type = type_of(run),
          .count = slice.elements.size(),

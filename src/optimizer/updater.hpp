@@ -28,6 +28,7 @@ class Updater {
   void round(Id rule, Stream& stream) { carry_out({rule, {}}, stream); }
   // Keeps the store until the work that is on `stream` has ended, as the two calls above do.
   void track_use(Stream& stream) { copies_.track_use(stream); }
+  DiskWalk& walk() { return walk_; }
 
  private:
   struct Job {
@@ -35,12 +36,16 @@ class Updater {
     Coefficients coefficients;  // None for a caller's rule.
   };
 
-  // What `tier` updates of a rule's parts whose weights are in `weights_tier`, cut into runs.
+  // Where a run's first master weight and moments are.
+  using Arrays = std::array<float*, 3>;
+
+  // What `tier` updates in memory of a rule's parts whose weights are in `weights_tier`, cut into
+  // runs.
   [[nodiscard]] std::vector<Run> runs(Id rule, Tier tier, Tier weights_tier,
                                       std::size_t longest) const;
   // `rounded` stands for the run's first 16-bit weight, or is null.
   void add_segments(std::vector<UpdateSegment>& segments, Run run, Coefficients coefficients,
-                    std::byte* rounded) const;
+                    std::byte* rounded, const std::optional<Arrays>& elsewhere = {}) const;
   [[nodiscard]] std::vector<UpdateSegment> segments_beside_weights(Tier tier, Job job) const;
   // What those segments would round, for a job that has none.
   [[nodiscard]] std::vector<Conversion> roundings_beside_weights(Tier tier, Job job) const;
@@ -53,6 +58,11 @@ class Updater {
   void update_device(Job job, Stream& stream);
   void update_host(Job job, Stream& copies);
 
+  // disk_update.cpp has these. The first starts to read.
+  void begin_disk_update(Job job);
+  void update_disk(Job job, Stream& copies);
+  void refresh_masters_by_copies(Run run, Stream& stream);
+
   Communicator& comm_;
   ShardStore& store_;
   const Slot& weights_;
@@ -61,6 +71,7 @@ class Updater {
   std::array<const Slot*, 2> moments_{};
   Buffer device_chunk_;
   std::unique_ptr<Pipeline> pipeline_;
+  DiskWalk walk_;
   SideStream copies_;
 };
 

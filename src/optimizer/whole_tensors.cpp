@@ -29,7 +29,7 @@ WholeTensors::WholeTensors(const ShardStore& store)
       uses_(comm_, "whole tensors", false) {}
 
 float* WholeTensors::stretch_of(const Slot& slot, Id tensor, float*& staged) const {
-  if (slot.window(tensor, Tier::host).elements.empty()) {
+  if (slot.window(tensor, Tier::device).elements.size() == store_.map().owned(tensor).size()) {
     return reinterpret_cast<float*>(slot.window(tensor, Tier::device).data);
   }
   return std::exchange(staged, staged + store_.map().owned(tensor).size());
@@ -56,6 +56,9 @@ void WholeTensors::fetch(std::span<const Trip> trips, const Label& label, Stream
       void* place = mine + (window.elements.begin - owned.begin);
       if (place == window.data) continue;
       comm_.device().copy(window.data, place, window.elements.size() * sizeof(float), stream);
+    }
+    if (const Window last = slot.disk_window(task.tensor); !last.elements.empty()) {
+      last.read(comm_, DType::float32, mine + (last.elements.begin - owned.begin), stream);
     }
     group.push_back({.kind = CollectiveKind::gather,
                      .send = mine,
@@ -90,13 +93,16 @@ void WholeTensors::give_back(std::span<const Trip> trips, const Label& label, St
   comm_.submit(group, stream, label);
   for (std::size_t i = 0; i < trips.size(); ++i) {
     const Id tensor = trips[i].task.tensor;
-    for (const Tier tier : kTiers) {
-      const Window window = master.window(tensor, tier);
+    for (const Window& window : {master.window(tensor, Tier::device),
+                                 master.window(tensor, Tier::host), master.disk_window(tensor)}) {
       if (window.elements.empty()) continue;
       const void* place = static_cast<const float*>(group[i].recv) +
                           (window.elements.begin - store_.map().owned(tensor).begin);
-      if (place == window.data) continue;
-      comm_.device().copy(place, window.data, window.elements.size() * sizeof(float), stream);
+      if (window.disk.file != nullptr) {
+        window.write(comm_, DType::float32, place, DType::float32, stream);
+      } else if (place != window.data) {
+        comm_.device().copy(place, window.data, window.elements.size() * sizeof(float), stream);
+      }
     }
   }
   uses_.track_use(stream);

@@ -27,6 +27,7 @@ Partition::Partition(ShardStore& store, const PartitionOptions& options)
       written_back_(plan_.units.size()),
       copy_stream_(comm_, "parameter copies", options.overlap && plan_.footprint.bytes.host > 0),
       gather_stream_(comm_, "gathers", options.overlap && plan_.gathered_bytes > 0) {
+  if (plan_.read_ahead.windows > 0) read_ahead_.emplace(comm_, weights_, plan_.read_ahead);
   for (const Id part : resident_parts(Scope::all)) {
     wholes_[part] = weights_.at(part, 0) - map().shard_begin(part) * size_of(weights_.type(part));
   }
@@ -54,7 +55,7 @@ Window Partition::shard(Id tensor) {
   Stream& stream = comm_.device().default_stream();
   if (store_.derived(part)) gather_stream_.await_use(stream);  // An update may still be queued.
   store_.keep_stored(part, stream);
-  return weights_.window(tensor, plan_.weights.tier_of(part));
+  return weights_.lend(tensor, plan_.weights.tier_of(part));
 }
 
 std::byte* Partition::data(Id tensor) const {
@@ -241,6 +242,16 @@ void Partition::fetch(std::span<const Id> units, Stream& stream, bool to_hold) {
   gather_stream_.track_use(stream);
 }
 
+void Partition::expect(std::span<const Id> units) {
+  if (!read_ahead_) return;
+  std::vector<Id> parts;
+  for (const Id unit : units) {
+    if (units_[unit].fetches == 0)
+      std::ranges::copy(model_.units()[unit].parts, std::back_inserter(parts));
+  }
+  read_ahead_->expect(parts);
+}
+
 void Partition::await(Id unit, Stream& stream) {
   if (!units_[unit].arrival) return;
   stream.wait(*units_[unit].arrival);
@@ -308,15 +319,17 @@ std::size_t Partition::all_gather(std::span<const Id> parts, const Label& label,
     const DType type = model_.parts()[part].type;
     const std::size_t count = map().shard_size(part);
     if (count == 0) continue;
-    std::byte* source = weights_.at(part, 0);
+    std::byte* source = own_stretch(part);
     if (store_.derived(part)) {
-      source = own_stretch(part);
       store_.derive(part, source, gathers);
+    } else if (read_ahead_ && !weights_.on_disk(part).empty()) {
+      read_ahead_->copy(part, source, copies);
     } else if (!plan_.weights.parts[part].device.offset) {
       // It is on the host, or only this rank may store it. In a window, ranks must send alike.
       const StreamRange range(copies, "copy", label.subject);
-      device.copy(source, own_stretch(part), count * size_of(type), copies);
-      source = own_stretch(part);
+      device.copy(weights_.at(part, 0), source, count * size_of(type), copies);
+    } else {
+      source = weights_.at(part, 0);
     }
     group.push_back({.kind = CollectiveKind::all_gather,
                      .send = source,
@@ -337,7 +350,8 @@ Footprint Partition::footprint() const {
   const std::size_t lent = memory_.acquire == nullptr ? 0 : gathered_.in_use();
   const std::size_t planned = std::min(lent, plan_.gathered_bytes);
   const std::size_t spill = pool_.spill_bytes() + lent - planned + weights_.attached_bytes();
-  return plan_.weights.footprint() + Footprint{{pool_.planned_bytes() + planned, 0}, 0, spill};
+  return plan_.weights.footprint() +
+         Footprint{{pool_.planned_bytes() + planned, plan_.read_ahead.bytes()}, 0, spill};
 }
 
 Counters Partition::counters() const {

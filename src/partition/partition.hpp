@@ -1,6 +1,6 @@
 #pragma once
 
-#include "partition/partition_plan.hpp"
+#include "partition/read_ahead.hpp"
 #include "shard/store.hpp"
 
 namespace sw {
@@ -59,6 +59,8 @@ class Partition {
 
   // The steps of a gather. Ranks fetch and drop alike. `to_hold` is for the caller's own gather.
   void fetch(std::span<const Id> units, Stream& stream, bool to_hold = false);
+  // Says which units will be entered next, so that their shards can be read from disk. Local.
+  void expect(std::span<const Id> units);
   void await(Id unit, Stream& stream);
   void drop(Id unit, Stream& stream);
   // A pin is this rank's alone. It awaits a unit that is present, and keeps it past its last drop.
@@ -107,6 +109,7 @@ class Partition {
   sw_gather_memory memory_;
   PartitionPlan plan_;
   const Slot& weights_;
+  std::optional<ReadAhead> read_ahead_;
   Pool pool_;
   Buffer callers_pool_;
   std::vector<std::byte*> wholes_;  // For each part; null while its unit is not present.

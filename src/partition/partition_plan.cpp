@@ -17,12 +17,33 @@ std::size_t ring_bytes(const std::vector<PoolPlan::Need>& needs, std::size_t liv
   return sizes.size() == 1 ? live - live % *sizes.begin() : live + largest;
 }
 
+// Room for the shards of two units: one is copied while the next is read.
+ReadAheadPlan plan_read_ahead(const Model& model, const SlotPlan& weights) {
+  constexpr std::size_t kMostWindowBytes = std::size_t{4} << 20;
+  constexpr std::size_t kMostWindows = 64;
+  const auto bytes_of = [&](Id part) {
+    return weights.parts[part].host.on_disk.size() * size_of(model.parts()[part].type);
+  };
+  ReadAheadPlan plan;
+  for (Id part = 0; part < model.parts().size(); ++part) {
+    plan.window_bytes =
+        std::clamp(round_up(bytes_of(part), kDiskBlock), plan.window_bytes, kMostWindowBytes);
+  }
+  if (plan.window_bytes == 0) return {};
+  for (const UnitSpec& unit : model.units()) {
+    std::size_t pieces = 0;
+    for (const Id part : unit.parts) pieces += ceil_div(bytes_of(part), plan.window_bytes);
+    plan.windows = std::clamp(2 * pieces, plan.windows, kMostWindows);
+  }
+  return plan;
+}
+
 }  // namespace
 
 std::string PartitionOptions::describe() const {
   return cat("keep_bytes ", keep_bytes ? cat(*keep_bytes) : "auto", "\nprefetch_bytes ",
              prefetch_bytes ? cat(*prefetch_bytes) : "auto", "\nparameter offload ",
-             offload ? "on" : "off", "\n");
+             offload ? "on" : "off", offload_to_disk ? ", to disk" : "", "\n");
 }
 
 PartitionPlan::PartitionPlan(const ShardMap& map, const PartitionOptions& options)
@@ -45,6 +66,9 @@ PartitionPlan::PartitionPlan(const ShardMap& map, const PartitionOptions& option
     if (!spec.outer) largest = std::max(largest, unit.bytes);
   }
 
+  // The disk gets the last parts.
+  const double in_memory = options.offload_to_disk ? 1 - map.disk_ratio() : 1;
+  double room = in_memory * static_cast<double>(outer + inner);
   for (Id id = 0; id < needs.size(); ++id) {
     const PartSpec& spec = model.parts()[id];
     const std::size_t width = size_of(spec.type);
@@ -58,8 +82,8 @@ PartitionPlan::PartitionPlan(const ShardMap& map, const PartitionOptions& option
       const bool derived = options.masters && spec.trained && spec.type != DType::float32 &&
                            tier == Tier::device && map.split(id).host.empty();
       weights.parts[id][tier].range = shard;
-      if (!derived)
-        weights.parts[id][tier].offset = weights.storage[tier].add(shard.size() * width);
+      room -= static_cast<double>(needs[id].bytes);
+      if (!derived) weights.store(id, tier, width, room < 0 ? shard : Range());
       gather_bytes_sent += map.sent_size(id) * width;
     }
   }
@@ -70,7 +94,9 @@ PartitionPlan::PartitionPlan(const ShardMap& map, const PartitionOptions& option
   gathered_bytes = outer + live;
   const bool pooled = options.memory.acquire == nullptr;
   if (pooled) pool = PoolPlan(needs, ring_bytes(needs, live, largest));
-  footprint = weights.footprint() + Footprint{{pooled ? pool.ring.end : gathered_bytes, 0}};
+  read_ahead = plan_read_ahead(model, weights);
+  footprint = weights.footprint() +
+              Footprint{{pooled ? pool.ring.end : gathered_bytes, read_ahead.bytes()}};
 }
 
 }  // namespace sw

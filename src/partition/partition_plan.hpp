@@ -17,9 +17,18 @@ struct PartitionOptions {
   sw_gather_memory memory{};
   // Trained tensors will have master weights, from which 16-bit shards can be derived.
   bool masters = false;
+  // Offloaded shards follow the map's disk ratio, a part at a time.
+  bool offload_to_disk = false;
 
   // The settings that ranks must share, a line each.
   [[nodiscard]] std::string describe() const;
+};
+
+struct ReadAheadPlan {
+  [[nodiscard]] std::size_t bytes() const { return windows * window_bytes; }
+
+  std::size_t windows = 0;
+  std::size_t window_bytes = 0;
 };
 
 // Where a partition's memory lies, worked out without allocating.
@@ -38,6 +47,7 @@ struct PartitionPlan {
   // The most that a regular pass has gathered at once.
   std::size_t gathered_bytes = 0;
   PoolPlan pool;  // Empty when the caller supplies that memory.
+  ReadAheadPlan read_ahead;
   Footprint footprint;
 
   std::size_t gather_bytes_sent = 0;   // To gather each unit that is not resident once.

@@ -12,7 +12,7 @@ void Prefetcher::began(Pass pass, bool held, Upcoming upcoming, Stream& stream) 
   pass_ = pass;
   passive_ = held;
   make_room(upcoming, stream);
-  fetch_wanted(stream);
+  fetch_wanted(upcoming, stream);
 }
 
 void Prefetcher::entered(Id unit, Upcoming upcoming, Stream& stream) {
@@ -25,19 +25,19 @@ void Prefetcher::entered(Id unit, Upcoming upcoming, Stream& stream) {
     marks.on_demand = !present(unit);
     partition_.fetch({&unit, 1}, stream);
   }
-  fetch_wanted(stream);
+  fetch_wanted(upcoming, stream);
 }
 
 void Prefetcher::left(Id unit, Upcoming upcoming, Stream& stream) {
   if (in_use(unit)) --marks_[unit].entries;
   make_room(upcoming, stream);
-  fetch_wanted(stream);
+  fetch_wanted(upcoming, stream);
 }
 
 void Prefetcher::ended(Upcoming upcoming, Stream& stream) {
   for (const Id unit : fetched_) marks_[unit].entries = 0;
   make_room(upcoming, stream);
-  fetch_wanted(stream);
+  fetch_wanted(upcoming, stream);
   // A model that is only evaluated takes no step, which would otherwise free the spill.
   if (pass_ == Pass::evaluate) partition_.trim();
   passive_ = false;
@@ -101,7 +101,7 @@ void Prefetcher::make_room(Upcoming upcoming, Stream& stream) {
 
 // A call for each unit, so that the first to be used doesn't wait for the others. But small ones
 // that are far ahead wait until they are many, and then share a call.
-void Prefetcher::fetch_wanted(Stream& stream) {
+void Prefetcher::fetch_wanted(Upcoming upcoming, Stream& stream) {
   std::vector<Id> small;
   std::size_t bytes = 0;
   bool due = false;
@@ -119,7 +119,8 @@ void Prefetcher::fetch_wanted(Stream& stream) {
       bytes += size;
     }
   }
-  if (due) return fetch(small, stream);
+  if (due) fetch(std::exchange(small, {}), stream);
+  partition_.expect(upcoming);
   // A passive pass, which one rank may make alone, must find every wanted unit fetched.
   for (const Id unit : small) marks_[unit].wanted = false;
   std::erase_if(wanted_, [&](Id unit) { return !marks_[unit].wanted; });

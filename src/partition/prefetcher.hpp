@@ -49,7 +49,7 @@ class Prefetcher {
   void look_ahead(Upcoming upcoming);
   // Releases the units that the course neither wants next nor is inside.
   void make_room(Upcoming upcoming, Stream& stream);
-  void fetch_wanted(Stream& stream);
+  void fetch_wanted(Upcoming upcoming, Stream& stream);
   void fetch(std::span<const Id> units, Stream& stream);
   void note_fetched(Id unit);
 

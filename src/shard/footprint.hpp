@@ -11,8 +11,8 @@ namespace sw {
 class Extent {
  public:
   // Returns the offset of `bytes` more.
-  std::size_t add(std::size_t bytes) {
-    return std::exchange(bytes_, bytes_ + round_up(bytes, kBufferAlignment));
+  std::size_t add(std::size_t bytes, std::size_t alignment = kBufferAlignment) {
+    return std::exchange(bytes_, bytes_ + round_up(bytes, alignment));
   }
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
@@ -24,11 +24,13 @@ struct Footprint {
   PerTier<std::size_t> bytes;
   std::size_t state = 0;  // Of `bytes`: parameters, gradients and optimizer state.
   std::size_t spill = 0;  // Device memory beyond `bytes`, taken by irregular passes.
+  std::size_t disk = 0;   // State in files, beyond `bytes`.
 
   Footprint operator+(const Footprint& other) const {
     return {{bytes.device + other.bytes.device, bytes.host + other.bytes.host},
             state + other.state,
-            spill + other.spill};
+            spill + other.spill,
+            disk + other.disk};
   }
 };
 

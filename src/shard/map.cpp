@@ -4,23 +4,40 @@
 
 namespace sw {
 
-ShardMap::ShardMap(const Model& model, ShardGroup group, double offload_ratio)
-    : model_(&model), group_(group) {
+namespace {
+
+std::size_t share_of(std::size_t count, double ratio) {
+  return static_cast<std::size_t>(std::ceil(ratio * static_cast<double>(count)));
+}
+
+// Takes up to `wanted` elements from the end of `range`, and more to cut it at a norm block.
+Range take_tail(Range range, std::size_t& wanted) {
+  const std::size_t taken = std::min(wanted, range.size());
+  wanted -= taken;
+  return {taken == 0 ? range.end : (range.end - taken) / kNormBlock * kNormBlock, range.end};
+}
+
+}  // namespace
+
+ShardMap::ShardMap(const Model& model, ShardGroup group, double offload_ratio, double disk_ratio)
+    : model_(&model), group_(group), disk_ratio_(disk_ratio) {
   std::size_t trained = 0;
   for (const PartSpec& spec : model.parts()) {
-    parts_.push_back({round_up(ceil_div(spec.count, ranks()), model.alignment()), {}});
+    parts_.push_back({round_up(ceil_div(spec.count, ranks()), model.alignment()), {}, {}});
     if (spec.trained) trained += parts_.back().shard;
   }
-  auto for_host = static_cast<std::size_t>(std::ceil(offload_ratio * static_cast<double>(trained)));
+  std::size_t for_host = share_of(trained, offload_ratio);
   offloads_ = for_host > 0;
+  std::size_t offloaded = 0;
   for (Id id = parts_.size(); id-- > 0;) {
     if (!model.parts()[id].trained) continue;
-    const std::size_t shard = parts_[id].shard;
-    const std::size_t moved = std::min(for_host, shard);
-    const std::size_t cut = moved == 0 ? shard : (shard - moved) / kNormBlock * kNormBlock;
-    for_host -= moved;
-    parts_[id].split = {{0, cut}, {cut, shard}};
+    const Range host = take_tail({0, parts_[id].shard}, for_host);
+    parts_[id].split = {{0, host.begin}, host};
+    offloaded += host.size();
   }
+  std::size_t for_disk = share_of(offloaded, disk_ratio);
+  for (Id id = parts_.size(); id-- > 0;)
+    parts_[id].on_disk = take_tail(parts_[id].split.host, for_disk);
   std::vector<std::size_t> loads(std::min(ranks(), model.tensors().size()));
   assignments_.resize(model.rules().size());
   for (Id rule = 0; rule < model.rules().size(); ++rule) {
@@ -68,10 +85,17 @@ std::vector<ShardMap::Owner> ShardMap::owners(Id tensor) const {
   return found;
 }
 
+bool ShardMap::lies_in(Id tensor, Range tail) const {
+  const Range place = model_->tensor(tensor).place;
+  return (place.begin + place.end) / 2 >= tail.begin * ranks();
+}
+
 Tier ShardMap::tier_of_whole(Id tensor) const {
-  const TensorSpec& spec = model_->tensor(tensor);
-  const std::size_t middle = (spec.place.begin + spec.place.end) / 2;
-  return middle < split(spec.part).device.end * ranks() ? Tier::device : Tier::host;
+  return lies_in(tensor, split(model_->tensor(tensor).part).host) ? Tier::host : Tier::device;
+}
+
+bool ShardMap::whole_on_disk(Id tensor) const {
+  return lies_in(tensor, on_disk(model_->tensor(tensor).part));
 }
 
 std::vector<ShardMap::Owner> ShardMap::state_owners(Id tensor) const {

@@ -42,8 +42,9 @@ struct Slice {
 // shards, one for each rank of the group. The map refers to the model, which must outlive it.
 class ShardMap {
  public:
-  // `offload_ratio` is the share of the trained elements whose state lives in the host tier.
-  ShardMap(const Model& model, ShardGroup group, double offload_ratio = 0);
+  // `offload_ratio` is the share of the trained elements whose state lives in the host tier,
+  // and `disk_ratio` the share of those whose master weights and rules' state live in files.
+  ShardMap(const Model& model, ShardGroup group, double offload_ratio = 0, double disk_ratio = 0);
 
   [[nodiscard]] const Model& model() const { return *model_; }
   [[nodiscard]] ShardGroup group() const { return group_; }
@@ -63,6 +64,9 @@ class ShardMap {
   // block.
   [[nodiscard]] const PerTier<Range>& split(Id part) const { return parts_[part].split; }
   [[nodiscard]] bool offloads() const { return offloads_; }
+  // The last of the host's elements, chosen in the same way.
+  [[nodiscard]] Range on_disk(Id part) const { return parts_[part].on_disk; }
+  [[nodiscard]] double disk_ratio() const { return disk_ratio_; }
 
   // The tensor's elements in `range` of its part's shard.
   [[nodiscard]] Slice slice(Id tensor, Range range) const;
@@ -83,6 +87,7 @@ class ShardMap {
   // Where the owner of a whole tensor keeps its state. The host has the same share of a part's
   // tensors as of its shards, to within half a tensor.
   [[nodiscard]] Tier tier_of_whole(Id tensor) const;
+  [[nodiscard]] bool whole_on_disk(Id tensor) const;
   // As `owners` and `owned`, for the state of the tensor's rule.
   [[nodiscard]] std::vector<Owner> state_owners(Id tensor) const;
   [[nodiscard]] Range state_owned(Id tensor) const;
@@ -91,12 +96,16 @@ class ShardMap {
   struct Part {
     std::size_t shard = 0;
     PerTier<Range> split;
+    Range on_disk;
   };
 
   [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(group_.size); }
+  // Whether the tensor's middle lies in its part as `tail` does in a shard.
+  [[nodiscard]] bool lies_in(Id tensor, Range tail) const;
 
   const Model* model_;
   ShardGroup group_;
+  double disk_ratio_;
   std::vector<Part> parts_;
   std::vector<Assignment> assignments_;
   std::unordered_map<Id, int> whole_owners_;

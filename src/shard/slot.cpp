@@ -15,7 +15,8 @@ SlotPlan place_split(SlotPlan plan, const ShardMap& map,
       SlotPlan::Place& place = plan.parts[part][tier];
       place.range = map.split(part)[tier];
       if (place.range.empty() || elsewhere(part, tier)) continue;
-      place.offset = plan.storage[tier].add(place.range.size() * size_of(plan.type));
+      const bool may_leave = tier == Tier::host && plan.kind != SlotKind::gradient;
+      plan.store(part, tier, size_of(plan.type), may_leave ? map.on_disk(part) : Range());
     }
   }
   return plan;
@@ -26,6 +27,20 @@ SlotPlan place_split(SlotPlan plan, const ShardMap& map,
 SlotPlan::SlotPlan(SlotKind slot_kind, std::string slot_name, const ShardMap& map)
     : kind(slot_kind), name(std::move(slot_name)), parts(map.model().parts().size()) {}
 
+void SlotPlan::store(Id part, Tier tier, std::size_t width, Range on_disk) {
+  Place& place = parts[part][tier];
+  place.offset = storage[tier].add((place.range.size() - on_disk.size()) * width);
+  place.on_disk = on_disk;
+  place.disk_offset = disk.add(on_disk.size() * width, kDiskBlock);
+}
+
+Footprint SlotPlan::footprint() const {
+  return {
+      .bytes = {storage.device.bytes(), storage.host.bytes() + DiskFile::host_bytes(disk.bytes())},
+      .state = storage.device.bytes() + storage.host.bytes(),
+      .disk = disk.bytes()};
+}
+
 SlotPlan SlotPlan::state(const ShardMap& map, Id rule, const StateSpec& spec) {
   SlotPlan plan(SlotKind::state, spec.name, map);
   plan.type = spec.type;
@@ -33,14 +48,30 @@ SlotPlan SlotPlan::state(const ShardMap& map, Id rule, const StateSpec& spec) {
   if (!map.model().rules()[rule].whole) {
     return place_split(std::move(plan), map, [](Id, Tier) { return false; });
   }
-  for (const std::vector<Assignment::Task>& round : map.assignment(rule).rounds) {
-    for (const auto& [tensor, owner, offset] : round) {
-      if (owner != map.group().rank) continue;
-      const std::size_t bytes = map.model().tensors()[tensor].count() * size_of(spec.type);
-      plan.wholes[tensor] = plan.storage[map.tier_of_whole(tensor)].add(bytes);
-    }
+  std::map<int, SlotPlan> all = wholes_by_owner(map, rule, spec);
+  if (const auto own = all.find(map.group().rank); own != all.end()) {
+    plan.wholes = std::move(own->second.wholes);
+    plan.storage = own->second.storage;
+    plan.disk = own->second.disk;
   }
   return plan;
+}
+
+std::map<int, SlotPlan> SlotPlan::wholes_by_owner(const ShardMap& map, Id rule,
+                                                  const StateSpec& spec) {
+  SlotPlan none(SlotKind::state, spec.name, map);
+  none.parts.clear();
+  std::map<int, SlotPlan> plans;
+  for (const std::vector<Assignment::Task>& round : map.assignment(rule).rounds) {
+    for (const auto& [tensor, owner, offset] : round) {
+      SlotPlan& plan = plans.try_emplace(owner, none).first->second;
+      const std::size_t bytes = map.model().tensors()[tensor].count() * size_of(spec.type);
+      plan.wholes[tensor] = map.whole_on_disk(tensor)
+                                ? plan.disk.add(bytes, kDiskBlock)
+                                : plan.storage[map.tier_of_whole(tensor)].add(bytes);
+    }
+  }
+  return plans;
 }
 
 SlotPlan SlotPlan::master(const ShardMap& map, const SlotPlan& weights) {
@@ -54,9 +85,31 @@ SlotPlan SlotPlan::gradient(const ShardMap& map, bool attached) {
                      [&](Id part, Tier) { return attached && map.split(part).host.empty(); });
 }
 
-Slot::Slot(Communicator& comm, const ShardMap& map, SlotPlan plan, const Slot* weights)
+Window Window::within(Range wanted, std::size_t width) const {
+  const Range common = elements.within(wanted);
+  const std::size_t skipped = (common.begin - elements.begin) * width;
+  if (disk.file != nullptr) return {common, nullptr, tier, {disk.file, disk.offset + skipped}};
+  return {common, data + skipped, tier};
+}
+
+void Window::read(Communicator& comm, DType stored, void* values, Stream& stream) const {
+  if (disk.file == nullptr)
+    return transfer(comm, data, stored, values, stored, elements.size(), stream);
+  disk.file->copy_out(disk.offset, values, elements.size() * size_of(stored), stream);
+}
+
+void Window::write(Communicator& comm, DType stored, const void* values, DType type,
+                   Stream& stream) const {
+  if (disk.file == nullptr)
+    return transfer(comm, values, type, data, stored, elements.size(), stream);
+  disk.file->copy_in(values, type, disk.offset, stored, elements.size(), stream);
+}
+
+Slot::Slot(Communicator& comm, const ShardMap& map, SlotPlan plan, const Slot* weights,
+           const std::string& folder)
     : map_(map), plan_(std::move(plan)), weights_(weights), attached_(plan_.parts.size()) {
   Device& device = comm.device();
+  if (plan_.disk.bytes() > 0) file_ = std::make_unique<DiskFile>(comm, folder, plan_.disk.bytes());
   for (const Tier tier : kTiers) {
     const std::size_t bytes = plan_.storage[tier].bytes();
     const bool peers_read = kind() == SlotKind::weights && tier == Tier::device;
@@ -92,6 +145,20 @@ bool Slot::stores(Id part, Tier tier) const {
   return plan_.parts[part][tier].offset || (tier == Tier::device && attached_[part].size() > 0);
 }
 
+const Slot& Slot::keeper(Id part) const {
+  return kind() == SlotKind::master && !stores(part, Tier::host) ? *weights_ : *this;
+}
+
+Range Slot::on_disk(Id part) const {
+  return plan_.parts[part].host.range.within(keeper(part).plan_.parts[part].host.on_disk);
+}
+
+DiskPlace Slot::disk_place(Id part, std::size_t index) const {
+  const SlotPlan::Place& place = keeper(part).plan_.parts[part].host;
+  return {keeper(part).file(),
+          place.disk_offset + (index - place.on_disk.begin) * size_of(type(part))};
+}
+
 std::byte* Slot::at(Id part, std::size_t index) const {
   const Tier tier = index < plan_.parts[part].device.range.end ? Tier::device : Tier::host;
   const SlotPlan::Place& place = plan_.parts[part][tier];
@@ -103,12 +170,33 @@ std::byte* Slot::at(Id part, std::size_t index) const {
 
 Window Slot::window(Id tensor, Tier tier) const {
   if (const auto whole = plan_.wholes.find(tensor); whole != plan_.wholes.end()) {
-    if (tier != map_.tier_of_whole(tensor)) return {{}, nullptr, tier};
+    if (tier != map_.tier_of_whole(tensor) || map_.whole_on_disk(tensor))
+      return {{}, nullptr, tier};
     return {held(tensor), storage_[tier].data() + whole->second, tier};
   }
   const Id part = map_.model().tensor(tensor).part;
-  const Slice slice = map_.slice(tensor, plan_.parts[part][tier].range);
+  Range in_memory = plan_.parts[part][tier].range;
+  if (tier == Tier::host) in_memory.end -= on_disk(part).size();
+  const Slice slice = map_.slice(tensor, in_memory);
   return {slice.elements, slice.elements.empty() ? nullptr : at(part, slice.index), tier};
+}
+
+Window Slot::disk_window(Id tensor) const {
+  if (const auto whole = plan_.wholes.find(tensor); whole != plan_.wholes.end()) {
+    if (!map_.whole_on_disk(tensor)) return {};
+    return {held(tensor), nullptr, Tier::host, {file(), whole->second}};
+  }
+  const Id part = map_.model().tensor(tensor).part;
+  const Slice slice = map_.slice(tensor, on_disk(part));
+  if (slice.elements.empty()) return {};
+  return {slice.elements, nullptr, Tier::host, disk_place(part, slice.index)};
+}
+
+Window Slot::lend(Id tensor, Tier tier) const {
+  require_state(tier == Tier::device || disk_window(tensor).elements.empty(), "\"", name(),
+                "\" of tensor \"", map_.model().tensor(tensor).name,
+                "\" lives on disk, and has no address; read or write a copy");
+  return window(tensor, tier);
 }
 
 std::vector<Window> Slot::windows(Id tensor, Range elements) const {
@@ -116,12 +204,11 @@ std::vector<Window> Slot::windows(Id tensor, Range elements) const {
   require(elements.within(held(tensor)) == elements, "this rank does not own elements ",
           elements.begin, " to ", elements.end, " of tensor \"", spec.name, "\"");
   std::vector<Window> found;
-  for (const Tier tier : kTiers) {
-    const Window all = window(tensor, tier);
-    const Range wanted = elements.within(all.elements);
-    if (wanted.empty() || (kind() != SlotKind::state && !stores(spec.part, tier))) continue;
-    found.push_back(
-        {wanted, element(all.data, type(spec.part), wanted.begin - all.elements.begin), tier});
+  for (const Window& all :
+       {window(tensor, Tier::device), window(tensor, Tier::host), disk_window(tensor)}) {
+    if (elements.within(all.elements).empty()) continue;
+    if (kind() != SlotKind::state && !stores(spec.part, all.tier)) continue;
+    found.push_back(all.within(elements, size_of(type(spec.part))));
   }
   return found;
 }

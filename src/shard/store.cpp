@@ -7,16 +7,17 @@
 namespace sw {
 
 ShardStore::ShardStore(std::shared_ptr<Communicator> comm, std::shared_ptr<const Model> model,
-                       Sharding sharding, double offload_ratio)
+                       Sharding sharding, const Offload& offload)
     : comm_(std::move(comm)),
       model_(std::move(model)),
       number_(static_cast<std::uint32_t>(comm_->calls())),
       sharding_(std::move(sharding)),
-      map_(*model_, sharding_.group, offload_ratio),
+      map_(*model_, sharding_.group, offload.ratio, offload.disk_ratio),
+      disk_path_(offload.disk_path),
       edited_(model_->parts().size()) {}
 
 Slot& ShardStore::add(SlotPlan plan) {
-  Slot& slot = slots_.emplace_back(*comm_, map_, std::move(plan), weights_);
+  Slot& slot = slots_.emplace_back(*comm_, map_, std::move(plan), weights_, disk_path_);
   if (slot.kind() == SlotKind::weights) weights_ = &slot;
   return slot;
 }
@@ -52,10 +53,38 @@ void ShardStore::write(const Slot& slot, Id tensor, Range elements, const void* 
                        Stream& stream) {
   if (slot.kind() == SlotKind::master) count_overwrite();
   for (const Window& window : slot.windows(tensor, elements)) {
-    transfer(*comm_, element(values, type, window.elements.begin - elements.begin), type,
-             window.data, slot.type(model_->tensors()[tensor].part), window.elements.size(),
-             stream);
+    window.write(*comm_, slot.type(model_->tensors()[tensor].part),
+                 element(values, type, window.elements.begin - elements.begin), type, stream);
   }
+}
+
+bool ShardStore::on_disk(const Slot& slot, Id tensor) const {
+  return !slot.disk_window(tensor).elements.empty();
+}
+
+Window ShardStore::window_of(const Slot& slot, Run run) {
+  if (run.range.within(slot.on_disk(run.part)).empty())
+    return {run.range, slot.at(run.part, run.range.begin)};
+  return {run.range, nullptr, Tier::host, slot.disk_place(run.part, run.range.begin)};
+}
+
+void ShardStore::get(const Slot& slot, Run run, void* values, Stream& stream) const {
+  window_of(slot, run).read(*comm_, slot.type(run.part), values, stream);
+}
+
+void ShardStore::put(const Slot& slot, Run run, const void* values, Stream& stream) const {
+  window_of(slot, run).write(*comm_, slot.type(run.part), values, slot.type(run.part), stream);
+}
+
+Counters ShardStore::disk_counters() const {
+  std::size_t read = 0;
+  std::size_t written = 0;
+  for (const Slot& slot : slots_) {
+    if (slot.file() == nullptr) continue;
+    read += slot.file()->bytes_read();
+    written += slot.file()->bytes_written();
+  }
+  return {counter("disk_bytes_read", read), counter("disk_bytes_written", written)};
 }
 
 std::uint64_t ShardStore::fingerprint(Id part, Stream& stream) const {
@@ -65,8 +94,11 @@ std::uint64_t ShardStore::fingerprint(Id part, Stream& stream) const {
   const ByteSpan shard{derived(part) ? copy.data() : weights_->at(part, 0), bytes};
   if (weights_->plan().tier_of(part) == Tier::device)
     return fingerprint_now(*comm_, {&shard, 1}, stream);
+  std::vector<std::byte> fetched(weights_->on_disk(part).empty() ? 0 : bytes);
+  if (!fetched.empty()) get(*weights_, {part, weights_->on_disk(part)}, fetched.data(), stream);
+  const ByteSpan offloaded = fetched.empty() ? shard : ByteSpan{fetched.data(), bytes};
   comm_->synchronize(stream);
-  return comm_->device().workers().fingerprint({&shard, 1});
+  return comm_->device().workers().fingerprint({&offloaded, 1});
 }
 
 bool ShardStore::derived(Id part) const {
@@ -95,20 +127,17 @@ void ShardStore::keep_stored(Id part, Stream& stream) {
 
 void ShardStore::edit(Id part, const void* shard, Stream& stream) {
   const DType type = weights_->type(part);
-  const auto copy_to = [&](void* stored) {
-    transfer(*comm_, shard, type, stored, type, map_.shard_size(part), stream);
-  };
   if (derived(part)) {
     // Callers write back whatever they may have edited, which is often the whole model.
     Buffer copy = derived_copy(part, stream);
     const ByteSpan bytes{copy.data(), copy.size()};
     const std::uint64_t before = fingerprint_now(*comm_, {&bytes, 1}, stream);
-    copy_to(copy.data());
+    transfer(*comm_, shard, type, copy.data(), type, map_.shard_size(part), stream);
     if (fingerprint_now(*comm_, {&bytes, 1}, stream) == before) return;
     weights_->attach(part, std::move(copy));
     stored_for_edits_.insert(part);
   } else {
-    copy_to(weights_->at(part, 0));
+    put(*weights_, {part, {0, map_.shard_size(part)}}, shard, stream);
   }
   mark_edited(part);
 }
@@ -132,9 +161,8 @@ void ShardStore::copy_out(const Slot& slot, Id tensor, Range elements, void* val
                           Stream& stream) const {
   const DType type = slot.type(model_->tensor(tensor).part);
   for (const Window& window : slot.windows(tensor, elements)) {
-    transfer(*comm_, window.data, type,
-             element(values, type, window.elements.begin - elements.begin), type,
-             window.elements.size(), stream);
+    window.read(*comm_, type, element(values, type, window.elements.begin - elements.begin),
+                stream);
   }
 }
 

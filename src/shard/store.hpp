@@ -9,6 +9,13 @@
 
 namespace sw {
 
+// The shares of the state that leave the device, and the memory. See ShardMap.
+struct Offload {
+  double ratio = 0;
+  double disk_ratio = 0;
+  std::string disk_path{};
+};
+
 // All that a rank keeps for its elements of a model: named slots over one map.
 //
 // The weights are the truth. A master weight only adds precision, and counts for as long as it
@@ -21,9 +28,9 @@ namespace sw {
 class ShardStore {
  public:
   ShardStore(std::shared_ptr<Communicator> comm, std::shared_ptr<const Model> model,
-             Sharding sharding, double offload_ratio);
+             Sharding sharding, const Offload& offload);
   ShardStore(const std::shared_ptr<Communicator>& comm, std::shared_ptr<const Model> model)
-      : ShardStore(comm, std::move(model), Sharding(*comm), 0) {}
+      : ShardStore(comm, std::move(model), Sharding(*comm), {}) {}
   ShardStore(const ShardStore&) = delete;
   ShardStore& operator=(const ShardStore&) = delete;
 
@@ -48,6 +55,15 @@ class ShardStore {
   void read(const Slot& slot, Id tensor, Range elements, void* values, Stream& stream) const;
   void write(const Slot& slot, Id tensor, Range elements, const void* values, DType type,
              Stream& stream);
+
+  // Whether reading some of them takes the disk.
+  [[nodiscard]] bool on_disk(const Slot& slot, Id tensor) const;
+  // As transfer(), between a run that lies in one place of a slot and any memory.
+  void get(const Slot& slot, Run run, void* values, Stream& stream) const;
+  void put(const Slot& slot, Run run, const void* values, Stream& stream) const;
+  // Whether any rank may have something on disk.
+  [[nodiscard]] bool uses_disk() const { return map_.disk_ratio() > 0; }
+  [[nodiscard]] Counters disk_counters() const;
 
   // Of the part's shard of the weights. Waits for `stream`, and blocks.
   [[nodiscard]] std::uint64_t fingerprint(Id part, Stream& stream) const;
@@ -74,6 +90,7 @@ class ShardStore {
   void derive_again(Stream& stream);
 
  private:
+  [[nodiscard]] static Window window_of(const Slot& slot, Run run);
   [[nodiscard]] Buffer derived_copy(Id part, Stream& stream) const;
   void copy_out(const Slot& slot, Id tensor, Range elements, void* values, Stream& stream) const;
 
@@ -82,6 +99,7 @@ class ShardStore {
   std::uint32_t number_;
   Sharding sharding_;
   ShardMap map_;
+  std::string disk_path_;
   Slices slices_{*comm_};
   std::deque<Slot> slots_;
   Slot* weights_ = nullptr;

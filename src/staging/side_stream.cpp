@@ -14,6 +14,11 @@ EventPtr record_event(Device& device, Stream& stream) {
   return event;
 }
 
+void wait_unless_poisoned(const Communicator& comm, Event& event) {
+  constexpr double kSecondsBetweenChecks = 0.05;
+  while (!event.wait_for(kSecondsBetweenChecks)) comm.check();
+}
+
 SideStream::SideStream(Communicator& comm, const char* purpose, bool overlap)
     : comm_(comm),
       own_(overlap ? comm.device().create_stream(purpose) : nullptr),

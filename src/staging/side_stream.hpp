@@ -12,6 +12,10 @@ using EventPtr = std::shared_ptr<Event>;
 // A new event after the work that is on `stream` now.
 EventPtr record_event(Device& device, Stream& stream);
 
+// Blocks until the event is done. Unlike Communicator::wait it waits for no call's check, so any
+// thread may use it.
+void wait_unless_poisoned(const Communicator& comm, Event& event);
+
 // A stream for one purpose. Without overlap it stands for whichever stream the caller gives.
 class SideStream {
  public:

@@ -147,6 +147,7 @@ void check_plan(const Rank& world, const Net& net, const sw_optimizer_config& co
   EXPECT_LE(trainer.counter("device_bytes"), plan.device_bytes);
   EXPECT_LE(trainer.counter("host_bytes"), plan.host_bytes);
   EXPECT_EQ(trainer.counter("state_bytes"), plan.state_bytes);
+  EXPECT_EQ(trainer.counter("disk_bytes"), plan.disk_bytes);
   EXPECT_EQ(trainer.counter("gradient_bytes_sent"),
             plan.gradient_bytes_sent * (config.stage == 1 ? 2 : 4));
   EXPECT_LE(trainer.counter("gather_bytes_sent"), plan.gather_bytes_sent * 8);
@@ -160,8 +161,9 @@ void check_plan(const Rank& world, const Net& net, const sw_optimizer_config& co
 }
 
 TEST(Offload, ThePlanBoundsTheCountersForRandomJobs) {
+  const TemporaryFolder folder;
   for (int world_size = 1; world_size <= 4; ++world_size) {
-    run_ranks(world_size, [](const Rank& rank) {
+    run_ranks(world_size, [&](const Rank& rank) {
       std::mt19937 random(rank.size);
       const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
       for (int round = 0; round < 10; ++round) {
@@ -179,6 +181,10 @@ TEST(Offload, ThePlanBoundsTheCountersForRandomJobs) {
         config.bucket_bytes = below(2) == 0 ? SW_AUTO : below(30000);
         config.prefetch_bytes = below(2) == 0 ? SW_AUTO : below(30000);
         config.keep_bytes = int64_t{below(2)} * below(4000);
+        if (below(2) == 0 && config.offload_ratio > 0) {
+          config.disk_path = folder.path().c_str();
+          config.disk_ratio = below(5) / 4.0;
+        }
         check_plan(rank, net, config, regular);
       }
     });

@@ -7,6 +7,7 @@ from typing import Any
 
 AUTO = -1
 SHARD_BY_MACHINE = -2
+PARAMS_IN_MEMORY = 2
 FROZEN = -1
 PASS_NONE = -1
 UNIT_OUTER = 1
@@ -148,6 +149,8 @@ class sw_optimizer_config(Structure):
         ("shard_size", c_int64),
         ("all_slices", c_void_p),
         ("slice", c_int64),
+        ("disk_path", c_char_p),
+        ("disk_ratio", c_double),
     )
 
 
@@ -164,6 +167,8 @@ class sw_memory_plan(Structure):
         ("publish_bytes_sent", c_int64),
         ("replica_bytes_sent", c_int64),
         ("snapshot_bytes", c_int64),
+        ("disk_bytes", c_int64),
+        ("disk_ratio", c_double),
     )
 
 
@@ -403,5 +408,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sw_optimizer_next_batch": (ptr, p_i32, ptr),
     "sw_optimizer_get_piece": (ptr, i32, POINTER(sw_piece), size),
     "sw_optimizer_end_update": (ptr, ptr),
+    "sw_optimizer_read_array": (ptr, i32, text, ptr, i64, ptr),
+    "sw_optimizer_write_array": (ptr, i32, text, ptr, i64, ptr),
     "sw_optimizer_state_shard": (ptr, i32, text, i32, POINTER(sw_shard), ptr),
 }

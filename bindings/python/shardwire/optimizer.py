@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -57,7 +58,7 @@ class OptimizerConfig:
     reduce_dtype: Any = None  # None is float32; "auto" sends gradients as they arrive.
     overlap: bool = True
     offload_ratio: float | Literal["auto"] = 0.0
-    offload_params: bool = False
+    offload_params: bool | Literal["memory"] = False  # "memory" keeps them off the disk.
     device_limit_bytes: int | None = None
     host_limit_bytes: int | None = None
     loss_scale: float | None = None
@@ -67,6 +68,8 @@ class OptimizerConfig:
     min_loss_scale: float | None = None
     follow_edits: bool = False
     shard_size: int | Literal["machine"] | None = None  # None shards over all ranks.
+    disk_path: str | os.PathLike[str] | None = None
+    disk_ratio: float | Literal["auto"] = 1.0
 
     def _struct(self) -> _abi.sw_optimizer_config:
         codes = {
@@ -74,7 +77,10 @@ class OptimizerConfig:
             "algorithm": ALGORITHM[self.algorithm],
             "reduce_dtype": wire_code(self.reduce_dtype),
             "offload_ratio": _abi.AUTO if self.offload_ratio == "auto" else self.offload_ratio,
+            "disk_ratio": _abi.AUTO if self.disk_ratio == "auto" else self.disk_ratio,
         }
+        if self.offload_params == "memory":
+            codes["offload_params"] = _abi.PARAMS_IN_MEMORY
         return make_config(_abi.sw_optimizer_config, **(vars(self) | codes))
 
 
@@ -107,6 +113,8 @@ class MemoryPlan:
     publish_bytes_sent: int
     replica_bytes_sent: int = 0
     snapshot_bytes: int = 0
+    disk_bytes: int = 0
+    disk_ratio: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -354,6 +362,24 @@ class Optimizer(Sharded):
         arguments = (text(name, "name"), TIER[tier], shard, pointer_of(stream))
         check(lib.sw_optimizer_state_shard(self._pointer, tensor, *arguments))
         return self._shard(shard, dtype)
+
+    def read_array(self, tensor: int, name: str, out: Any, stream: Stream | None = None) -> None:
+        """Copies all that this rank keeps of such a state to `out`, also from disk."""
+        self._copy_array(lib.sw_optimizer_read_array, tensor, name, out, stream)
+
+    def write_array(
+        self, tensor: int, name: str, values: Any, stream: Stream | None = None
+    ) -> None:
+        """The reverse, but for "master"."""
+        self._copy_array(lib.sw_optimizer_write_array, tensor, name, values, stream)
+
+    def _copy_array(
+        self, call: Any, tensor: int, name: str, values: Any, stream: Stream | None
+    ) -> None:
+        array = view(values, "values", write=call is lib.sw_optimizer_read_array)
+        require_like(array, "values", array.size, self._tensors[tensor].state.get(name, "float32"))
+        arguments = (text(name, "name"), array.address, array.nbytes, pointer_of(stream))
+        check(call(self._pointer, tensor, *arguments))
 
     def read_state(
         self, tensor: int, state: str, stream: Stream | None = None

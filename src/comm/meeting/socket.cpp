@@ -6,7 +6,6 @@
 #include <system_error>
 
 #include "base/error.hpp"
-#include "base/fork.hpp"
 
 namespace sw::net {
 namespace {
@@ -24,14 +23,6 @@ bool is_this_user(const Socket& socket) {
 }
 
 }  // namespace
-
-Socket::Socket(int number) : descriptor_(number) {
-  if (descriptor_) close_in_children(number);
-}
-
-Socket::~Socket() {
-  if (descriptor_) leave_open_in_children(get());
-}
 
 Socket listen_at(const Address& address) {
   Socket listener = open_for(address);

@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import math
 import os
 import re
 import warnings
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -110,6 +112,12 @@ def add_plan_command(subparsers: Any) -> None:
         metavar="SIZE",
         help="also find the settings that fit, such as 80G (G and GiB are 2^30, GB is 10^9)",
     )
+    parser.add_argument(
+        "--host-memory",
+        type=_quantity(_BYTE_UNITS, 1 << 56, "64G"),
+        metavar="SIZE",
+        help="what each rank may offload to memory; those settings put the rest on disk",
+    )
     parser.add_argument("--lora-rank", type=count, metavar="R", help="train only LoRA adapters")
     parser.add_argument(
         "--lora-targets",
@@ -139,6 +147,8 @@ def add_plan_command(subparsers: Any) -> None:
 def _run(args: argparse.Namespace) -> int:
     if args.lora_targets and not args.lora_rank:
         raise ArgumentError("--lora-targets needs --lora-rank")
+    if args.host_memory and not args.device_memory:
+        raise ArgumentError("--host-memory needs --device-memory")
     config = read_config(_STAGE_3 if args.config is None else args.config)
     if args.shard_size:
         config.settings.values["zero_optimization.mics_shard_size"] = args.shard_size
@@ -150,7 +160,9 @@ def _run(args: argparse.Namespace) -> int:
     elif model is None:
         model = shapes.read_weights(Path(args.model))
     load = Load(args.batch_size, args.sequence_length, args.checkpointing, args.activations)
-    report = make_report(config, model, args.ranks, args.dtype, args.device_memory, load)
+    report = make_report(
+        config, model, args.ranks, args.dtype, args.device_memory, load, args.host_memory
+    )
     print(json.dumps(report, indent=2) if args.json else as_text(report))
     return 0
 
@@ -162,6 +174,7 @@ def make_report(
     dtype: str | None,
     device_memory: int | None,
     load: Load | None = None,
+    host_memory: int | None = None,
 ) -> dict[str, Any]:
     left_open = bool({"fp16.enabled", "bf16.enabled"} & config.settings.auto)
     dtype = config.dtype or dtype or model.dtype or ("bfloat16" if left_open else "float32")
@@ -185,7 +198,7 @@ def make_report(
     if device_memory is None:
         return report
     room = load.room(report["activations"], device_memory)
-    return report | _choices(report, job, device_memory, room)
+    return report | _choices(report, job, device_memory, room, host_memory)
 
 
 def _job(model: shapes.Shapes, config: Config, dtype: str) -> shapes.Job:
@@ -224,21 +237,36 @@ def _built(args: argparse.Namespace) -> Built | None:
     return None
 
 
-def _choices(report: dict[str, Any], job: shapes.Job, memory: int, room: int) -> dict[str, Any]:
+def _choices(
+    report: dict[str, Any], job: shapes.Job, memory: int, room: int, host_memory: int | None
+) -> dict[str, Any]:
     ranks, steps, limit = report["ranks"], report["accumulation_steps"], max(1, memory - room)
     limited = dataclasses.replace(job.settings, device_limit_bytes=limit, offload_ratio="auto")
+    if host_memory is not None:
+        # A plan makes no files.
+        limited = dataclasses.replace(
+            limited, host_limit_bytes=host_memory, disk_path=".", disk_ratio="auto"
+        )
+
+    def fits(plan: dict[str, Any]) -> bool:
+        return bool(
+            plan["device_bytes"] <= limit and plan["host_bytes"] <= (host_memory or math.inf)
+        )
+
     settings = (
         dataclasses.replace(limited, stage=stage, offload_params=off)
         for stage, off in (*((stage, False) for stage in _STAGES), (3, True))
     )
     options = [_plan(job.description, ranks, steps, each) for each in settings]
     for option in options:
-        option["fits"] = option["device_bytes"] <= limit
-    # Offload costs more time than a higher stage does.
+        option["fits"] = fits(option)
+    # The disk costs more time than offload, and that more than a higher stage.
     fitting = [option for option in options if option["fits"]]
-    best = min(fitting, key=lambda o: (o["offload_params"], o["offload_ratio"]), default=None)
+    best = min(
+        fitting, key=itemgetter("disk_bytes", "offload_params", "offload_ratio"), default=None
+    )
     return {
-        "fits": report["device_bytes"] <= limit,
+        "fits": fits(report),
         "device_memory": memory,
         "room_bytes": room,
         "options": options,
@@ -280,9 +308,11 @@ def _plan(model: Model, ranks: int, steps: int, settings: OptimizerConfig) -> di
     return {
         "stage": settings.stage,
         "offload_ratio": plan.offload_ratio,
-        "offload_params": settings.offload_params,
+        "offload_params": bool(settings.offload_params),
+        "disk_ratio": plan.disk_ratio,
         "device_bytes": plan.device_bytes,
         "host_bytes": plan.host_bytes,
+        "disk_bytes": plan.disk_bytes,
         "state_bytes": plan.state_bytes,
         "snapshot_bytes": plan.snapshot_bytes,
         "bytes_sent_per_step": gradients + parameters,

@@ -12,13 +12,20 @@ def _size(size: int) -> str:
     return f"{size} B"
 
 
+def _ratio(value: float) -> str:
+    """Rounded up, so that the printed ratio fits too."""
+    return f"{-(-round(value * 1e9) // 10**6) / 1000:g}"
+
+
 def _settings(plan: dict[str, Any]) -> str:
-    # Rounded up, so that the printed ratio fits too.
-    ratio = -(-round(plan["offload_ratio"] * 1e9) // 10**6) / 1000
-    offload = f"offload ratio {ratio:g}" if ratio else "no optimizer offload"
-    return f"stage {plan['stage']}, {offload}" + ", parameter offload" * bool(
-        plan["offload_params"]
-    )
+    ratio = plan["offload_ratio"]
+    words = [
+        f"stage {plan['stage']}",
+        f"offload ratio {_ratio(ratio)}" if ratio else "no optimizer offload",
+    ]
+    words += ["parameter offload"] * plan["offload_params"]
+    words += [f"disk ratio {_ratio(plan['disk_ratio'])}"] * bool(plan["disk_bytes"])
+    return ", ".join(words)
 
 
 def as_text(report: dict[str, Any]) -> str:
@@ -38,6 +45,7 @@ def as_text(report: dict[str, Any]) -> str:
         f"  device memory  {_size(report['device_bytes']):>11}",
         f"  host memory    {_size(report['host_bytes']):>11}"
         f"  (and {_size(report['snapshot_bytes'])} more to save in the background)",
+        *[f"  disk           {_size(report['disk_bytes']):>11}"] * bool(report["disk_bytes"]),
         f"  sent per step  {_size(report['bytes_sent_per_step']):>11}"
         f"  (gradients {gradients}, parameters {parameters})",
     ]
@@ -57,10 +65,19 @@ def as_text(report: dict[str, Any]) -> str:
     room = _size(report["room_bytes"])
     lines += ["", f"Of {limit}, {room} must stay free for activations and the CUDA context."]
     lines.append(f"This config {verdict} in the rest. The least offload at each stage:")
-    lines.append(f"  {'':50}{'device':>11}{'host':>12}{'sent':>12}")
+    columns = {
+        "device": "device_bytes",
+        "host": "host_bytes",
+        "disk": "disk_bytes",
+        "sent": "bytes_sent_per_step",
+    }
+    if not any(option["disk_bytes"] for option in report["options"]):
+        del columns["disk"]
+    width = 49 + 18 * ("disk" in columns)
+    lines.append(" " * (2 + width) + "".join(f"{title:>12}" for title in columns))
     for option in report["options"]:
-        sizes = (option[key] for key in ("device_bytes", "host_bytes", "bytes_sent_per_step"))
-        row = f"  {_settings(option):49}" + "".join(f"{_size(size):>12}" for size in sizes)
+        row = f"  {_settings(option):{width}}"
+        row += "".join(f"{_size(option[key]):>12}" for key in columns.values())
         lines.append(row + ("" if option["fits"] else "  does not fit"))
     in_a_group = " in a group" * hybrid
     if best := report["recommended"]:

@@ -137,8 +137,21 @@ class Config:
             "offload_ratio": self.get(f"{_ZERO}offload_optimizer.ratio", 1.0) if offload else 0.0,
             "offload_params": self._offloads("offload_param") and stage == 3,
             **({"shard_size": shard_size} if shard_size > 0 else {}),
+            **self._disk(),
             **(self._loss_scaling() if "float16" in (dtype, self.autocast_dtype) else {}),
         }
+
+    def _on_nvme(self) -> list[str]:
+        """The offload blocks that ask for it. Parameters are offloaded only at stage 3."""
+        keys = [*_OLD_OFFLOAD_KEYS][: 2 if self.stage == 3 else 1]
+        return [key for key in keys if self.get(f"{_ZERO}{key}.device") == "nvme"]
+
+    def _disk(self) -> dict[str, Any]:
+        if not (keys := self._on_nvme()):
+            return {}
+        settings = {"disk_path": self.get(f"{_ZERO}{keys[0]}.nvme_path")}
+        stay = self.stage == 3 and self._offloads("offload_param") and "offload_param" not in keys
+        return settings | ({"offload_params": "memory"} if stay else {})
 
     def _offloads(self, key: str) -> bool:
         return bool(self.get(f"{_ZERO}{key}.device") or self.get(_ZERO + _OLD_OFFLOAD_KEYS[key]))
@@ -155,6 +168,22 @@ class Config:
             "min_loss_scale": fp16.get("min_loss_scale", 1.0),
         }
 
+    def _check_nvme(self) -> None:
+        paths = {key: self.get(f"{_ZERO}{key}.nvme_path") for key in self._on_nvme()}
+        for key, path in paths.items():
+            if not (path and isinstance(path, str)):
+                raise ConfigError(f'{_ZERO}{key}.nvme_path: the device "nvme" needs a folder')
+        if len(set(paths.values())) > 1:
+            self.settings.warnings.append(
+                f"{_ZERO}offload_param.nvme_path: Shardwire keeps all files in one folder, that of"
+                " offload_optimizer"
+            )
+        if list(paths) == ["offload_param"] and self._offloads("offload_optimizer"):
+            self.settings.warnings.append(
+                f"{_ZERO}offload_optimizer.device: with parameters on NVMe, Shardwire keeps the"
+                " offloaded optimizer state there too"
+            )
+
     def _check(self) -> None:
         """What no single key shows."""
         if is_unset(self.tree.get("gradient_clipping", 0)):
@@ -162,8 +191,10 @@ class Config:
         if self.get("fp16.enabled") and self.get("bf16.enabled"):
             raise ConfigError("fp16.enabled, bf16.enabled: only one of them can be true")
         for key, old_key in _OLD_OFFLOAD_KEYS.items():
-            if {self.get(f"{_ZERO}{key}.device"), self.get(_ZERO + old_key)} == {True, False}:
+            device, old = self.get(f"{_ZERO}{key}.device"), self.get(_ZERO + old_key)
+            if None not in (device, old) and bool(device) != old:
                 raise ConfigError(f"{_ZERO}{old_key}: it disagrees with {key}.device")
+        self._check_nvme()
         if self.get("data_types.param_dtype") not in (None, self.dtype or "float32"):
             raise ConfigError("data_types.param_dtype: it disagrees with the fp16 and bf16 blocks")
         if self.get("fp16.enabled") and not self.get("fp16.loss_scale"):

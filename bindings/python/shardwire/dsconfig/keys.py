@@ -70,11 +70,14 @@ def _above_one(feature: str, size_key: str | None = None) -> Lacks:
     return Lacks(feature, read)
 
 
-def _offload_device(value: Any) -> bool:
-    device = one_of("none", "cpu", "nvme")(value)
-    if device == "nvme":
-        raise ValueError('Shardwire lacks NVMe offload; use "cpu"')
-    return bool(device == "cpu")
+def _offload_device(value: Any) -> str | bool:
+    device: str = one_of("none", "cpu", "nvme")(value)
+    return device != "none" and device
+
+
+def _as_given(value: Any) -> Any:
+    """For a key that counts only beside another, and is checked then."""
+    return value
 
 
 def _with_stage3_prefix(block: Block) -> Block:
@@ -103,15 +106,17 @@ _ZERO: Block = {
     "offload_optimizer": {
         "device": _offload_device,
         "ratio": number(0, 1),
+        "nvme_path": _as_given,
         "super_offload": Lacks("SuperOffload"),
         **_no_effect(
-            """pin_memory nvme_path buffer_count pipeline_read pipeline_write fast_init
+            """pin_memory buffer_count pipeline_read pipeline_write fast_init
             cpuadam_cores_perc"""
         ),
     },
     "offload_param": {
         "device": _offload_device,
-        **_no_effect("pin_memory nvme_path buffer_count buffer_size max_in_cpu"),
+        "nvme_path": _as_given,
+        **_no_effect("pin_memory buffer_count buffer_size max_in_cpu"),
     },
     "cpu_offload": boolean,
     "cpu_offload_param": boolean,

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from ._route import windows
 from ._state import State, states_of
 from ._transfer import failing_together
 from ._unit import Member
@@ -27,8 +26,12 @@ def catch_up_alone(state: State, call: str) -> None:
 
 def read_master(state: State, member: Member) -> torch.Tensor:
     """A flat copy, which is on the host if any of it is offloaded."""
-    found = windows(state, member, "master") or [torch.empty(0, device=member.device)]
-    return torch.cat([window.to(found[-1].device, torch.float32) for window in found])
+    library, stream = state.library, state.backend.stream()
+    count = library.partition.tensor_info(member.tensor).shard_count
+    offloaded = library.state_shard(member.tensor, "master", "device", stream).count < count
+    values = torch.empty(count, dtype=torch.float32, device="cpu" if offloaded else member.device)
+    library.read_array(member.tensor, "master", values, stream)
+    return values
 
 
 def write_master(state: State, member: Member, values: torch.Tensor) -> None:

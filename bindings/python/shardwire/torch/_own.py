@@ -192,7 +192,7 @@ class OwnRoute(Route):
         return flat.view(self.state.members[piece.tensor].shape) if self.whole else flat
 
     def _views_of(self, piece: Piece) -> _Views:
-        place = (piece.tensor, piece.weights, piece.length, piece.arrays)
+        place = (piece.tensor, piece.begin, piece.weights, piece.length, piece.arrays)
         if (views := self._views.get(place)) is None:
             values = self._view(piece, piece.weights, torch.float32, piece.tier)
             arrays = {
@@ -261,6 +261,13 @@ class OwnRoute(Route):
                 " first steps on. If a setting such as momentum adds it, make the optimizer with"
                 " that setting; otherwise give shard() elementwise=False"
             )
+
+    def _like(self, member: Member, name: str) -> torch.Tensor:
+        if name == "master":
+            return super()._like(member, name)
+        info = self.state.library.partition.tensor_info(member.tensor)
+        count = member.shape.numel() if self.whole else info.shard_count
+        return torch.empty(count, dtype=self._traits.arrays[name], device="cpu")
 
     def read(self, member: Member) -> Entry:
         if (kept := self.kept.get(member.tensor)) is None:

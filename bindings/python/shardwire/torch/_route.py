@@ -10,23 +10,12 @@ import torch
 
 import shardwire as sw
 
-from .. import _abi
-from ._memory import as_tensor
 from ._private import tree_map_only
 from ._state import State
 from ._unit import Member
 
 # This rank's share of a parameter's state, under the optimizer's own keys.
 Entry = dict[Any, Any]
-
-
-def windows(state: State, member: Member, name: str) -> list[torch.Tensor]:
-    """This rank's memory for one of a parameter's arrays, in the order of its elements."""
-    stream = state.backend.stream()
-    shards = [state.library.state_shard(member.tensor, name, tier, stream) for tier in _abi.TIERS]
-    if shards[-1].count:
-        state.backend.wait()
-    return [as_tensor(shard.data) for shard in shards if shard.count]
 
 
 def copied_to_host(state: Any) -> Any:
@@ -82,16 +71,16 @@ class Route(abc.ABC):
     def write(self, member: Member, entry: Entry) -> None:
         """The reverse of read()."""
 
+    def _like(self, member: Member, _name: str) -> torch.Tensor:
+        """Flat host memory for this rank's elements of an array."""
+        count = self.state.library.partition.tensor_info(member.tensor).shard_count
+        return torch.empty(count, dtype=torch.float32, device="cpu")
+
     def local(self, member: Member, name: str) -> torch.Tensor:
         """A flat copy of this rank's elements of an array, on the host."""
-        found = windows(self.state, member, name)
-        if not found:
-            return torch.empty(0, dtype=torch.float32, device="cpu")
-        return (
-            found[0].to("cpu", copy=True)
-            if len(found) == 1
-            else torch.cat([w.cpu() for w in found])
-        )
+        values = self._like(member, name)
+        self.state.library.read_array(member.tensor, name, values, self.state.backend.stream())
+        return values
 
     def require_local(self, member: Member, key: str, values: Any, dtype: torch.dtype) -> None:
         count = self.state.library.partition.tensor_info(member.tensor).shard_count
@@ -105,10 +94,7 @@ class Route(abc.ABC):
             )
 
     def set_local(self, member: Member, name: str, values: torch.Tensor | None) -> None:
-        begin = 0
-        for window in windows(self.state, member, name):
-            if values is None:
-                window.zero_()
-            else:
-                window.copy_(values.detach().reshape(-1)[begin : begin + len(window)])
-            begin += len(window)
+        flat = self._like(member, name).zero_() if values is None else values.detach().reshape(-1)
+        self.state.library.write_array(
+            member.tensor, name, flat.contiguous(), self.state.backend.stream()
+        )

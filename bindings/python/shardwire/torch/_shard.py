@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar, overload
@@ -62,7 +63,7 @@ def shard(  # type: ignore[misc]
     clip_norm: float | None = None,
     accumulation_steps: int | None = None,
     offload_ratio: float | Literal["auto"] = 0.0,
-    offload_params: bool = False,
+    offload_params: bool | Literal["memory"] = False,
     device_limit_bytes: int | None = None,
     host_limit_bytes: int | None = None,
     bucket_bytes: int | None = None,
@@ -80,6 +81,8 @@ def shard(  # type: ignore[misc]
     elementwise: bool | Sequence[bool | None] | None = None,
     init: Init = None,
     shard_size: int | Literal["machine"] | None = None,
+    disk_path: str | os.PathLike[str] | None = None,
+    disk_ratio: float | Literal["auto"] = 1.0,
 ) -> tuple[Model, ShardedOptimizer | list[ShardedOptimizer] | None]:
     """Shards a model and its optimizer in place, from rank 0's weights. Collective.
 
@@ -107,6 +110,7 @@ def shard(  # type: ignore[misc]
             Otherwise it gets whole tensors. None: only if it is known to. A list has one for each.
         shard_size: Hybrid sharding. Groups of this many consecutive ranks, or with "machine" the
             ranks of each machine, hold a whole copy of the state. None shards over all ranks.
+        disk_path: A folder on a fast local disk, for the share `disk_ratio` of the offloaded state.
 
     The other settings are those of shardwire.OptimizerConfig.
     """
@@ -124,6 +128,13 @@ def shard(  # type: ignore[misc]
             'offload_ratio="auto" needs device_limit_bytes: the device memory that activations'
             " leave free. Without it, the model's state could take all of the device"
         )
+    if disk_ratio == "auto" and host_limit_bytes is None:
+        raise ValueError(
+            'disk_ratio="auto" needs host_limit_bytes: the memory of each rank that data loaders and'
+            " the rest leave free. Without it, the model's state could take all of the memory"
+        )
+    if disk_path is None and disk_ratio != 1:
+        raise ValueError("disk_ratio needs disk_path, the folder for that share of the state")
     if comm is not None and timeout is not None:
         raise ValueError("timeout is a setting of the communicator; give either comm or timeout")
     several = isinstance(optimizer, (list, tuple))
@@ -151,6 +162,8 @@ def shard(  # type: ignore[misc]
         min_loss_scale=min_loss_scale,
         follow_edits=True,
         shard_size=shard_size,
+        disk_path=disk_path,
+        disk_ratio=disk_ratio,
     )
     units = list(units) if isinstance(units, Iterator) else units  # It is read twice.
     layout = lay_out(model, units, dtype, keep_bytes)
