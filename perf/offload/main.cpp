@@ -11,7 +11,8 @@ int main(int argc, char** argv) try {
       {"update", sw::perf::print_update},
       {"staging", sw::perf::print_staging},
       {"ratios", sw::perf::print_ratios},
-      {"scaling", sw::perf::print_scaling}};
+      {"scaling", sw::perf::print_scaling},
+      {"disk", sw::perf::print_disk}};
   sw::perf::Bench bench;
   std::vector<std::string> tables{"update", "staging", "ratios", "scaling"};
   std::string device = "host";
@@ -28,6 +29,8 @@ int main(int argc, char** argv) try {
   app.add_option("--stage", bench.stage, "The ZeRO stage")->check(CLI::Range(1, 3));
   app.add_option("--threads", config.threads, "CPU threads; -1 for every core");
   app.add_option("--rounds", bench.rounds, "Timings per median")->check(CLI::Range(1, 10000));
+  app.add_option("--disk-path", bench.disk_path, "The folder for the table \"disk\"")
+      ->check(CLI::ExistingDirectory);
   app.add_option("--tables", tables, "What to measure")->check(CLI::IsMember(printers));
   CLI11_PARSE(app, argc, argv);
   sw::require(std::isfinite(elements), "--elements is not a number");

@@ -14,6 +14,7 @@ struct Bench {
   int stage = 3;
   int rounds = 7;
   std::vector<double> ratios{0, 0.25, 0.5, 0.75, 1};
+  std::string disk_path = ".";
 
   [[nodiscard]] Communicator& comm() const { return *handle->comm; }
   [[nodiscard]] Device& device() const { return comm().device(); }
@@ -49,10 +50,14 @@ class AdamArrays {
   Buffer weight_, gradient_, moment1_, moment2_, rounded_;
 };
 
+// Reads a file of `bytes` in `disk_path` and writes it back, with direct I/O on `threads` threads.
+Timed plain_disk_work(const Bench& bench, std::size_t bytes, int threads);
+
 // Each prints one table.
 void print_update(const Bench& bench);
 void print_staging(const Bench& bench);
 void print_ratios(const Bench& bench);
 void print_scaling(const Bench& bench);
+void print_disk(const Bench& bench);
 
 }  // namespace sw::perf

@@ -15,7 +15,7 @@ constexpr std::int32_t kUnits = 25;
 // A bf16 model of equal units under AdamW with clipping.
 class Job {
  public:
-  Job(const Bench& bench, std::size_t elements, double ratio)
+  Job(const Bench& bench, std::size_t elements, double ratio, bool on_disk = false)
       : gradient_(filled(bench, elements / kUnits, Tier::device)) {
     sw_model* model = nullptr;
     ok(sw_model_create(SW_AUTO, &model));
@@ -33,6 +33,7 @@ class Job {
     config.stage = bench.stage;
     config.clip_norm = 1;
     config.offload_ratio = ratio;
+    if (on_disk) config.disk_path = bench.disk_path.c_str();
     ok(sw_optimizer_create(bench.handle, model, &config, &optimizer_));
   }
   Job(const Job&) = delete;
@@ -123,6 +124,23 @@ void print_ratios(const Bench& bench) {
   std::printf("%6s %11s %9s %9s %9s %10s %10s %13s\n", "ratio", "device MiB", "host MiB", "step ms",
               "cpu ms", "device ms", "copies ms", "step/slowest");
   for (const double ratio : bench.ratios) print_ratio(bench, ratio);
+}
+
+void print_disk(const Bench& bench) {
+  const Job on_disk(bench, bench.elements, 1, true);
+  const Job in_memory(bench, bench.elements, 1);
+  const std::size_t bytes = 3 * sizeof(float) * bench.elements;
+  const auto seconds =
+      median_seconds(bench, {on_disk.timed_step(), in_memory.timed_step(),
+                             plain_disk_work(bench, bytes, 1), plain_disk_work(bench, bytes, 4)});
+  const double plain = std::min(seconds[2], seconds[3]);
+  std::printf(
+      "\n# A step of %zu bf16 parameters with all state on disk, beside its two parts alone\n",
+      bench.elements);
+  std::printf("%9s %13s %17s %17s %13s\n", "step ms", "in memory ms", "I/O 1 thread ms",
+              "I/O 4 threads ms", "step/slower");
+  std::printf("%9.1f %13.1f %17.1f %17.1f %13.2f\n", seconds[0] * 1e3, seconds[1] * 1e3,
+              seconds[2] * 1e3, seconds[3] * 1e3, seconds[0] / std::max(seconds[1], plain));
 }
 
 void print_scaling(const Bench& bench) {

@@ -146,7 +146,7 @@ void Contents::add_shard(Id id, const Slot& slot, const StoredArray& array) {
     store_.read(slot, id, {owned.begin + begin, owned.begin + begin + count}, values,
                 *request_.stream);
   };
-  const bool on_disk = request_.background && false;
+  const bool on_disk = request_.background && store_.on_disk(slot, id);
   sources_.push_back({array.key,
                       {array.element, {owned.size()}},
                       read,

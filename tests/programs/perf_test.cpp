@@ -287,6 +287,8 @@ TEST(OffloadPerf, PrintsARowForEachSizeDirectionAndRatio) {
   for (const char* row : {" 20000 ", " 200000 ", "round trip", "\n  0.30 ", "resident bytes"}) {
     EXPECT_CONTAINS(output.out, row);
   }
+  EXPECT_CONTAINS(run_built("", "offload_perf", "--elements 2e5 --rounds 1 --tables disk").out,
+                  "step/slower");
   EXPECT_CONTAINS(run_built("", "offload_perf", "--ratios 2").err, "--ratios");
 }
 

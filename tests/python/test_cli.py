@@ -62,6 +62,21 @@ def test_a_hybrid_plan_has_the_state_of_one_group_and_one_average(plan):
     assert plan(3, *job, zero={"zero_hpz_partition_size": 8}) == plan(3, *job)
 
 
+def test_the_plan_knows_the_disk(plan):
+    nvme = {"offload_optimizer": {"device": "nvme", "nvme_path": "/absent"}}
+    report = plan(3, "--params", "7B", zero=nvme)
+    assert report["disk_bytes"] == pytest.approx(12 * BILLIONS, rel=1e-3)
+    assert report["host_bytes"] == pytest.approx(4 * BILLIONS, rel=1e-2)
+    assert "disk ratio 1" in plan(3, "--params", "7B", zero=nvme, as_json=False)
+
+    limits = ("--params", "7B", "--device-memory", "24G", "--activations", "4G", "--host-memory")
+    best = plan(3, *limits, "48G")["recommended"]
+    assert 0 < best["disk_ratio"] < 1 and 47 << 30 < best["host_bytes"] <= 48 << 30
+    assert plan(3, *limits, "1T")["recommended"]["disk_bytes"] == 0
+    assert plan(3, *limits, "1G")["recommended"] is None
+    assert "disk        sent" in plan(3, *limits, "48G", as_json=False)
+
+
 @pytest.mark.parametrize(
     ("kind", "params", "values"),
     [

@@ -203,7 +203,7 @@ def nested(path, value):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("zero_optimization.offload_param.device", "NVMe", "lacks NVMe offload"),
+        ("zero_optimization.offload_param.device", "tape", "nvme"),
         ("zero_optimization.zero_quantized_gradients", True, "lacks quantized collectives"),
         ("zero_optimization.zenflow", {}, "lacks ZenFlow"),
         ("tensor_parallel", {"autotp_size": 2}, "lacks automatic .* docs/tensor-parallelism.md"),

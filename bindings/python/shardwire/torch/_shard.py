@@ -130,8 +130,8 @@ def shard(  # type: ignore[misc]
         )
     if disk_ratio == "auto" and host_limit_bytes is None:
         raise ValueError(
-            'disk_ratio="auto" needs host_limit_bytes: the memory of each rank that data loaders and'
-            " the rest leave free. Without it, the model's state could take all of the memory"
+            'disk_ratio="auto" needs host_limit_bytes: the memory of each rank that data loaders'
+            " leave free. Without it, the model's state could take all of the memory"
         )
     if disk_path is None and disk_ratio != 1:
         raise ValueError("disk_ratio needs disk_path, the folder for that share of the state")
