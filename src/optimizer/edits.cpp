@@ -69,13 +69,17 @@ void EditWatch::refuse(const char* outcome, Stream& stream) {
   comm.host_all_gather(mine.data(), all.data(), mine.size() * sizeof mine[0], {"edited weights"});
   std::size_t odd = 0;
   while (odd < all.size() && all[odd] == all[odd % mine.size()]) ++odd;
-  fail(SW_ERROR_MISMATCH,
-       odd < all.size() ? cat("rank 0 and rank ", odd / mine.size(), " edited ",
-                              names[odd % mine.size()], " differently")
-                        : "ranks wrote differently to the padding between tensors",
-       ", so ", outcome,
-       ". Make the same edits on every rank, or commit one rank's copy, as "
-       "shardwire.torch.gathered(model, write=True) does");
+  fail(
+      SW_ERROR_MISMATCH,
+      odd < all.size() ? cat("rank 0 and rank ", odd / mine.size(), " edited ",
+                             names[odd % mine.size()], " differently")
+                       : "ranks wrote differently to the padding between tensors",
+      ", so ", outcome,
+      ". Make the same edits on every rank, or commit one rank's copy, as "
+      "shardwire.torch.gathered(model, write=True) does",
+      store_.sharding().across
+          ? ". With shard_size, an optimizer that gives replicas unlike results has the same effect"
+          : "");
 }
 
 void EditWatch::mark_edits() {

@@ -24,6 +24,7 @@ struct StepSummary {
   std::uint64_t settings;
   std::uint64_t weights;
   std::uint64_t save_stage_ended;
+  std::uint64_t state_was_set;
 };
 
 }  // namespace
@@ -198,10 +199,13 @@ bool Optimizer::overflowed(Id rule, Stream& stream) {
 }
 
 StepTotals Optimizer::agree(const UpdateRequest& request, bool first, Stream& stream) {
-  StepSummary mine{
-      local_norm_,       request.scale.value_or(1),
-      loss_scale_.scale, hash_value(request.scope, request.settings),
-      edits_.digest(),   background_save_ != nullptr && background_save_->stage_ended() ? 1U : 0U};
+  StepSummary mine{local_norm_,
+                   request.scale.value_or(1),
+                   loss_scale_.scale,
+                   hash_value(request.scope, request.settings),
+                   edits_.digest(),
+                   background_save_ != nullptr && background_save_->stage_ended() ? 1U : 0U,
+                   store_.state_was_set() ? 1U : 0U};
   for (const GroupSettings& settings : groups_) mine.settings = settings.digest(mine.settings);
   std::string subject = request.scale ? "an update" : "a step";
   if (request.rule != kBuiltIn) {
@@ -230,7 +234,9 @@ StepTotals Optimizer::agree(const UpdateRequest& request, bool first, Stream& st
     finite = finite && std::isfinite(summaries[rank].scale);
     stage_ended = stage_ended && summaries[rank].save_stage_ended != 0;
   }
-  if (first && scope_of_step(steps_) == Partition::Scope::all) {
+  const auto was_set = [](const StepSummary& summary) { return summary.state_was_set != 0; };
+  if (first &&
+      (scope_of_step(steps_) == Partition::Scope::all || std::ranges::any_of(summaries, was_set))) {
     require_same_replicas(store_, "the step was not taken", stream);
   }
   if (!slices().several()) return {sum, finite, stage_ended};

@@ -50,6 +50,11 @@ Sharding::Sharding(Communicator& comm, int shard_size, const Label& label) : Sha
   spans_machines = std::ranges::any_of(ranks, [&](int rank) {
     return machines[rank] != machines[rank_at(within->team_of(rank), 0)];
   });
+  if (spans_machines && shard_size <= comm.info().local_size && comm.rank() == 0) {
+    log_notice("groups of ", shard_size,
+               " consecutive ranks span machines, so weights cross the network; to keep them "
+               "inside machines, shard by machine, or place ranks in blocks");
+  }
   if (comm.registers() && comm.device().kind() == DeviceKind::cuda && comm.rank() == 0) {
     log_warn("SHARDWIRE_NCCL_REGISTER has no effect on the collectives of hybrid sharding");
   }

@@ -1,5 +1,6 @@
 #include "shard/store.hpp"
 
+#include "base/hash.hpp"
 #include "device/workers.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "staging/transfer.hpp"
@@ -52,6 +53,7 @@ void ShardStore::read(const Slot& slot, Id tensor, Range elements, void* values,
 void ShardStore::write(const Slot& slot, Id tensor, Range elements, const void* values, DType type,
                        Stream& stream) {
   if (slot.kind() == SlotKind::master) count_overwrite();
+  if (slot.kind() == SlotKind::state) state_was_set_ = true;
   for (const Window& window : slot.windows(tensor, elements)) {
     window.write(*comm_, slot.type(model_->tensors()[tensor].part),
                  element(values, type, window.elements.begin - elements.begin), type, stream);
@@ -99,6 +101,19 @@ std::uint64_t ShardStore::fingerprint(Id part, Stream& stream) const {
   const ByteSpan offloaded = fetched.empty() ? shard : ByteSpan{fetched.data(), bytes};
   comm_->synchronize(stream);
   return comm_->device().workers().fingerprint({&offloaded, 1});
+}
+
+std::uint64_t ShardStore::fingerprint_state(Id part, Stream& stream) const {
+  std::uint64_t hash = 0;
+  for (const Slot& slot : slots_) {
+    for (const Id tensor : model_->parts()[part].tensors) {
+      if (slot.kind() != SlotKind::state || !slot.covers(tensor)) continue;
+      std::vector<std::byte> values(slot.held(tensor).size() * size_of(slot.plan().type));
+      read(slot, tensor, slot.held(tensor), values.data(), stream);
+      hash = hash_bytes(values.data(), values.size(), hash);
+    }
+  }
+  return hash;
 }
 
 bool ShardStore::derived(Id part) const {

@@ -68,6 +68,11 @@ class ShardStore {
   // Of the part's shard of the weights. Waits for `stream`, and blocks.
   [[nodiscard]] std::uint64_t fingerprint(Id part, Stream& stream) const;
 
+  // The same for the rules' state.
+  [[nodiscard]] std::uint64_t fingerprint_state(Id part, Stream& stream) const;
+  // Whether a caller has written some of that state since the replicas last compared theirs.
+  bool& state_was_set() { return state_was_set_; }
+
   [[nodiscard]] bool derived(Id part) const;
   // Writes a derived shard to device memory.
   void derive(Id part, void* shard, Stream& stream) const;
@@ -106,6 +111,7 @@ class ShardStore {
   std::vector<bool> edited_;
   std::set<Id> stored_for_edits_;
   std::size_t overwrites_ = 0;
+  bool state_was_set_ = false;
 };
 
 }  // namespace sw

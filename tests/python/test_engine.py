@@ -225,6 +225,7 @@ def test_a_job_resumes_from_latest_at_another_stage_with_the_same_bits(tmp_path)
         assert (tmp_path / "latest").read_text() == "global_step2"
         train(engine, 4, 4)
         engine.save_checkpoint(tmp_path, "later", save_latest=False)
+        sw.export(tmp_path, tmp_path / f"exported{rank}.safetensors")
         engine.save_16bit_model(tmp_path / "out")
         engine.save_16bit_model(tmp_path / "out", "model.safetensors")
 

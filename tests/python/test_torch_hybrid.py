@@ -146,6 +146,25 @@ def test_replicas_that_drift_apart_are_refused_and_save_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_state_that_one_replica_sets_alone_is_refused_until_all_have_it(tmp_path):
+    def body(rank):
+        model, optimizer = shard(optimizer=adamw, shard_size=1)
+        sharded_step(model, optimizer, squares, 0)
+        early = optimizer.state_dict()
+        sharded_step(model, optimizer, squares, 1)
+        if rank == 0:
+            optimizer.load_state_dict(early)
+        with pytest.raises(sw.Error, match="optimizer state differs, so no checkpoint was saved"):
+            swt.save(tmp_path, model, optimizer)
+        with pytest.raises(sw.Error, match="optimizer state differs, so the step was not taken"):
+            sharded_step(model, optimizer, squares, 2)
+        optimizer.load_state_dict(early)
+        optimizer.step()
+        swt.save(tmp_path, model, optimizer)
+
+    run_ranks(2, body)
+
+
 @pytest.mark.parametrize(
     ("size", "message"),
     [(3, "does not divide the job's 2 ranks"), (0, "a number of ranks or"), ("node", "'node'")],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import pathlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -192,5 +193,8 @@ def export(
 
     callback = Callback(report, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, failure=1)
     code = _abi.AUTO if dtype is None else DTYPE[_SHORT_TYPES.get(dtype, dtype)]
+    latest = pathlib.Path(os.fsdecode(text(checkpoint, "checkpoint")), "latest")
+    if latest.is_file() and not latest.with_name("manifest.json").exists():  # An engine's folder.
+        checkpoint = latest.parent / latest.read_text("utf-8-sig").strip()
     paths = (text(checkpoint, "checkpoint"), text(out, "out"))
     check(lib.sw_checkpoint_export(*paths, code, callback.address, None))

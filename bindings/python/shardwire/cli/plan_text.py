@@ -44,7 +44,7 @@ def as_text(report: dict[str, Any]) -> str:
         "Each rank, without activations and the CUDA context:",
         f"  device memory  {_size(report['device_bytes']):>11}",
         f"  host memory    {_size(report['host_bytes']):>11}"
-        f"  (and {_size(report['snapshot_bytes'])} more to save in the background)",
+        f"  (and up to {_size(report['snapshot_bytes'])} more to save in the background)",
         *[f"  disk           {_size(report['disk_bytes']):>11}"] * bool(report["disk_bytes"]),
         f"  sent per step  {_size(report['bytes_sent_per_step']):>11}"
         f"  (gradients {gradients}, parameters {parameters})",

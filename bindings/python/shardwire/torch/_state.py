@@ -143,7 +143,9 @@ class State:
 
     def meet_to_save(self) -> None:
         """As meet(). Scripts for DistributedDataParallel often save on rank 0 alone."""
-        with advising("Every rank must take part in a save, and not only rank 0"):
+        with advising(
+            "Every rank must take part in a save or a full state dict, and not only rank 0"
+        ):
             self.meet()
 
     def ask_for_gradient(self, tensor: int) -> None:
