@@ -61,6 +61,7 @@ class Loader {
       for_moves(cpu_copies_, [&](std::span<const Move> moves) {
         for (const Move& move : moves) carry_out(move);
       });
+      optimizer_.store().flush_disk();
     } catch (const Error& error) {
       fail(error.status(), error.what(), "; the state is now partly loaded");
     }

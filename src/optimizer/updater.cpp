@@ -50,7 +50,7 @@ void Updater::carry_out(Job job, Stream& stream) {
   }
   copies_.track_use(stream);
   // No rank's step succeeds unless every rank has written its state.
-  if (store_.uses_disk()) comm_.agree({"writing the state to disk"}, [] {});
+  if (store_.uses_disk()) comm_.agree({"writing the state to disk"}, [&] { store_.flush_disk(); });
 }
 
 void Updater::refresh_masters(Stream& stream) {

@@ -50,6 +50,7 @@ void ReadAhead::fill() {
     holder.reader->run([&comm = comm_, &file, offset, bytes = piece.bytes, data = holder.data,
                         emptied = std::move(holder.emptied)] {
       if (emptied) wait_unless_poisoned(comm, *emptied);
+      file.flush();
       file.read(offset, data, bytes);
     });
     holder.reader->record(*holder.filled);

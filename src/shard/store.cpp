@@ -78,6 +78,12 @@ void ShardStore::put(const Slot& slot, Run run, const void* values, Stream& stre
   window_of(slot, run).write(*comm_, slot.type(run.part), values, slot.type(run.part), stream);
 }
 
+void ShardStore::flush_disk() const {
+  for (const Slot& slot : slots_) {
+    if (slot.file() != nullptr) slot.file()->flush();
+  }
+}
+
 Counters ShardStore::disk_counters() const {
   std::size_t read = 0;
   std::size_t written = 0;

@@ -63,6 +63,8 @@ class ShardStore {
   void put(const Slot& slot, Run run, const void* values, Stream& stream) const;
   // Whether any rank may have something on disk.
   [[nodiscard]] bool uses_disk() const { return map_.disk_ratio() > 0; }
+  // See DiskFile::flush.
+  void flush_disk() const;
   [[nodiscard]] Counters disk_counters() const;
 
   // Of the part's shard of the weights. Waits for `stream`, and blocks.

@@ -100,7 +100,10 @@ void DiskFile::write(std::size_t offset, const std::byte* data, std::size_t byte
 }
 
 void DiskFile::flush() {
-  if (!direct_ && fdatasync(file_.get()) != 0) lose("write", text_of(errno));
+  const std::size_t written = bytes_written_;
+  if (direct_ || written == bytes_flushed_) return;
+  if (fdatasync(file_.get()) != 0) lose("write", text_of(errno));
+  bytes_flushed_ = written;
 }
 
 template <class Work>
@@ -115,6 +118,7 @@ void DiskFile::in_stretches(std::size_t offset, std::size_t bytes, const Work& w
 }
 
 void DiskFile::copy_out(std::size_t offset, void* values, std::size_t bytes, Stream& stream) {
+  flush();
   in_stretches(offset, bytes, [&](std::size_t at, std::size_t length, std::size_t done) {
     const std::size_t head = at % kDiskBlock;
     read(at - head, bounce_.data(), head + length);

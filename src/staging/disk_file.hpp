@@ -25,7 +25,8 @@ class DiskFile {
   // blocks. Any thread.
   void read(std::size_t offset, std::byte* data, std::size_t bytes);
   void write(std::size_t offset, const std::byte* data, std::size_t bytes);
-  // Finds the errors of writes that the page cache has put off.
+  // Finds the errors of writes that the page cache has put off. A read may give the old bytes after
+  // such an error, so none counts without this.
   void flush();
 
   // As transfer(), between any elements of the file and any memory.
@@ -53,6 +54,7 @@ class DiskFile {
   Buffer bounce_;
   std::atomic<std::size_t> bytes_read_{0};
   std::atomic<std::size_t> bytes_written_{0};
+  std::atomic<std::size_t> bytes_flushed_{0};
 };
 
 }  // namespace sw

@@ -1,7 +1,5 @@
 #include "staging/disk_pipeline.hpp"
 
-#include <set>
-
 #include "staging/side_stream.hpp"
 
 namespace sw {
@@ -52,12 +50,7 @@ std::optional<std::size_t> DiskPipeline::next() {
     return taken_++;
   }
   for (const Lane& lane : lanes_) wait_unless_poisoned(comm_, *lane.done);
-  std::set<DiskFile*> written;
-  for (const Trip& trip : std::exchange(trips_, {})) {
-    for (const Stretch& stretch : trip) {
-      if (stretch.writes && written.insert(stretch.file).second) stretch.file->flush();
-    }
-  }
+  trips_.clear();
   taken_ = 0;
   return std::nullopt;
 }

@@ -28,7 +28,7 @@ class DiskPipeline {
   // Starts reading. No two trips share a block.
   void begin(std::vector<Trip> trips);
   // Hands the last trip back, and returns the next one's number once it is in memory. After the
-  // last, it waits for all writes and returns nothing.
+  // last, it waits for all writes and returns nothing. The caller then flushes the files.
   std::optional<std::size_t> next();
   // Of the current trip's stretches.
   [[nodiscard]] std::vector<std::byte*> addresses() const { return addresses_of(taken_ - 1); }

@@ -1,6 +1,6 @@
 sw_add_test(checkpoint_test SOURCES crash_test.cpp format_test.cpp layouts_test.cpp
-                                    slice_folders_test.cpp)
-foreach(call pread pwrite fsync close linkat rename unlink)
+                                    page_cache_test.cpp slice_folders_test.cpp)
+foreach(call pread pwrite fsync fdatasync close linkat rename unlink)
   target_link_options(checkpoint_test PRIVATE LINKER:--wrap=${call})
 endforeach()
 set(fixtures ${CMAKE_CURRENT_SOURCE_DIR}/fixtures)

@@ -44,6 +44,7 @@ decltype(rename) __real_rename;
 decltype(unlink) __real_unlink;
 
 ssize_t __wrap_pread(int file, void* data, size_t bytes, off_t offset) {
+  if (refuses_direct_io && (fcntl(file, F_GETFL) & O_DIRECT) != 0) return -1;
   if ((bytes_read += static_cast<int64_t>(bytes)) > read_limit) {
     errno = EIO;
     return -1;

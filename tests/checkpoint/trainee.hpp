@@ -56,6 +56,7 @@ struct Recipe {
   std::pair<sw_comm*, int> slice{};  // All slices' ranks, and the number of this one.
   int64_t shard_size = 0;
   int64_t host_limit = SW_AUTO;
+  const char* disk_path = nullptr;
 };
 
 inline std::vector<float> noise(int64_t count, int seed) {
@@ -82,6 +83,7 @@ class Trainee {
     config.keep_bytes = 0;
     config.shard_size = recipe.shard_size;
     config.host_limit_bytes = recipe.host_limit;
+    config.disk_path = recipe.disk_path;
     config.all_slices = recipe.slice.first;
     config.slice = recipe.slice.second;
     if (recipe.tensors[0].dtype == SW_FLOAT16) {
