@@ -105,9 +105,9 @@ SW_API sw_status sw_optimizer_end_update(sw_optimizer* optimizer, sw_stream* str
 SW_API sw_status sw_optimizer_state_shard(sw_optimizer* optimizer, int32_t tensor, const char* name,
                                           sw_tier tier, sw_shard* shard, sw_stream* stream);
 
-/** Copies all that this rank keeps of a tensor's state, as named above, from wherever it lives, and
- *  in its own type. `bytes` must be its size. With `disk_path`, sw_optimizer_state_shard refuses
- * what lives there. Local, outside an update; blocks. */
+/** Copies all that this rank keeps of a tensor's state, as named above, to host memory, in its own
+ *  type. `bytes` must be its size. It also reaches what lives on disk, which
+ *  sw_optimizer_state_shard refuses. Local, outside an update; blocks. */
 SW_API sw_status sw_optimizer_read_array(sw_optimizer* optimizer, int32_t tensor, const char* name,
                                          void* values, int64_t bytes, sw_stream* stream);
 /** The reverse, but for "master". */

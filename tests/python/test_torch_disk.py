@@ -1,5 +1,7 @@
 """State on disk, against the same job in memory."""
 
+import gc
+import random
 import warnings
 
 import pytest
@@ -11,6 +13,8 @@ import shardwire.torch as swt
 from ranks import run_ranks
 from rules import OPTIMIZERS
 from shardwire.dsconfig import ConfigError, ConfigWarning, read_config
+from shardwire.torch._own import _Views
+from shardwire.torch._state import state_of
 from unsharded import (
     Net,
     adamw,
@@ -71,6 +75,38 @@ def test_weights_and_state_have_the_same_bits_for_any_split(name, tmp_path):
             torch.testing.assert_close(result, results[0], rtol=0, atol=0)
 
     run(2, body)
+
+
+def test_the_cpu_is_never_given_device_memory_for_a_copy_of_the_state():
+    def body():
+        model, _optimizer = shard(wide, adamw, dtype=torch.bfloat16, stage=2)
+        library = state_of(model).library
+        on_gpu = sw.Array(4096, library.partition.tensor_info(0).shard_count, "float32", "cuda:0")
+        for copy in (library.read_array, library.write_array):
+            with pytest.raises(sw.ArgumentError, match="must be on cpu"):
+                copy(0, "moment1", on_gpu)
+        library.read_array = None  # What is on the device stays there.
+        for name, values in swt.master_shards(model).items():
+            assert values.device == model.get_parameter(name).device
+
+    run(1, body)
+
+
+def test_changing_idle_tensors_leave_no_views_of_the_windows_behind(tmp_path):
+    def experts():
+        return torch.nn.ModuleList([torch.nn.Linear(8, 8, bias=False) for _ in range(128)])
+
+    def body():
+        options = {"offload_ratio": 1.0, "disk_path": tmp_path, "elementwise": False}
+        model, optimizer = shard(experts, OPTIMIZERS["adagrad"], stage=2, units=[], **options)
+        for step in range(8):
+            chosen = random.Random(step).sample(list(model), 64)
+            sum(expert.weight.sum() for expert in chosen).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert sum(type(each) is _Views for each in gc.get_objects()) <= 2 * len(model)
+
+    run(1, body)
 
 
 def test_a_background_save_has_the_state_on_disk_of_its_moment(tmp_path):

@@ -364,7 +364,7 @@ class Optimizer(Sharded):
         return self._shard(shard, dtype)
 
     def read_array(self, tensor: int, name: str, out: Any, stream: Stream | None = None) -> None:
-        """Copies all that this rank keeps of such a state to `out`, also from disk."""
+        """Copies all that this rank keeps of such a state to host memory, also from disk."""
         self._copy_array(lib.sw_optimizer_read_array, tensor, name, out, stream)
 
     def write_array(
@@ -376,7 +376,7 @@ class Optimizer(Sharded):
     def _copy_array(
         self, call: Any, tensor: int, name: str, values: Any, stream: Stream | None
     ) -> None:
-        array = view(values, "values", write=call is lib.sw_optimizer_read_array)
+        array = view(values, "values", device="cpu", write=call is lib.sw_optimizer_read_array)
         require_like(array, "values", array.size, self._tensors[tensor].state.get(name, "float32"))
         arguments = (text(name, "name"), array.address, array.nbytes, pointer_of(stream))
         check(call(self._pointer, tensor, *arguments))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
+from ._memory import as_tensor
 from ._state import State, states_of
 from ._transfer import failing_together
 from ._unit import Member
@@ -28,8 +29,12 @@ def read_master(state: State, member: Member) -> torch.Tensor:
     """A flat copy, which is on the host if any of it is offloaded."""
     library, stream = state.library, state.backend.stream()
     count = library.partition.tensor_info(member.tensor).shard_count
-    offloaded = library.state_shard(member.tensor, "master", "device", stream).count < count
-    values = torch.empty(count, dtype=torch.float32, device="cpu" if offloaded else member.device)
+    if not count:
+        return torch.empty(0, dtype=torch.float32, device=member.device)
+    on_device = library.state_shard(member.tensor, "master", "device", stream)
+    if on_device.count == count:
+        return as_tensor(on_device.data).clone()
+    values = torch.empty(count, dtype=torch.float32, device="cpu")
     library.read_array(member.tensor, "master", values, stream)
     return values
 

@@ -74,6 +74,7 @@ class OwnRoute(Route):
             for place, parameter in enumerate(group)
         }
         self._views: dict[tuple[Any, ...], _Views] = {}
+        self._most_pieces = 0  # In one update.
         self.kept: dict[int, Kept] = {}
         self.common = CommonState(optimizer, twins, traits, reserved)
 
@@ -145,11 +146,18 @@ class OwnRoute(Route):
     def _batches(self) -> Iterator[list[Piece]]:
         library, backend = self.state.library, self.state.backend
         widths = [dtype.itemsize for dtype in self._traits.arrays.values()]
+        count = 0
         while batch := library._next_structs(backend.stream()):
             on_cpu = backend.device.type == "cpu" or _abi.TIERS[batch[0].tier] == "host"
-            yield [
+            pieces = [
                 each for piece in batch for each in cut(piece, widths, on_cpu and not self.whole)
             ]
+            count += len(pieces)
+            yield pieces
+        # A piece from disk has another address for each choice of idle tensors.
+        self._most_pieces = max(self._most_pieces, count)
+        if len(self._views) > 2 * max(self._most_pieces, len(self.trained)):
+            self._views.clear()
 
     def _run(self, task: Task) -> None:
         versions = self._versions()

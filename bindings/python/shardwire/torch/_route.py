@@ -96,5 +96,5 @@ class Route(abc.ABC):
     def set_local(self, member: Member, name: str, values: torch.Tensor | None) -> None:
         flat = self._like(member, name).zero_() if values is None else values.detach().reshape(-1)
         self.state.library.write_array(
-            member.tensor, name, flat.contiguous(), self.state.backend.stream()
+            member.tensor, name, flat.cpu().contiguous(), self.state.backend.stream()
         )
