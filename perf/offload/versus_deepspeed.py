@@ -17,7 +17,7 @@ import torch
 import shardwire.torch as swt
 
 TUNED_IO = {"aio": {"queue_depth": 32, "intra_op_parallelism": 2}}
-PIPELINED = {"pipeline_read": True, "pipeline_write": True}
+PIPELINED = {"pipeline_read": True, "pipeline_write": True, "buffer_count": 16}
 WARM_UP_STEPS = 2
 
 

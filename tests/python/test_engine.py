@@ -225,7 +225,10 @@ def test_a_job_resumes_from_latest_at_another_stage_with_the_same_bits(tmp_path)
         assert (tmp_path / "latest").read_text() == "global_step2"
         train(engine, 4, 4)
         engine.save_checkpoint(tmp_path, "later", save_latest=False)
-        sw.export(tmp_path, tmp_path / f"exported{rank}.safetensors")
+        exported = [tmp_path / f"{name}{rank}.safetensors" for name in ("latest", "named")]
+        sw.export(tmp_path, exported[0])
+        sw.export(tmp_path / "global_step2", exported[1])
+        assert exported[0].read_bytes() == exported[1].read_bytes()
         engine.save_16bit_model(tmp_path / "out")
         engine.save_16bit_model(tmp_path / "out", "model.safetensors")
 
