@@ -63,10 +63,12 @@ TEST(Plan, TiersThatShareOneMemoryMustFitItTogether) {
   model.add_tensor(model.add_unit("unit", false), "w", DType::float32, {&kBlock, 1}, 0);
   OptimizerOptions options;
   options.offload_ratio = 1;
-  const MemoryPlan plan(model, options, {2});
+  MemoryPlan plan(model, options, {2});
   const std::size_t both = plan.footprint.bytes.device + plan.footprint.bytes.host;
-  EXPECT_NO_THROW(plan.require_fits(both));
-  EXPECT_THROW(plan.require_fits(both - 1), Error);
+  plan.both_tiers = both;
+  EXPECT_NO_THROW(plan.require_fits());
+  plan.both_tiers = both - 1;
+  EXPECT_THROW(plan.require_fits(), Error);
 }
 
 // Each letter is a step: x overflows. Gives the scale after each.

@@ -73,7 +73,7 @@ def test_the_plan_knows_the_disk(plan):
     best = plan(3, *limits, "48G")["recommended"]
     assert 0 < best["disk_ratio"] < 1 and 47 << 30 < best["host_bytes"] <= 48 << 30
     assert plan(3, *limits, "1T")["recommended"]["disk_bytes"] == 0
-    assert plan(3, *limits, "1G")["recommended"] is None
+    assert "No setting fits 1.00 GiB of host memory" in plan(3, *limits, "1G", as_json=False)
     assert "disk        sent" in plan(3, *limits, "48G", as_json=False)
 
 

@@ -134,6 +134,8 @@ def test_a_background_save_has_the_state_on_disk_of_its_moment(tmp_path):
         ({"disk_path": "."}, "set offload_ratio too"),
         ({"disk_ratio": 0.5, "offload_ratio": 1.0}, "disk_ratio needs disk_path"),
         ({"disk_ratio": "auto", "disk_path": "."}, "needs host_limit_bytes"),
+        ({"disk_path": ".", "disk_ratio": -1, "offload_ratio": 1.0}, 'from 0 to 1, or "auto"'),
+        ({"offload_params": "nvme"}, 'True, False or "memory"'),
         ({"disk_path": 3, "offload_ratio": 1.0}, "disk_path must be a string"),
     ],
 )
@@ -143,6 +145,18 @@ def test_bad_settings_are_refused(options, message):
             shard(**options)
 
     run(1, body)
+
+
+def test_a_model_that_is_only_run_keeps_its_weights_in_a_folder_of_the_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    def body(rank):
+        model, _ = shard(wide, None, offload_params=True, disk_path="~/nvme")
+        with torch.no_grad():
+            torch.testing.assert_close(loss(model, rank, 0), loss(build(wide), rank, 0))
+
+    run_ranks(2, body)
+    assert (tmp_path / "nvme").is_dir()
 
 
 def nvme_config(optimizer, parameters, folder):

@@ -44,6 +44,27 @@ def _shard_size_code(size: object) -> int | None:
     return integer(size, "shard_size")
 
 
+def _offload_params_code(choice: object) -> object:
+    if choice == "memory":
+        return _abi.PARAMS_IN_MEMORY
+    if isinstance(choice, str):
+        raise ArgumentError(f'offload_params must be True, False or "memory", not {choice!r}')
+    return choice
+
+
+def _disk_ratio_code(ratio: object) -> float:
+    if ratio == "auto":
+        return _abi.AUTO
+    if isinstance(ratio, str) or not 0 <= real(ratio, "disk_ratio") <= 1:
+        raise ArgumentError(f'disk_ratio must be from 0 to 1, or "auto", not {ratio!r}')
+    return real(ratio, "disk_ratio")
+
+
+def _expanded(folder: str | os.PathLike[str]) -> str:
+    """The library makes a folder that is missing, also one that is named ~."""
+    return os.path.expanduser(os.fsdecode(text(folder, "disk_path")))
+
+
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     """The fields of sw_optimizer_config. None leaves the choice to the library."""
@@ -77,10 +98,10 @@ class OptimizerConfig:
             "algorithm": ALGORITHM[self.algorithm],
             "reduce_dtype": wire_code(self.reduce_dtype),
             "offload_ratio": _abi.AUTO if self.offload_ratio == "auto" else self.offload_ratio,
-            "disk_ratio": _abi.AUTO if self.disk_ratio == "auto" else self.disk_ratio,
+            "offload_params": _offload_params_code(self.offload_params),
+            "disk_ratio": _disk_ratio_code(self.disk_ratio),
+            "disk_path": None if self.disk_path is None else _expanded(self.disk_path),
         }
-        if self.offload_params == "memory":
-            codes["offload_params"] = _abi.PARAMS_IN_MEMORY
         return make_config(_abi.sw_optimizer_config, **(vars(self) | codes))
 
 

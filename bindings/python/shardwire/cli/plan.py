@@ -268,6 +268,7 @@ def _choices(
     return {
         "fits": fits(report),
         "device_memory": memory,
+        "host_memory": host_memory,
         "room_bytes": room,
         "options": options,
         "recommended": best,

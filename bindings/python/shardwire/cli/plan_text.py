@@ -83,6 +83,16 @@ def as_text(report: dict[str, Any]) -> str:
     if best := report["recommended"]:
         spare = _size(report["device_memory"] - best["device_bytes"])
         lines += ["", f"Use {_settings(best)}. That leaves {spare} free."]
+    elif hosts := [
+        o["host_bytes"]
+        for o in report["options"]
+        if o["device_bytes"] <= report["device_memory"] - report["room_bytes"]
+    ]:
+        need, has = _size(min(hosts)), _size(report["host_memory"])
+        lines += [
+            "",
+            f"No setting fits {has} of host memory; even with the disk, a rank needs {need}.",
+        ]
     elif 2 * report["room_bytes"] > report["device_memory"] and estimate:
         fewer = "a smaller micro-batch" + ", --checkpointing" * (not estimate["checkpointing"])
         lines += ["", f"No setting fits in {limit}; try {fewer}, or more ranks{in_a_group}."]
