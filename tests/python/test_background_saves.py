@@ -20,7 +20,7 @@ import shardwire as sw
 import shardwire.torch as swt
 import test_engine
 from ranks import DEVICE, host_only, launcher_environments, run_ranks
-from shardwire import checkpoint
+from shardwire import _saving, checkpoint
 from shardwire.torch._safetensors import write_tensors
 from test_torch_checkpoint import Net, make, state, train
 
@@ -184,6 +184,41 @@ def test_the_engines_latest_names_only_a_whole_checkpoint(tmp_path):
             test_engine.train(engine, 0, 1)
         engine.save_checkpoint(tmp_path, "third", wait=False)
         assert engine.load_checkpoint(tmp_path)[0] == str(tmp_path / "third")
+
+    run_ranks(2, body)
+
+
+def test_a_failed_save_leaves_the_engines_steps_alone(tmp_path):
+    def body(rank):
+        engine, steady = (test_engine.start(3, gradient_accumulation_steps=2) for _ in range(2))
+        with full_disk(rank == 1):
+            engine.save_checkpoint(tmp_path, "failed", wait=False)
+            while _saving._under_way:
+                test_engine.train(engine, engine.micro_steps, 1)
+        test_engine.train(engine, engine.micro_steps, 4)
+        test_engine.train(steady, 0, engine.micro_steps)
+        weights = [swt.full_state_dict(each.module, rank0_only=False) for each in (engine, steady)]
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
+        with pytest.raises(sw.Error, match=r"File too large.* this one was not made"):
+            engine.save_checkpoint(tmp_path / "elsewhere")
+        assert not (tmp_path / "elsewhere").exists()
+        engine.save_checkpoint(tmp_path / "again")
+
+    run_ranks(2, body)
+
+
+def test_another_engine_waits_for_a_save_and_so_does_destroy(tmp_path):
+    def body(_rank):
+        engine, other = test_engine.start(3), test_engine.start(2)
+        engine.save_checkpoint(tmp_path, "first")
+        engine.save_checkpoint(tmp_path, "second", wait=False)
+        assert other.load_checkpoint(tmp_path)[0] == str(tmp_path / "second")
+        engine.save_checkpoint(tmp_path, "third", wait=False)
+        other.save_checkpoint(tmp_path, "fourth")
+        assert engine.load_checkpoint(tmp_path)[0] == str(tmp_path / "fourth")
+        engine.save_checkpoint(tmp_path, "fifth", wait=False)
+        engine.destroy()
+        assert (tmp_path / "latest").read_text() == "fifth"
 
     run_ranks(2, body)
 

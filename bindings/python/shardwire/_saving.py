@@ -11,17 +11,19 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ._handle import Resource
 from ._library import check, lib
-from .errors import Error
+from .errors import Error, Status
 
 Optimizer = Any  # Its module imports this one.
 
 # In the order of their calls, which ranks share.
 _under_way: list[Saving] = []
-# Those that failed where no exception could reach the program.
+# Those that failed where no exception could reach the program. The next call that would have waited
+# for one raises its failure.
 _unnoticed: list[Saving] = []
 
 
@@ -31,7 +33,8 @@ class Saving:
     def __init__(self, optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
         """Programs get one from save(), and don't make their own."""
         self._resource: Resource | None = optimizer._resource  # Until the save has ended.
-        self._comms: tuple[Any, ...] = (optimizer.comm, optimizer._all_slices)
+        self._owner = weakref.ref(optimizer._resource)
+        self._comms = weakref.WeakSet(filter(None, (optimizer.comm, optimizer._all_slices)))
         self._place = _place_of(optimizer, path)
         self._failure: tuple[str, Any] | None = None
         self._meet: Callable[[], None] = lambda: None  # Before the caller's own calls.
@@ -63,14 +66,20 @@ class Saving:
     def _ask(self, *, wait: bool) -> None:
         if self._resource is not None:
             self._meet()
-            self._settle(wait=wait)
-        elif self._failure is not None:
-            if self in _unnoticed:
-                _unnoticed.remove(self)
-            raise Error(*self._failure)
+        self._settle(wait=wait)
+
+    def _poll_quietly(self) -> None:
+        """For a training step, which must not fail for a save."""
+        if self._resource is not None:
+            self._meet()
+            self._settle_alone(wait=False)
 
     def _settle(self, *, wait: bool = True) -> None:
         if self._resource is None:
+            if self in _unnoticed:
+                _unnoticed.remove(self)
+            if self._failure is not None:
+                raise Error(*self._failure)
             return
         pointer, done = self._resource.pointer, ctypes.c_int32(1)
         poll = functools.partial(lib.sw_checkpoint_poll, pointer)
@@ -96,14 +105,18 @@ class Saving:
             self._on_drop.detach()
             with contextlib.suppress(ValueError):
                 _under_way.remove(self)
-            self._resource, self._comms, self._sequels = None, (), []
+            self._resource, self._sequels = None, []
 
-    def _settle_alone(self) -> None:
+    def _settle_alone(self, *, wait: bool = True) -> None:
         try:
-            self._settle()
+            self._settle(wait=wait)
         except Exception as error:
+            if self._failure is None:
+                text = f'the background save to "{self._place[0]}" is whole, but then: {error}'
+                self._failure = (text, Status.CHECKPOINT)
             _unnoticed.append(self)
-            print(f"shardwire: {error}", file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):  # The log may be on the same full disk.
+                print(f"shardwire: {self._failure[0]}", file=sys.stderr, flush=True)
 
     def _optimizer_dropped(self) -> None:
         # Ranks collect garbage at different times, so that is no time for a collective call.
@@ -112,27 +125,38 @@ class Saving:
 
 
 def _place_of(optimizer: Optimizer, path: str | os.PathLike[str]) -> tuple[str, int]:
-    return os.path.abspath(path), optimizer.comm.world_size
+    return os.path.realpath(path), optimizer.comm.world_size
 
 
 def any_under_way() -> bool:
-    return bool(_under_way)
+    return bool(_under_way or _unnoticed)
 
 
 def of(optimizer: Optimizer) -> list[Saving]:
-    return [each for each in _under_way if each._resource is vars(optimizer).get("_resource")]
+    resource = vars(optimizer).get("_resource")
+    return [each for each in _unnoticed + _under_way if resource and each._owner() is resource]
 
 
 def on(comm: object) -> list[Saving]:
-    return [each for each in _under_way if comm in each._comms]
+    return [each for each in _unnoticed + _under_way if comm in each._comms]
+
+
+def within(folder: str | os.PathLike[str], world_size: int | None = None) -> list[Saving]:
+    """Those to the folder, or to one inside it."""
+    return [
+        each
+        for each in _unnoticed + _under_way
+        if Path(each._place[0]).is_relative_to(os.path.realpath(folder))
+        and world_size in (None, each._place[1])
+    ]
 
 
 def before(optimizer: Optimizer, path: str | os.PathLike[str], *, loading: bool) -> list[Saving]:
     """Those that must end before the optimizer saves or loads."""
-    if not _under_way:
+    if not any_under_way():
         return []
     related, place = on(optimizer.comm) if loading else of(optimizer), _place_of(optimizer, path)
-    return [each for each in _under_way if each in related or each._place == place]
+    return [each for each in _unnoticed + _under_way if each in related or each._place == place]
 
 
 def finish(savings: list[Saving]) -> None:
@@ -140,6 +164,18 @@ def finish(savings: list[Saving]) -> None:
     with contextlib.ExitStack() as ending:
         for saving in reversed(savings):
             ending.callback(saving._settle)
+
+
+def finish_before_saving(savings: list[Saving], comm: Any) -> None:
+    try:
+        finish(savings)
+    except Error as error:
+        try:
+            comm.check()
+        except Error:
+            raise error from None
+        text = f"{error}. That was an earlier save; this one was not made, and can be called again"
+        raise Error(text, error.status) from None
 
 
 def _is_collecting() -> bool:

@@ -128,7 +128,10 @@ def _transfer(
     arguments = (text(path, "path"), flags, extras and extras._pointer, pointer_of(stream))
     if earlier := _saving.before(optimizer, path, loading=loading):
         optimizer.partition.join(stream)
-        _saving.finish(earlier)
+        if loading:
+            _saving.finish(earlier)
+        else:
+            _saving.finish_before_saving(earlier, optimizer.comm)
     function = lib.sw_checkpoint_load if loading else lib.sw_checkpoint_save
     check(function(optimizer._pointer, *arguments))
 

@@ -174,6 +174,12 @@ def finish_saves(model: nn.Module, *, wait: bool = True) -> None:
         saving._ask(wait=wait)
 
 
+def poll_saves(model: nn.Module) -> None:
+    """Moves the model's background save on, and leaves its failure to the next save or load."""
+    for saving in _saving.of(state_of(model).library) if _saving.any_under_way() else ():
+        saving._poll_quietly()
+
+
 def load(
     path: checkpoint.Path,
     model: nn.Module,

@@ -13,10 +13,11 @@ import torch
 from torch import nn
 from torch.utils.data import DistributedSampler, IterableDataset
 
+from ... import _saving
 from ...dsconfig import Batch, Config
 from ...errors import ArgumentError, Error
 from .._backend import return_freed_memory
-from .._checkpoint import finish_saves
+from .._checkpoint import poll_saves
 from .._optimizer import ShardedOptimizer
 from .._private import tree_leaves, tree_map_only
 from .._state import state_of
@@ -136,11 +137,12 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
         boundary = not self._managed or self.is_gradient_accumulation_boundary()
         if boundary:
             self._update(optimizer, lr_kwargs or {})
-            finish_saves(self.module, wait=False)
         self._window.partly_filled = not boundary
         self.micro_steps += 1
         self.tput_timer.batch_size = self.train_batch_size()
         self.tput_timer.stop(global_step=boundary)
+        if boundary:
+            poll_saves(self.module)
 
     def _update(self, optimizer: ShardedOptimizer, lr_kwargs: dict[str, Any]) -> None:
         optimizer.step()
@@ -186,11 +188,12 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
         return_freed_memory(self.device)
 
     def destroy(self) -> None:
-        """Ends training. The module can still be run and saved, and its memory goes with it."""
+        """Ends training and a background save. The module can still be run and saved."""
         if not self._destroyed and not state_of(self.module).comm.closed:
             self.empty_partition_cache()
         self._destroyed, self.training_dataloader = True, None
         self._window.carry.clear()
+        _saving.finish(_saving.of(state_of(self.module).library))
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next step() updates the weights."""

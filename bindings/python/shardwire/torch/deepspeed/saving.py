@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from ... import _saving
 from ...errors import ArgumentError, Error, Status
 from .. import _checkpoint, _extra
 from .._folder import save_pickled, sync
@@ -76,10 +77,14 @@ def save(
     }
     path = os.path.join(folder, tag)
     optimizers = parts_of(engine.optimizer)
+    state = state_of(engine.module)
+    if earlier := _saving.within(folder, state.comm.world_size):  # They would set `latest` back.
+        state.meet_to_save()
+        _saving.finish_before_saving(earlier, state.comm)
     saving = _checkpoint.save(path, engine.module, optimizers, extra, frozen=frozen, wait=wait)
     if not latest:
         return
-    backend, file = state_of(engine.module).backend, Path(folder, "latest").absolute()
+    backend, file = state.backend, Path(folder, "latest").absolute()
 
     def write_latest() -> None:
         Broadcaster(backend).decision(lambda: _replace(file, lambda f: f.write_text(tag, "utf-8")))
@@ -130,6 +135,10 @@ def read_latest(model: nn.Module, folder: Folder) -> str | None:
         latest = Path(folder, "latest")
         return latest.read_text("utf-8-sig").strip() if latest.exists() else None
 
+    state = state_of(model)
+    if earlier := _saving.within(folder, state.comm.world_size):  # Of any engine.
+        state.meet()
+        _saving.finish(earlier)
     _checkpoint.finish_saves(model)
     tag: str | None = _on_rank_0(model, read)
     return tag
