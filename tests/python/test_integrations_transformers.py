@@ -197,13 +197,43 @@ def test_it_saves_in_the_background_and_always_keeps_a_whole_checkpoint(tmp_path
         assert whole[:3] == [set(), {"1"}, {"1", "2"}]
         assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-3"]
         trainer.accelerator.wait_for_everyone()
-        (tmp_path / "checkpoint-9/shardwire").mkdir(parents=True, exist_ok=True)
         best = make_trainer()
         best._load_weights(str(tmp_path / "checkpoint-3"))
         assert_alike(best, trainer, (), tolerance=0)
-        resumed = make_trainer(save_strategy="no")
-        resumed.train(resume_from_checkpoint=True)
-        assert logged(resumed, "grad_norm") == logged(trainer, "grad_norm")
+        for wanted in (True, str(tmp_path / "checkpoint-9")):
+            (tmp_path / "checkpoint-9/shardwire").mkdir(parents=True, exist_ok=True)
+            resumed = make_trainer(save_strategy="no")
+            with pytest.warns(UserWarning, match="checkpoint-9 never finished"):
+                resumed.train(resume_from_checkpoint=wanted)
+            assert logged(resumed, "grad_norm") == logged(trainer, "grad_norm")
+            resumed.accelerator.wait_for_everyone()
+        (tmp_path / "checkpoint-9/shardwire").mkdir(parents=True, exist_ok=True)
+        make_trainer(max_steps=2).train()  # Rotation must not keep that one as the newest.
+        resumed.accelerator.wait_for_everyone()
+        assert not (tmp_path / "checkpoint-9").exists()
+        (tmp_path / "other/checkpoint-1").mkdir(parents=True, exist_ok=True)
+        with pytest.raises(ValueError, match="checkpoint-1 never finished"):
+            resumed.train(str(tmp_path / "other/checkpoint-1"))
+
+    run(2, body)
+
+
+def test_a_background_save_ends_before_trainer_tidies_up_without_a_stop(tmp_path):
+    options = {"save_strategy": "epoch", "eval_strategy": "epoch", "save_total_limit": 1}
+
+    class NoStop(transformers.TrainerCallback):
+        def on_step_end(self, _args, _state, control, **_):
+            control.should_training_stop = False
+
+    def body():
+        args = arguments(tmp_path, max_steps=2, metric_for_best_model="score", **options)
+        kind = sharded(Trainer, background_saves=True, **RELEASING)
+        trainer = kind(llama(), args, None, rows(8), rows(4), callbacks=[NoStop])
+        scores = iter([1, 0])
+        trainer.compute_metrics = lambda _: {"score": next(scores)}
+        trainer.train()
+        trainer.accelerator.wait_for_everyone()
+        assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
 
     run(2, body)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 import shutil
 import warnings
 from pathlib import Path
@@ -16,6 +17,7 @@ from transformers.trainer import (
     OPTIMIZER_NAME,
     OPTIMIZER_NAME_BIN,
     SCHEDULER_NAME,
+    TRAINER_STATE_NAME,
     TRAINING_ARGS_NAME,
 )
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
@@ -26,8 +28,9 @@ from ..torch._folder import save_pickled
 from ..torch._state import state_of
 from ._config import TrainerConfig
 from ._hooks import require_hooks
+from ._saves import CHECKPOINT, holds_unfinished, numbered, save_beside_others, warn_of_passing_over
 from ._trl import mixins_for
-from .accelerate import CHECKPOINT, Accelerator, _parts, is_whole, save_beside_others, settings_for
+from .accelerate import Accelerator, _parts, settings_for
 
 __all__ = ["sharded"]
 
@@ -80,21 +83,44 @@ class _FinishSaves(transformers.TrainerCallback):
 
     on_epoch_end = on_step_end
 
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **given: Any) -> None:
+        """If the data ends first, the summary is the only event before those steps."""
+        if "train_runtime" in (logs or ()):
+            finish_saves(given["model"])
+
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         finish_saves(given["model"])
 
 
-def _last_whole_checkpoint(output_dir: str) -> str:
-    """A job that was killed during a background save has left a later one that is not."""
-    whole = {
-        int(step): folder
-        for folder in Path(output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*/")
-        if (step := folder.name.removeprefix(f"{PREFIX_CHECKPOINT_DIR}-")).isdecimal()
-        and (is_whole(folder / CHECKPOINT) or not (folder / CHECKPOINT).exists())
-    }
-    if not whole:
-        raise ValueError(f"{output_dir} holds no whole checkpoint to resume from")
-    return str(whole[max(whole)])
+def _checkpoints(parent: Path) -> list[Path]:
+    return list(numbered(parent, f"{PREFIX_CHECKPOINT_DIR}-"))
+
+
+def _is_whole(folder: Path) -> bool:
+    """Trainer writes its state last, and a full disk may cut that short."""
+    try:
+        json.loads((folder / TRAINER_STATE_NAME).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return False
+    return not holds_unfinished(folder)
+
+
+def _resumable(wanted: Any, output_dir: str) -> Any:
+    """Goes back from a checkpoint that a kill or a failed save has left unfinished."""
+    folders = _checkpoints(Path(output_dir) if wanted is True else Path(wanted).parent)
+    if wanted is not True:
+        folders = folders[: folders.index(Path(wanted)) + 1] if Path(wanted) in folders else []
+    if not folders:
+        return wanted
+    for folder in reversed(folders):
+        if _is_whole(folder):
+            if folder != folders[-1]:
+                warn_of_passing_over(folders[-1], folder)
+            return str(folder)
+    raise ValueError(
+        f"the save to {folders[-1]} never finished, and there is no whole checkpoint before it."
+        " To start anew, remove that folder and don't resume"
+    )
 
 
 class _Trainer(transformers.Trainer):
@@ -107,8 +133,9 @@ class _Trainer(transformers.Trainer):
         if self._background_saves:
             self.remove_callback(_FinishSaves)
             self.add_callback(_FinishSaves)
-            if resume_from_checkpoint is True:
-                resume_from_checkpoint = _last_whole_checkpoint(self.args.output_dir)
+        if resume_from_checkpoint:
+            self.accelerator._finish_saves()  # Or ranks might find different ones whole.
+            resume_from_checkpoint = _resumable(resume_from_checkpoint, self.args.output_dir)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def create_accelerator_and_postprocess(self: Any) -> None:
@@ -180,6 +207,10 @@ class _Trainer(transformers.Trainer):
             earlier.wait()  # Its rotation must not count this checkpoint.
         name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
         folder = Path(self._get_output_dir(trial), name)
+        if self.args.should_save and self.args.save_total_limit:  # They would count as checkpoints.
+            for other in filter(holds_unfinished, _checkpoints(folder.parent)):
+                if other not in (folder, Path(self.state.best_model_checkpoint or folder)):
+                    shutil.rmtree(other, ignore_errors=True)
         if self.args.should_save:  # What an earlier run left there would pass for this one's.
             (folder / OPTIMIZER_NAME).unlink(missing_ok=True)
             if self.args.save_only_model:
