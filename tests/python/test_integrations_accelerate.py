@@ -1,5 +1,6 @@
 """The Accelerator, against Accelerate's own under DistributedDataParallel."""
 
+import warnings
 from itertools import pairwise
 
 import accelerate
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader
 
+import shardwire as sw
 import shardwire.torch as swt
 from ranks import DEVICE, host_only, run_ranks
 from shardwire.integrations.accelerate import Accelerator
@@ -73,6 +75,8 @@ def test_it_trains_like_ddp_and_resumes(world_size, tmp_path):
             job.epoch().accelerator.save_state(wait=stage != 3)
             assert_same_weights(job.epoch().model, reference.weights())
             assert job.norms == pytest.approx(reference.norms, rel=1e-4)
+            job.accelerator._finish_saves()
+            job.accelerator.wait_for_everyone()
             assert [path.name for path in tmp_path.glob(f"{stage}/*/*")] == ["checkpoint_1"]
             assert job.optimizer.optimizer.stats()["spill_bytes"] == 0
             resumed = Job(stage, project_config=project)
@@ -97,6 +101,62 @@ def test_it_resumes_on_other_ranks_and_saves_a_model(tmp_path):
 
     run_ranks(2, first)
     run_ranks(3, second)
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_unfinished_folders_are_never_loaded_and_never_replace_a_whole_one(tmp_path, limit):
+    def restart():
+        project = ProjectConfiguration(str(tmp_path), None, True, total_limit=limit)
+        return Job(3, project_config=project)
+
+    def whole():
+        torch.distributed.barrier()
+        found = {int(path.parts[-3][-1]) for path in tmp_path.glob("*/*/shardwire/manifest.json")}
+        torch.distributed.barrier()
+        return found
+
+    def body():
+        first = restart().epoch()
+        first.accelerator.save_state()
+        saved = swt.full_state_dict(first.model)
+        first.epoch().accelerator.save_state(wait=False)
+        if ranks()[0] == 0:  # The commit can't rename over a folder.
+            (obstacle := tmp_path / "checkpoints/checkpoint_1/shardwire/manifest.json").mkdir()
+        with pytest.raises(sw.Error, match="background save"):
+            first.accelerator.save_state(wait=False)
+        if ranks()[0] == 0:
+            obstacle.rmdir()
+        assert whole() == {0}
+        second = restart()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            second.accelerator.load_state()
+        assert ranks()[0] or "checkpoint_1 never finished" in str(caught[0].message)
+        assert_same_weights(second.model, saved, 0)
+        second.accelerator.save_state(wait=False)
+        assert whole() == {0}
+        second.accelerator.save_state()
+        assert whole() == set(range(3 - limit, 3))
+        assert len(list(tmp_path.glob("*/*"))) == limit
+
+    run(2, body)
+
+
+@host_only
+def test_a_save_blocks_and_warns_once_if_a_rank_has_no_room_for_a_snapshot(tmp_path):
+    def body():
+        # The snapshot is half of 12 bytes for each of 2**22 weights.
+        accelerator = start(3, {"host_limit_bytes": 2**24} if ranks()[0] else {})
+        model = nn.Linear(2**11, 2**11)
+        accelerator.prepare(model, adamw(model))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for name in "ab":
+                accelerator.save_state(tmp_path / name, wait=False)
+                assert (tmp_path / name / "shardwire/manifest.json").exists()
+        assert sum("training waits" in str(each.message) for each in caught) == 1
+
+    run(2, body)
 
 
 def test_only_the_last_save_to_a_folder_counts(tmp_path):

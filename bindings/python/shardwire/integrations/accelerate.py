@@ -15,10 +15,12 @@ from torch import nn
 
 from .. import torch as swt
 from ..torch._checkpoint import finish_saves
-from ..torch._state import State, by_state, state_of
+from ..torch._state import State, by_state
 from ..torch._transfer import Broadcaster
 from ..torch.deepspeed.optimizers import parts_of
+from . import _accelerate_folders as folders
 from ._hooks import require_hooks
+from ._saves import CHECKPOINT, save_beside_others, when_whole
 
 __all__ = ["Accelerator"]
 
@@ -30,8 +32,6 @@ require_hooks(
 )
 require_hooks("accelerate", AcceleratedOptimizer, "step_was_skipped")
 
-# The folder of Shardwire's checkpoint, inside a framework's.
-CHECKPOINT = "shardwire"
 # The stock class writes it, and this one removes it. So the weights beside it are not Shardwire's.
 _STOCK_STATE = "optimizer.bin"
 # The settings that fit only the model they were written for, and not its teacher or reward model.
@@ -68,25 +68,6 @@ def _as_one(models: Sequence[nn.Module]) -> nn.Module:
     for index, model in enumerate(models):
         whole.add_module(str(index), model)
     return whole
-
-
-def is_whole(folder: Path) -> bool:
-    return (folder / "manifest.json").exists()
-
-
-def save_beside_others(
-    folder: Path, model: nn.Module, *arguments: Any, wait: bool, **options: Any
-) -> swt.Saving | None:
-    """For a checkpoint among a framework's own files, which are replaced at once.
-
-    Over an earlier checkpoint it blocks, or a crash would leave old weights beside new files.
-    """
-    if not wait:
-        state = state_of(model)
-        state.meet_to_save()
-        wait = Broadcaster(state.backend).decision(lambda: is_whole(folder))
-    saving: swt.Saving | None = swt.save(folder, model, *arguments, wait=wait, **options)
-    return saving
 
 
 def _load(folder: Path, model: nn.Module, optimizers: Any) -> None:
@@ -255,14 +236,42 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def save_state(self, *args: Any, wait: bool = True, **kwargs: Any) -> Any:
         """With `wait=False`, models and optimizers are written in the background."""
-        self._finish_saves()  # The base may remove the folder of the last one.
-        save = partial(save_beside_others, wait=wait)
-        with self._instead(save, self.register_save_state_pre_hook):
-            folder = super().save_state(*args, **kwargs)
+        self._finish_saves()
+        project, savings = self.project_configuration, []
+        limit, rotates = project.total_limit, False
+
+        def save(*arguments: Any) -> None:
+            savings.append(save_beside_others(*arguments, wait=wait))
+
+        if self._manages_folders():
+            following = self._ask_of_folders(folders.remove_unfinished)
+            if rotates := limit is not None:  # The newest needs the highest number, and a free one.
+                project.iteration, project.total_limit = max(project.iteration, following), None
+        try:
+            with self._instead(save, self.register_save_state_pre_hook):
+                folder = super().save_state(*args, **kwargs)
+        finally:
+            project.total_limit = limit
+        if rotates:
+            self.wait_for_everyone()  # Each rank writes files of its own.
         if self.is_main_process:
             Path(folder, _STOCK_STATE).unlink(missing_ok=True)
+            if rotates:
+                when_whole(savings, partial(folders.rotate, Path(folder).absolute(), limit))
         self.wait_for_everyone()
         return folder
+
+    def _manages_folders(self) -> bool:
+        return bool(
+            self.project_configuration.automatic_checkpoint_naming and self._models_by_state()
+        )
+
+    def _ask_of_folders(self, ask: Callable[[Path], Any]) -> Any:
+        """Collective. Every rank gets rank 0's answer."""
+        state = next(iter(self._models_by_state()))
+        state.meet_to_save()
+        parent = Path(self.project_dir, "checkpoints")
+        return Broadcaster(state.backend).decision(partial(ask, parent))
 
     def end_training(self) -> None:
         self._finish_saves()
@@ -272,9 +281,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         for model, *_ in self._models_by_state().values():
             finish_saves(model)
 
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
+    def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._finish_saves()
+        if input_dir is None and self._manages_folders():
+            input_dir = self._ask_of_folders(folders.last_whole)
         with self._instead(_load, self.register_load_state_pre_hook):
-            super().load_state(*args, **kwargs)
+            super().load_state(input_dir, *args, **kwargs)
 
     @contextlib.contextmanager
     def _instead(
