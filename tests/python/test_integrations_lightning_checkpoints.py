@@ -83,6 +83,32 @@ def test_it_saves_in_the_background_and_always_keeps_a_whole_checkpoint(run):
     run(2, body)
 
 
+def test_it_forgets_a_failed_save_and_resumes_from_the_checkpoint_before(run):
+    class Saver(callbacks.ModelCheckpoint):
+        def _save_checkpoint(self, trainer, path):
+            super()._save_checkpoint(trainer, path)
+            if path.endswith("last.ckpt") and trainer.is_global_zero and not trainer.ckpt_path:
+                Path(path, "manifest.json").mkdir()  # The commit can't rename over a folder.
+
+    def train(saver, **more):
+        return fitted(3, options={"background_saves": True}, callbacks=[saver], **more)
+
+    def body():
+        settings = {"filename": "{step}", "every_n_train_steps": 2, "save_last": True}
+        with pytest.raises(sw.Error, match="background save"):
+            train(saver := Saver("on", **settings))
+        assert (Path(saver.best_model_path).name, saver.last_model_path) == ("step=2.ckpt", "")
+        if ranks()[0] == 0:
+            Path("on/last.ckpt/manifest.json").rmdir()
+        dist.barrier()
+        resumed = train(Saver("on", **settings), ckpt_path="last", max_steps=4)
+        assert resumed.trainer.global_step == 4
+        dist.barrier()
+        assert sorted(os.listdir("on")) == ["last.ckpt", "step=4.ckpt"]
+
+    run(2, body)
+
+
 def test_model_checkpoint_keeps_what_it_does_under_ddp(run):
     def train(stage):
         # "own" differs between ranks, and so do the names that they make of it.

@@ -5,10 +5,12 @@ Lightning's own state is a part of `extra`, so that one rename commits it with t
 
 from __future__ import annotations
 
+import copy
 import io
 import math
 import os
 import pathlib
+import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 from torchmetrics import Metric
 
@@ -24,6 +27,7 @@ import shardwire.torch as swt
 from ..torch._layout import persistent_buffers
 from ..torch._state import state_of
 from ..torch._transfer import failing_together
+from . import _saves
 
 Path = str | pathlib.Path
 _KEY = "lightning"
@@ -52,7 +56,25 @@ def save(
         if state.comm.rank == 0:
             metrics = {key: getattr(*place) for key, place in _metric_states(module).items()}
             torch.save(checkpoint | {_METRICS: metrics}, data)
-    return swt.save(path, module, optimizers or None, extra={_KEY: data.getvalue()}, wait=wait)
+    return _saves.save(path, module, optimizers or None, extra={_KEY: data.getvalue()}, wait=wait)
+
+
+def last_whole(path: str, trainer: Trainer) -> str:
+    """`path`, or the newest whole checkpoint beside it if it is an unfinished "last" one."""
+    wanted = pathlib.Path(path)
+    names = (each.CHECKPOINT_NAME_LAST for each in _savers(trainer))
+    is_last = wanted.name.startswith((ModelCheckpoint.CHECKPOINT_NAME_LAST, "hpc_ckpt_", *names))
+    if not (is_last and _saves.is_unfinished(wanted)):
+        return path
+    manifests = list(wanted.parent.glob(f"*{wanted.suffix}/{_saves.MANIFEST}"))
+    if not manifests:
+        return path
+    whole = max(manifests, key=os.path.getmtime).parent
+    _saves.warn_of_passing_over(wanted, whole)
+    is_ours = all(_saves.CHECKPOINT in name for name in os.listdir(wanted))
+    if is_ours and trainer.state.fn == TrainerFn.FITTING:  # Or the next would be "last-v1".
+        shutil.rmtree(wanted, ignore_errors=True)
+    return str(whole)
 
 
 def read(path: str, weights_only: bool | None) -> dict[str, Any]:
@@ -64,6 +86,11 @@ def read(path: str, weights_only: bool | None) -> dict[str, Any]:
         raise ValueError(
             f"{path} is a file, and ShardwireStrategy's checkpoints are folders. To start from its"
             " weights, build the model with load_from_checkpoint(), and give no ckpt_path"
+        )
+    if _saves.is_unfinished(pathlib.Path(path)):
+        raise FileNotFoundError(
+            f"{path} holds no whole checkpoint. If a save to it never finished, remove it, and give"
+            " another ckpt_path or none"
         )
     extra = swt.read_extra(path)
     if not (isinstance(extra, dict) and _KEY in extra):
@@ -116,9 +143,26 @@ def refuse_edited(checkpoint: Mapping[str, Any], hook: str) -> None:
             )
 
 
+def _savers(trainer: Trainer) -> list[ModelCheckpoint]:
+    return [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+
+
 def resumable_savers(trainer: Trainer) -> list[ModelCheckpoint]:
-    savers = (each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint))
-    return [each for each in savers if not each.save_weights_only]
+    return [each for each in _savers(trainer) if not each.save_weights_only]
+
+
+def records(trainer: Trainer) -> dict[int, dict[str, Any]]:
+    """What each ModelCheckpoint takes for its best and last checkpoints."""
+    return {
+        index: ModelCheckpoint.state_dict(each) | {"best_k_models": dict(each.best_k_models)}
+        for index, each in enumerate(_savers(trainer))
+    }
+
+
+def restore_records(trainer: Trainer, saved: Mapping[int, dict[str, Any]]) -> None:
+    for index, each in enumerate(_savers(trainer)):
+        if index in saved:
+            ModelCheckpoint.load_state_dict(each, copy.deepcopy(saved[index]))
 
 
 def links_to_last(trainer: Trainer) -> bool:

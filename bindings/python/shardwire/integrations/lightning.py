@@ -22,12 +22,14 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 import shardwire.torch as swt
 
+from ..errors import Error
 from ..torch._layout import dtype_of, persistent_buffers
 from ..torch._parameters import ShardedParameter
 from ..torch._state import by_state, state_of
 from ..torch._transfer import Broadcaster
 from . import _lightning_checkpoints as checkpoints
 from ._hooks import require_hooks
+from ._saves import when_whole
 
 __all__ = ["ShardwireStrategy"]
 
@@ -87,6 +89,7 @@ class ShardwireStrategy(DDPStrategy):
         self._is_set_up = False
         self._background_saves, self._waits = background_saves, True
         self._saving: swt.Saving | None = None
+        self._records: dict[int, dict[str, Any]] = {}  # As of the last save that is whole.
         # The folder that Lightning has last read, and the weights that wait for setup().
         self._folder = ""
         self._restore: checkpoints.Restore | None = None
@@ -198,10 +201,13 @@ class ShardwireStrategy(DDPStrategy):
     def on_train_start(self) -> None:
         checkpoints.check_validation_interval(self._module.trainer)
         self._waits = not self._background_saves or checkpoints.links_to_last(self._module.trainer)
+        self._records = checkpoints.records(self._module.trainer)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self._saving is not None and self._saving.done():
-            self._saving = None
+        if self._saving is not None:
+            with self._forgetting_a_failed_save():
+                if self._saving.done():
+                    self._saving = None
 
     def on_train_end(self) -> None:
         self._waits = True
@@ -290,6 +296,7 @@ class ShardwireStrategy(DDPStrategy):
             method(*args)
             accumulates = self._module.automatic_optimization and self._has_gradients
             if self.reduce_boolean_decision(bool(waiting) and not accumulates):
+                self._waits = True  # The handler has the job killed as soon as its save returns.
                 waiting.pop()()
 
         self._wrap(trainer._signal_connector, "_slurm_sigusr_handler_fn", note)
@@ -315,7 +322,11 @@ class ShardwireStrategy(DDPStrategy):
             module.zero_grad()  # That may have been between two steps.
         # A name may have a metric in it that differs between ranks.
         path = self.broadcast(filepath)
-        self._saving = checkpoints.save(path, module, optimizers, checkpoint, wait=self._waits)
+        self._finish_save()
+        with self._forgetting_a_failed_save():
+            self._saving = checkpoints.save(path, module, optimizers, checkpoint, wait=self._waits)
+        records = checkpoints.records(module.trainer)
+        when_whole([self._saving], partial(self._records.update, records))
 
     def remove_checkpoint(self, filepath: checkpoints.Path) -> None:
         """An older checkpoint stays until the one that replaces it is whole."""
@@ -327,13 +338,27 @@ class ShardwireStrategy(DDPStrategy):
     def _finish_save(self) -> None:
         saving, self._saving = self._saving, None
         if saving is not None:
-            saving.wait()
+            with self._forgetting_a_failed_save():
+                saving.wait()
+
+    @contextlib.contextmanager
+    def _forgetting_a_failed_save(self) -> Generator[None, None, None]:
+        """ModelCheckpoint names a checkpoint as its best or last before that is written."""
+        try:
+            yield
+        except Error:
+            self._saving = None
+            checkpoints.restore_records(self._module.trainer, self._records)
+            raise
 
     def load_checkpoint(
         self, checkpoint_path: checkpoints.Path, weights_only: bool | None = None
     ) -> dict[str, Any]:
         self._finish_save()
-        self._folder = self.broadcast(str(checkpoint_path))
+        path = str(checkpoint_path)
+        if self.is_global_zero:
+            path = checkpoints.last_whole(path, self._module.trainer)
+        self._folder = self.broadcast(path)
         return checkpoints.read(self._folder, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
