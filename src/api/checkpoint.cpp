@@ -170,7 +170,13 @@ sw_status sw_checkpoint_save(sw_optimizer* optimizer, const char* path, int32_t 
     source.slices().together([&] {
       const Request request =
           to_request(source, path, flags, kSaveFlags, extras, stream, "saving a checkpoint");
-      optimizer->saves->wait();
+      try {
+        optimizer->saves->wait();
+      } catch (const Error& error) {
+        source.slices().everyone().check();
+        fail(error.status(), error.what(),
+             ". That was an earlier save; this one was not made, and can be called again");
+      }
       if (request.background) track_saves(*optimizer);
       optimizer->saves->save(request);
     });

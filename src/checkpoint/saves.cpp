@@ -161,16 +161,23 @@ void Saves::wait() {
   }
 }
 
+// It waits for the disk only briefly, so a poll that lasts means that some rank has not come.
 void Saves::poll() {
-  std::uint8_t ended = 1;
-  if (save_) {
+  const Label label{"the end of the program, or asking for a background save",
+                    "if a rank is ending after an error, that error is the cause. Otherwise, "
+                    "every rank must make the same calls to poll or wait for a save"};
+  std::chrono::milliseconds patience{0};
+  while (save_) {
+    std::uint8_t ended = 1;
     attempt([&] {
-      ended = save_->stage_ended() ? 1 : 0;
-      optimizer_.slices().everyone().host_all_reduce(&ended, 1, DType::uint8, ReduceOp::min,
-                                                     {"polling a background save"});
+      ended = save_->stage_ended(patience) ? 1 : 0;
+      optimizer_.slices().everyone().host_all_reduce(&ended, 1, DType::uint8, ReduceOp::min, label);
+      if (ended != 0) save_->advance();
     });
+    if (save_ && ended == 0) return;
+    patience = std::chrono::milliseconds{500};  // For a commit that this call has started.
   }
-  if (ended != 0 || !save_) wait();
+  wait();
 }
 
 bool Saves::stage_ended() const { return save_ && save_->stage_ended(); }

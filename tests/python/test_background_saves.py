@@ -22,6 +22,7 @@ import test_engine
 from ranks import DEVICE, host_only, launcher_environments, run_ranks
 from shardwire import _saving, checkpoint
 from shardwire.torch._safetensors import write_tensors
+from shardwire.torch._transfer import advising
 from test_torch_checkpoint import Net, make, state, train
 
 
@@ -124,6 +125,19 @@ checkpoint.save(sys.argv[1], optimizer, checkpoint.Extras(b"new"), wait=False)
 """
 
 
+@contextlib.contextmanager
+def launched(folder, before, after):
+    command = [sys.executable, "-c", PROGRAM.format(before=before, after=after), folder]
+    source = {"PYTHONPATH": str(Path(sw.__file__).parents[1])}
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for environment in launcher_environments(2):
+            options = {"env": os.environ | source | environment, "stderr": subprocess.PIPE}
+            ranks.append(stack.enter_context(subprocess.Popen(command, text=True, **options)))
+            stack.callback(ranks[-1].kill)
+        yield ranks
+
+
 @host_only
 @pytest.mark.parametrize(
     ("before", "after", "codes", "kept"),
@@ -138,18 +152,54 @@ checkpoint.save(sys.argv[1], optimizer, checkpoint.Extras(b"new"), wait=False)
     ],
 )
 def test_a_program_that_ends_finishes_its_save_or_fails(tmp_path, before, after, codes, kept):
-    command = [sys.executable, "-c", PROGRAM.format(before=before, after=after), tmp_path]
-    source = {"PYTHONPATH": str(Path(sw.__file__).parents[1])}
-    with contextlib.ExitStack() as stack:
-        ranks = []
-        for environment in launcher_environments(2):
-            options = {"env": os.environ | source | environment, "stderr": subprocess.PIPE}
-            ranks.append(stack.enter_context(subprocess.Popen(command, text=True, **options)))
-            stack.callback(ranks[-1].kill)
+    with launched(tmp_path, before, after) as ranks:
         errors = [rank.communicate(timeout=120)[1] for rank in ranks]
     assert [rank.returncode for rank in ranks] == codes, errors
     assert ("the background save to" in errors[0]) == (kept == b"old"), errors
     assert checkpoint.read_data(tmp_path) == kept
+
+
+@host_only
+@pytest.mark.parametrize(
+    "after",
+    [
+        "1 / 0 if comm.rank else signal.pause()",
+        "with comm: 1 / 0 if comm.rank else signal.pause()",
+        "1 / 0 if comm.rank else comm.barrier()",
+    ],
+)
+def test_a_rank_that_raises_alone_gives_up_its_save(tmp_path, after):
+    before = f"import signal; sw._saving._GRACE_SECONDS = {100 if 'barrier' in after else 0.2}"
+    with launched(tmp_path, before, after) as ranks:
+        error = ranks[1].communicate(timeout=60)[1]
+        assert "was dropped, because rank 1 is ending after ZeroDivisionError" in error
+        if "barrier" in after:
+            assert "the end of the program" in ranks[0].communicate(timeout=60)[1]
+    assert (ranks[1].returncode, checkpoint.read_data(tmp_path)) == (1, b"old")
+
+
+def test_errors_name_a_save_that_is_under_way(tmp_path):
+    def body(rank):
+        model, optimizer = make(1)
+        saving = swt.save(tmp_path, model, optimizer, wait=False)
+        for read in (swt.read_extra, lambda path: checkpoint.export(path, path / f"out{rank}")):
+            with pytest.raises(sw.Error, match="save to it is under way"):
+                read(tmp_path)
+        with pytest.raises(sw.Error, match="differs" if rank else r"the same done\(\) and wait"):
+            train(model, optimizer, 1) if rank else saving.done()
+
+    run_ranks(2, body)
+
+
+def test_a_save_after_another_ranks_failure_gets_no_advice():
+    for status, text, advised in [
+        (sw.Status.PEER, "rank 1 failed: Input/output error", False),
+        (sw.Status.PEER, "rank 1 left the job", True),
+        (sw.Status.TIMEOUT, "rank 1 has not come", True),
+    ]:
+        with pytest.raises(sw.Error) as caught, advising("Take part"):
+            raise sw.Error(text, status)
+        assert ("Take part" in str(caught.value)) == advised
 
 
 @host_only

@@ -8,9 +8,12 @@ import ctypes
 import functools
 import gc
 import os
+import queue
 import sys
+import textwrap
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,9 @@ _under_way: list[Saving] = []
 # Those that failed where no exception could reach the program. The next call that would have waited
 # for one raises its failure.
 _unnoticed: list[Saving] = []
+
+# How long a rank that is ending after an exception waits for the others to come to a save.
+_GRACE_SECONDS = 10.0
 
 
 class Saving:
@@ -43,6 +49,7 @@ class Saving:
         self._on_drop.atexit = False
         _under_way.append(self)
         _finish_at_exit(os.getpid())
+        _deadlines(os.getpid())  # An exiting interpreter starts no thread.
 
     def done(self) -> bool:
         """Whether the checkpoint is whole; if all ranks have written, it commits it. Collective.
@@ -74,12 +81,45 @@ class Saving:
             self._meet()
             self._settle_alone(wait=False)
 
-    def _settle(self, *, wait: bool = True) -> None:
+    def _settle(self, *, wait: bool = True, cause: BaseException | None = None) -> None:
+        """`cause` is the exception after which this rank is ending, maybe alone."""
         if self._resource is None:
             if self in _unnoticed:
                 _unnoticed.remove(self)
             if self._failure is not None:
                 raise Error(*self._failure)
+            return
+        # Every wait begins with a poll, which returns soon if all ranks come, on any disk.
+        with contextlib.nullcontext() if cause is None else self._briefly(cause):
+            self._call(wait=False)
+        if wait:
+            self._call(wait=True)
+
+    @contextlib.contextmanager
+    def _briefly(self, cause: BaseException) -> Iterator[None]:
+        """The others may be in a call of another library, which only this rank's exit will end."""
+        comms, met = list(self._comms), threading.Event()
+        summary = textwrap.shorten(f"{type(cause).__name__}: {cause}", 120).removesuffix(":")
+        rank = max(comms, key=lambda comm: comm.world_size).rank
+        reason = f"rank {rank} is ending after {ascii(summary)[1:-1]}"
+        _deadlines(os.getpid()).put((met, comms, reason))
+        try:
+            yield
+        except Error as error:
+            absent = error.status in (Status.ABORTED, Status.MISMATCH, Status.TIMEOUT)
+            if not absent or (isinstance(cause, Error) and cause.status == error.status):
+                raise
+            text = (
+                f'the background save to "{self._place[0]}" was dropped, because {reason}, and not'
+                " all ranks came to finish it. Earlier checkpoints are intact"
+            )
+            self._failure = (text, error.status)
+            raise Error(*self._failure) from None
+        finally:
+            met.set()
+
+    def _call(self, *, wait: bool) -> None:
+        if self._resource is None:
             return
         pointer, done = self._resource.pointer, ctypes.c_int32(1)
         poll = functools.partial(lib.sw_checkpoint_poll, pointer)
@@ -107,9 +147,9 @@ class Saving:
                 _under_way.remove(self)
             self._resource, self._sequels = None, []
 
-    def _settle_alone(self, *, wait: bool = True) -> None:
+    def _settle_alone(self, *, wait: bool = True, cause: BaseException | None = None) -> None:
         try:
-            self._settle(wait=wait)
+            self._settle(wait=wait, cause=cause)
         except Exception as error:
             if self._failure is None:
                 text = f'the background save to "{self._place[0]}" is whole, but then: {error}'
@@ -159,11 +199,12 @@ def before(optimizer: Optimizer, path: str | os.PathLike[str], *, loading: bool)
     return [each for each in _unnoticed + _under_way if each in related or each._place == place]
 
 
-def finish(savings: list[Saving]) -> None:
+def finish(savings: list[Saving], *, closing: bool = False) -> None:
     """Collective. All of them end, even if one raises."""
+    cause = _exception_in_flight() if closing else None
     with contextlib.ExitStack() as ending:
         for saving in reversed(savings):
-            ending.callback(saving._settle)
+            ending.callback(saving._settle, cause=cause)
 
 
 def finish_before_saving(savings: list[Saving], comm: Any) -> None:
@@ -176,6 +217,47 @@ def finish_before_saving(savings: list[Saving], comm: Any) -> None:
             raise error from None
         text = f"{error}. That was an earlier save; this one was not made, and can be called again"
         raise Error(text, error.status) from None
+
+
+@contextlib.contextmanager
+def reading(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """Explains the lack of a checkpoint that this process is still saving."""
+    try:
+        yield
+    except Error as error:
+        if error.status != Status.CHECKPOINT:
+            raise
+        folder = os.fsdecode(folder)
+        if set(within(folder)).isdisjoint(_under_way) or Path(folder, "manifest.json").exists():
+            raise
+        raise Error(
+            f'"{folder}" has no checkpoint yet: a background save to it is under way. Call its'
+            " wait() on every rank first",
+            error.status,
+        ) from None
+
+
+def _exception_in_flight() -> BaseException | None:
+    error = sys.exc_info()[1]
+    return None if isinstance(error, SystemExit) and not error.code else error
+
+
+@functools.cache
+def _deadlines(_process: int) -> queue.Queue[tuple[threading.Event, list[Any], str]]:
+    """Takes an event, and the communicators to abort with a reason unless it is set in time."""
+    requests: queue.Queue[tuple[threading.Event, list[Any], str]] = queue.Queue()
+
+    def enforce(met: threading.Event, comms: list[Any], reason: str) -> None:
+        for comm in () if met.wait(_GRACE_SECONDS) else comms:
+            with contextlib.suppress(Error):
+                comm.abort(reason)
+
+    def serve() -> None:
+        while True:
+            enforce(*requests.get())
+
+    threading.Thread(target=serve, name="shardwire-saves", daemon=True).start()
+    return requests
 
 
 def _is_collecting() -> bool:
@@ -198,8 +280,9 @@ def _finish_at_exit(_process: int) -> None:
 
 
 def _exiting(fail: Callable[[], None]) -> None:
+    cause = _exception_in_flight() or getattr(sys, "last_value", None)
     for saving in list(_under_way):
-        saving._settle_alone()
+        saving._settle_alone(cause=cause)
     if _unnoticed:
         _unnoticed.clear()
         fail()

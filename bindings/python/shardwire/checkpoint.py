@@ -170,7 +170,7 @@ def load(
 
 def read_data(path: Path, rank: int = 0) -> bytes:
     """The data of the Extras that rank `rank` would load. Needs no model and no communicator."""
-    with Extras() as extras:
+    with Extras() as extras, _saving.reading(path):
         arguments = (text(path, "path"), integer(rank, "rank"), extras._pointer)
         check(lib.sw_checkpoint_read_data(*arguments))
         return extras.data
@@ -200,4 +200,5 @@ def export(
     if latest.is_file() and not latest.with_name("manifest.json").exists():  # An engine's folder.
         checkpoint = latest.parent / latest.read_text("utf-8-sig").strip()
     paths = (text(checkpoint, "checkpoint"), text(out, "out"))
-    check(lib.sw_checkpoint_export(*paths, code, callback.address, None))
+    with _saving.reading(checkpoint):
+        check(lib.sw_checkpoint_export(*paths, code, callback.address, None))

@@ -75,7 +75,7 @@ class Communicator(Counted):
 
     def close(self) -> None:
         try:
-            _saving.finish(_saving.on(self))
+            _saving.finish(_saving.on(self), closing=True)
         finally:
             super().close()
 

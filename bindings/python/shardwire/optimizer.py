@@ -224,7 +224,7 @@ class Optimizer(Sharded):
 
     def close(self) -> None:
         try:
-            _saving.finish(_saving.of(self))
+            _saving.finish(_saving.of(self), closing=True)
         finally:
             self.partition.close()
             self.reducer.close()

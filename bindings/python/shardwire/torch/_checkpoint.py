@@ -21,7 +21,7 @@ from . import _extra, _saved_rules
 from ._layout import persistent_buffers, plain_name
 from ._optimizer import ShardedOptimizer
 from ._state import State, state_of
-from ._transfer import failing_together
+from ._transfer import advising, failing_together
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
@@ -101,7 +101,8 @@ def _check_data(path: checkpoint.Path, rank: int, optimizers: list[ShardedOptimi
 
 def _join_if_alive(reference: weakref.ref[State]) -> None:
     if (state := reference()) is not None:
-        state.join()
+        with advising("Every rank must make the same done() and wait() calls, and not only rank 0"):
+            state.join()
 
 
 @overload

@@ -113,7 +113,8 @@ def advising(advice: str) -> Iterator[None]:
     try:
         yield
     except sw.Error as error:
-        if error.status not in (sw.Status.MISMATCH, sw.Status.PEER, sw.Status.TIMEOUT):
-            raise
         cause, line_break, calls = str(error).partition("\n")
+        left = error.status == sw.Status.PEER and "left the job" in cause  # It has not failed.
+        if not left and error.status not in (sw.Status.MISMATCH, sw.Status.TIMEOUT):
+            raise
         raise sw.Error(f"{cause}. {advice}{line_break}{calls}", error.status) from error.__cause__

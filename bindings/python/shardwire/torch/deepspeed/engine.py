@@ -193,7 +193,7 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
             self.empty_partition_cache()
         self._destroyed, self.training_dataloader = True, None
         self._window.carry.clear()
-        _saving.finish(_saving.of(state_of(self.module).library))
+        _saving.finish(_saving.of(state_of(self.module).library), closing=True)
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next step() updates the weights."""
