@@ -78,7 +78,7 @@ typedef struct sw_optimizer_config {
   sw_gather_memory gradient_memory;
 
   /** Hybrid sharding: groups of this many consecutive ranks each hold a whole copy of the state,
-   * and average their gradient shards once in a step. It must divide the number of ranks. 0 (the
+   *  and average their gradient shards once in a step. It must divide the number of ranks. 0 (the
    *  default) is one group of all. The groups must be given the same weights. */
   int64_t shard_size;
 

@@ -14,11 +14,11 @@ from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .._plan import OptimizerConfig, _plan_memory
 from .._weight_files import HUB_NAME
 from ..dsconfig import Config, ConfigError, ConfigWarning, read_config, values
 from ..errors import ArgumentError
 from ..model import Model
-from ..optimizer import OptimizerConfig, _plan_memory
 from . import shapes
 from .activations import SEQUENCE, Load
 from .plan_text import as_text
