@@ -37,7 +37,7 @@ std::vector<std::size_t> Header::place(const std::function<bool(std::size_t)>& l
   std::stable_sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
     return entries[a].type.element.bytes > entries[b].type.element.bytes;
   });
-  if (leads) std::ranges::stable_partition(order, leads);
+  if (leads) std::stable_partition(order.begin(), order.end(), leads);
   std::size_t offset = 0;
   for (const std::size_t index : order) {
     entries[index].offset = offset;

@@ -36,9 +36,7 @@ class MachineGroups {
 };
 
 // The type of a machine's partial sum, which is not rounded.
-constexpr DType partial_type(DType type) {
-  return is_16_bit(type) ? DType::float32 : type;
-}
+constexpr DType partial_type(DType type) { return is_16_bit(type) ? DType::float32 : type; }
 
 // A sum is over all ranks, over one machine's, or over each machine's partial sum.
 enum class SumKind { whole, partial, of_partial_sums };

@@ -237,12 +237,12 @@ bool Links::read(Link& link) {
     if (preamble.bytes > transfer.bytes) return false;
     if (preamble.source) {
       // A sender that has failed returns at once, and may have reused the memory.
-      const Word& closed = status(link.peer).closed;
+      Word& closed = status(link.peer).closed;
       if (closed != 0) return false;
       workers_.copy(view.find(preamble.source.position(), preamble.bytes), transfer.data,
                     preamble.bytes);
-      std::atomic_thread_fence(std::memory_order_acquire);
-      if (closed != 0) return false;
+      // Unlike a load, it can't take effect before the copy has read.
+      if (closed.fetch_add(0) != 0) return false;
     }
     link.position += sizeof(Preamble);
     link.bytes = preamble.source ? 0 : preamble.bytes;
