@@ -25,7 +25,7 @@ def config(folder: str, parameters_too: bool, tuned: bool, layer: int) -> dict[s
     nvme = {"device": "nvme", "nvme_path": tempfile.mkdtemp(dir=folder)}
     zero: dict[str, Any] = {"stage": 3, "offload_optimizer": nvme | (PIPELINED if tuned else {})}
     if parameters_too:
-        zero["offload_param"] = nvme | {"max_in_cpu": 0, "buffer_size": layer, "buffer_count": 8}
+        zero["offload_param"] = nvme | {"max_in_cpu": 0, "buffer_size": layer, "buffer_count": 32}
     # With its default of 1e9, DeepSpeed would hold all of this model's state in memory at once.
     zero |= {"sub_group_size": 2 * layer, "reduce_bucket_size": 2 * layer}
     zero["stage3_prefetch_bucket_size"] = layer
