@@ -15,6 +15,7 @@ from unsharded import assert_trains_like, build, sgd
 # Private attributes that the adapter reads from its own objects.
 OWN = {"_tag", "_state", "_scaling", "_route", "_routes", "_keep_state_view", "_assign"}
 OWN |= {"_loss_divisor", "_add_gradients_at", "_set_steps", "_next_structs", "_array"}
+OWN |= {"_ask", "_poll_quietly", "_meet", "_then", "_like"}
 
 
 def private_names(path):

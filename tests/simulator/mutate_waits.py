@@ -20,7 +20,7 @@ SOURCES = Path(__file__).resolve().parents[2] / "src"
 # The other folders' waits are those of host threads and host transports.
 FOLDERS = ["api", "checkpoint", "optimizer", "partition", "reduce", "staging"]
 FOLDERS += ["comm/transports/nccl", "device/cuda"]
-WAIT = re.compile(r"(\.|->)(wait|follow)\((?!lock\b)")
+WAIT = re.compile(r"(\.|->)(wait|follow)\((?!lock\b|\))")
 # These go first, because they are quick and need most of the waits.
 FIRST = (
     "CudaOrdering.",
