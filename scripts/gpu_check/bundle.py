@@ -20,6 +20,7 @@ SOURCES = [
     "docs",
     "examples/pytorch",
     "perf/cuda",
+    "perf/net",
     "perf/training",
     "tests/checkpoint/fixtures",
     "tests/python",

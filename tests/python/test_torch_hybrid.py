@@ -2,14 +2,13 @@
 
 import os
 import signal
-import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
+import machines
 import rules
 import shardwire as sw
 import shardwire.torch as swt
@@ -30,9 +29,6 @@ from unsharded import (
     sharded_step,
     squares,
 )
-
-sys.path.append(str(Path(__file__).parents[2] / "perf/net"))
-import machines
 
 every_grid = pytest.mark.parametrize(("replicas", "shard_size"), [(2, 2), (3, 2), (2, 1)])
 
