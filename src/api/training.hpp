@@ -13,9 +13,9 @@ struct sw_model : sw::api::Handle {
 // An optimizer's partition and reducer have no `owned`.
 struct sw_partition : sw::api::Handle {
   struct Owned {
-    Owned(std::shared_ptr<sw::Communicator> comm, std::shared_ptr<const sw::Model> model,
+    Owned(const std::shared_ptr<sw::Communicator>& comm, std::shared_ptr<const sw::Model> model,
           const sw::PartitionOptions& options)
-        : store(std::move(comm), std::move(model)), partition(store, options) {}
+        : store(comm, std::move(model)), partition(store, options) {}
     sw::ShardStore store;
     sw::PassState pass{store.model()};
     sw::Partition partition;
@@ -40,9 +40,9 @@ struct sw_partition : sw::api::Handle {
 
 struct sw_reducer : sw::api::Handle {
   struct Owned {
-    Owned(std::shared_ptr<sw::Communicator> comm, std::shared_ptr<const sw::Model> model,
+    Owned(const std::shared_ptr<sw::Communicator>& comm, std::shared_ptr<const sw::Model> model,
           const sw::ReducerOptions& options)
-        : store(std::move(comm), std::move(model)), reducer(store, pass, options) {}
+        : store(comm, std::move(model)), reducer(store, pass, options) {}
     sw::ShardStore store;
     sw::PassState pass{store.model()};
     sw::Reducer reducer;

@@ -15,7 +15,9 @@ STAGES = (1, 2, 3)
 WIDTH = 6
 # Small models would otherwise stay whole at stage 3, and travel in one bucket.
 RELEASING = {"keep_bytes": 0, "bucket_bytes": 256}
-every_world = pytest.mark.parametrize("world_size", [1, 2, 3])
+# The imitation of a GPU runs tests for the second time, and what it changes needs no third rank.
+_IMITATED = os.environ.get("SHARDWIRE_TEST_DEVICE") == "like-a-gpu"
+every_world = pytest.mark.parametrize("world_size", [1, 2] if _IMITATED else [1, 2, 3])
 
 torch.backends.cudnn.allow_tf32 = False
 # An optimizer's first step enters one of these, which imports more in every forked rank.
