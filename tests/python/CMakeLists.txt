@@ -41,11 +41,15 @@ foreach(file IN LISTS others)
 endforeach()
 
 # The adapter's main tests again, on the paths that it takes on a GPU.
-set(again optimizer_state aliases borrowing distributed edits gradients graphs habits joins paths programs released shard streams
+set(again optimizer_state aliases borrowing distributed edits gradients released shard streams
           training weights checkpoint)
+# These are about the course of a program, which is the same on both kinds of device.
+set(courses graphs habits joins paths programs)
 list(TRANSFORM again REPLACE ".+" "${folder}/test_torch_\\0.py")
+list(TRANSFORM courses REPLACE ".+" "${folder}/test_torch_\\0.py")
 add_pytest(torch/like-a-gpu python ${again})
-set_property(TEST python/torch/like-a-gpu APPEND
+add_pytest(torch/like-a-gpu/courses "python;large" ${courses})
+set_property(TEST python/torch/like-a-gpu python/torch/like-a-gpu/courses APPEND
              PROPERTY ENVIRONMENT SHARDWIRE_TEST_DEVICE=like-a-gpu)
 
 # The longest start first, so that no core idles at the end.
