@@ -4,6 +4,8 @@ import os
 import pytest
 from hypothesis import settings
 
+import machines
+
 # What the tests import lasts, and searching it for garbage takes a third of the time to import it.
 gc.disable()
 
@@ -24,6 +26,15 @@ if os.environ.get("SHARDWIRE_TEST_DEVICE") == "like-a-gpu":
     import like_a_gpu
 
     like_a_gpu.install()
+
+
+@pytest.fixture
+def hosts():
+    try:
+        with machines.make(2) as made:
+            yield made
+    except machines.UnavailableError as error:
+        pytest.skip(str(error))
 
 
 def pytest_collection_finish():

@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch import nn
 
-import machines
 import rules
 import shardwire as sw
 import shardwire.torch as swt
@@ -173,15 +172,6 @@ def test_a_bad_size_is_refused_and_the_model_stays_as_it_was(size, message):
         assert all(type(p) is nn.Parameter for p in model.parameters())
 
     run(2, body)
-
-
-@pytest.fixture(scope="module")
-def hosts():
-    try:
-        with machines.make(2) as made:
-            yield made
-    except machines.UnavailableError as error:
-        pytest.skip(str(error))
 
 
 def on_machines(hosts, placement, body, **options):

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import machines
 import shardwire as sw
 from ranks import host_only
 
@@ -26,15 +25,6 @@ with open(f"{sys.argv[1]}/rank{comm.rank}.json", "w") as result:
     json.dump([comm.transport, comm.world_size, comm.local_size, os.uname().nodename], result)
 dist.destroy_process_group()
 """
-
-
-@pytest.fixture
-def hosts():
-    try:
-        with machines.make(2) as made:
-            yield made
-    except machines.UnavailableError as error:
-        pytest.skip(str(error))
 
 
 @host_only
