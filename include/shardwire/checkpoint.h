@@ -1,7 +1,7 @@
 /** Checkpoints: complete or absent, checksummed, and tied to no layout.
  *
  *  A checkpoint is a folder that every rank can reach. It loads at any world size, stage, unit
- *  grouping, offload ratio and device. docs/checkpoint-format.md specifies the format.
+ *  grouping, offload ratio and device. docs/reference/checkpoint-format.md specifies the format.
  *
  *  The slices of a tensor-parallel model (see `all_slices`) save and load together, with one path.
  *  Each has a subfolder, which loads only as that slice. The calls that take no optimizer refuse

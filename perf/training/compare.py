@@ -50,7 +50,7 @@ PLAN = [
 LARGEST = ("fsdp2", "ds3")
 PLANNED_ROUNDS, ROUNDS = 3, 6
 SHORT_TOKENS = 16
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs" / "figures"
 
 
 def parse_shape(text: str) -> tuple[int, int]:
@@ -82,7 +82,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, help="of one timed step for each contender")
     parser.add_argument("--steps", type=int, help="multiplies the rounds")
     parser.add_argument("--apart", action="store_true", help="one contender at a time, as on GPUs")
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="update docs/figures/training.md")
     parser.add_argument("--json", type=Path, help="append a line to this file after each run")
     parser.add_argument("--seconds", type=int, help="a limit for all runs together")
     parser.add_argument("--profile", action="store_true", help="show where a further step goes")
@@ -244,7 +244,7 @@ def main() -> None:
     if a.write:
         report.plot(runs, DOCS / f"training-{a.device}.svg")
         text += f"\n\n![Step time and memory](training-{a.device}.svg)"
-        report.replace_section(DOCS / "performance.md", a.device, text)
+        report.replace_section(DOCS / "training.md", a.device, text)
 
 
 if __name__ == "__main__":

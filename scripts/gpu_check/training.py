@@ -81,7 +81,7 @@ def example(session: Session) -> None:
     if session.options.rehearse:
         size = ["--steps", 6, "--batch", 2, "--tokens", 32, "--device", "cpu"]
     run = session.run(
-        [session.python, "perf/training/example.py", "docs/pytorch.md", "--lr", 1e-3, *size]
+        [session.python, "perf/training/example.py", "docs/how-to/pytorch.md", "--lr", 1e-3, *size]
     )
     # The text that it generates may hold anything, and a library may print as it exits.
     summaries = [line for line in run.output.splitlines() if "; compiled within " in line]

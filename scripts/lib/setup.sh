@@ -29,7 +29,7 @@ is_installed() {
 install_packages() {
   local entry missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
   if ! command -v apt-get >/dev/null; then
-    say "this is not Debian or Ubuntu, so nothing is installed; docs/building.md lists the needs"
+    say "this is not Debian or Ubuntu, so nothing is installed; docs/how-to/install.md lists the needs"
     return
   fi
   for entry in "$@"; do

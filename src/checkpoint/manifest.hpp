@@ -1,4 +1,4 @@
-// manifest.json, as docs/checkpoint-format.md specifies it.
+// manifest.json, as docs/reference/checkpoint-format.md specifies it.
 #pragma once
 
 #include <optional>

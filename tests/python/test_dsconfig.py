@@ -206,7 +206,7 @@ def nested(path, value):
         ("zero_optimization.offload_param.device", "tape", "nvme"),
         ("zero_optimization.zero_quantized_gradients", True, "lacks quantized collectives"),
         ("zero_optimization.zenflow", {}, "lacks ZenFlow"),
-        ("tensor_parallel", {"autotp_size": 2}, "lacks automatic .* docs/tensor-parallelism.md"),
+        ("tensor_parallel", {"autotp_size": 2}, "lacks automatic .* docs/how-to/tensor-parallelism.md"),
         ("optimizer.type", "OneBitLamb", 'lacks the optimizer "OneBitLamb"'),
         ("optimizer.params.fp32_optimizer_states", False, "lacks 16-bit master weights"),
         ("scheduler.type", "OneCycle", 'lacks the scheduler "OneCycle"'),
@@ -269,7 +269,7 @@ def test_any_value_of_any_key_is_read_or_refused_with_its_name(path, value):
 
 
 def test_the_manual_lists_every_key_in_its_section():
-    manual = (Path(__file__).parents[2] / "docs/deepspeed.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/how-to/deepspeed.md").read_text()
     sections = dict(re.findall(r"^### (.*)\n((?:(?!#).*\n)*)", manual, re.M))
     titles = {keys.NoEffect: "Keys with no effect on results", keys.Lacks: "Refused keys"}
     missing = [

@@ -295,7 +295,7 @@ def test_a_release_that_lacks_a_hook_is_refused(monkeypatch):
 
 @host_only
 def test_the_recipe_in_the_docs_runs(run, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/frameworks.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/frameworks.md").read_text()
     section = page.partition("\n## Lightning\n")[2].partition("\n## ")[0]
     (code,) = re.findall("^```python\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
 

@@ -1,4 +1,4 @@
-"""The recipes of docs/frameworks.md, the example, and the oldest releases that the page names."""
+"""The recipes of docs/how-to/frameworks.md, the example, and the oldest releases that the page names."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from trainers import llama, rows, tokenizer
 from unsharded import run
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/frameworks.md").read_text()
+PAGE = (ROOT / "docs/how-to/frameworks.md").read_text()
 
 
 @host_only

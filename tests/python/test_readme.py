@@ -37,7 +37,7 @@ def test_the_pytorch_example_trains_and_saves(tmp_path):
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this PyTorch has no Muon")
 def test_the_examples_for_optimizers_run(tmp_path):
-    page = (ROOT / "docs/optimizers.md").read_text()
+    page = (ROOT / "docs/how-to/optimizers.md").read_text()
 
     def body(rank):
         os.chdir(tmp_path)

@@ -15,7 +15,7 @@ from ranks import DEVICE, run_ranks, torchrun
 from unsharded import STAGES
 
 ROOT = Path(__file__).parents[2]
-TEXT = ROOT / "docs/pytorch.md"
+TEXT = ROOT / "docs/how-to/pytorch.md"
 STEPS = 20
 
 pytestmark = pytest.mark.large

@@ -253,7 +253,7 @@ def test_a_hub_name_is_looked_up_by_rank_0_alone(tmp_path):
 
 @pytest.mark.large
 def test_the_examples_of_the_page_run_on_a_model_from_the_hub(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/large-models.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/large-models.md").read_text()
 
     def body(rank):
         os.chdir(tmp_path)

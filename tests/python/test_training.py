@@ -241,7 +241,7 @@ def test_an_array_that_does_not_fit_its_tensor_is_refused_by_name():
 
 
 def test_the_manuals_examples_run(capsys):
-    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/how-to/python.md").read_text()
     for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
         exec(example, {})
     assert "StepResult(grad_norm=8.0, skipped=False)" in capsys.readouterr().out

@@ -1,6 +1,6 @@
-// A CUDA runtime and an NCCL that run on the CPU, behind the real headers. docs/cuda-testing.md
-// says what they model. This header is how a test steers and observes them; call it inside a rank,
-// since a process that has started CUDA can't fork ranks.
+// A CUDA runtime and an NCCL that run on the CPU, behind the real headers.
+// docs/contributing/cuda-testing.md says what they model. This header is how a test steers and
+// observes them; call it inside a rank, since a process that has started CUDA can't fork ranks.
 //
 // Whatever is undefined on hardware (a race between streams, a stray or misaligned access, a stale
 // handle) ends the process with a message that starts with "simulator:".

@@ -1,6 +1,6 @@
 """Every key of DeepSpeed 0.19's and 0.20's config: honoured, without effect on results, or refused.
 
-A test holds docs/deepspeed.md against these tables.
+A test holds docs/how-to/deepspeed.md against these tables.
 """
 
 from __future__ import annotations
@@ -272,7 +272,7 @@ TOP_LEVEL: Block = {
     "pipeline": _present("pipeline parallelism"),
     "expert_parallel": _switched_on("expert parallelism"),
     "tensor_parallel": _above_one(
-        "automatic tensor parallelism; docs/tensor-parallelism.md has ZeRO beside your own",
+        "automatic tensor parallelism; docs/how-to/tensor-parallelism.md has ZeRO beside your own",
         "autotp_size",
     ),
     "sequence_parallel_size": _above_one("sequence parallelism"),

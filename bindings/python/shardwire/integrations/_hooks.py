@@ -10,5 +10,5 @@ def require_hooks(package: str, owner: type, *names: str) -> None:
     if missing := [name for name in names if not hasattr(owner, name)]:
         raise ImportError(
             f"{owner.__name__} of {package} {version(package)} lacks {', '.join(missing)}, which"
-            " Shardwire needs. docs/frameworks.md lists the releases that work"
+            " Shardwire needs. docs/how-to/frameworks.md lists the releases that work"
         )

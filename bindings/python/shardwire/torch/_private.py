@@ -523,5 +523,5 @@ def self_test() -> None:
     if fault:
         raise RuntimeError(
             f"PyTorch {torch.__version__} has changed something that Shardwire relies on ({fault})."
-            " Use a version that docs/pytorch.md lists, or a newer Shardwire"
+            " Use a version that docs/how-to/pytorch.md lists, or a newer Shardwire"
         ) from cause

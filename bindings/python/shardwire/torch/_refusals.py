@@ -19,7 +19,7 @@ _FROZEN_DTYPES = (
 )
 SLICES_ADVICE = (
     "shardwire.torch lacks model parallelism. For ZeRO beside tensor parallelism, use the C API or"
-    " shardwire.Optimizer with all_slices: see docs/tensor-parallelism.md"
+    " shardwire.Optimizer with all_slices: see docs/how-to/tensor-parallelism.md"
 )
 DDP_ADVICE = (
     "is inside DistributedDataParallel, which would reduce its gradients a second time."

@@ -195,7 +195,7 @@ def _refuse_adapter(source: Source, targets: list[Target], unused: list[str]) ->
     if stored := {name.replace(".default", "") for name in names}.intersection(unused):
         raise ValueError(
             f"{source.label} is a PEFT adapter, with names such as {min(stored)!r}."
-            " Load it with load_adapter(), as docs/large-models.md shows"
+            " Load it with load_adapter(), as docs/how-to/large-models.md shows"
         )
 
 
