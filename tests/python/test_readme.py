@@ -1,5 +1,6 @@
 """The examples of the README and the docs run as they are printed, on two ranks."""
 
+import math
 import os
 import re
 import subprocess
@@ -7,7 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import GPT2Config, GPT2LMHeadModel  # noqa: F401 (once, for all ranks)
 
+import shardwire.integrations.transformers  # noqa: F401
 import shardwire.torch as swt
 from ranks import host_only, run_ranks
 from unsharded import batch, build, squares
@@ -16,10 +19,26 @@ ROOT = Path(__file__).parents[2]
 pytestmark = host_only
 
 
-def example(language):
+def example(language, word=""):
+    """The README's one block in that language that has the word."""
     readme = (ROOT / "README.md").read_text()
-    (code,) = re.findall(f"^```{language}\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)
+    blocks = re.findall(f"^```{language}\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)
+    (code,) = [block for block in blocks if word in block]
     return code
+
+
+def test_the_trainer_example_trains_and_saves(tmp_path):
+    def body(_rank):
+        os.chdir(tmp_path)
+        names = {}
+        exec(example("python", "Trainer"), names)
+        row = {key: torch.tensor([values]) for key, values in names["data"][0].items()}
+        with torch.no_grad():
+            return names["model"](**row).loss.item()
+
+    untrained = math.log(GPT2Config().vocab_size)
+    assert max(run_ranks(2, body)) < untrained / 2
+    assert (tmp_path / "run/checkpoint-12/shardwire/manifest.json").exists()
 
 
 def test_the_pytorch_example_trains_and_saves(tmp_path):
@@ -27,7 +46,13 @@ def test_the_pytorch_example_trains_and_saves(tmp_path):
         os.chdir(tmp_path)
         torch.manual_seed(rank)
         losses = []
-        exec(example("python"), {"print": losses.append})
+
+        def note_loss(module, _inputs, output):
+            if isinstance(module, torch.nn.Sequential):
+                losses.append(output.square().mean().item())
+
+        torch.nn.modules.module.register_module_forward_hook(note_loss)
+        exec(example("python", "swt.shard"), {})
         return losses
 
     for losses in run_ranks(2, body):
