@@ -206,7 +206,11 @@ def nested(path, value):
         ("zero_optimization.offload_param.device", "tape", "nvme"),
         ("zero_optimization.zero_quantized_gradients", True, "lacks quantized collectives"),
         ("zero_optimization.zenflow", {}, "lacks ZenFlow"),
-        ("tensor_parallel", {"autotp_size": 2}, "lacks automatic .* docs/how-to/tensor-parallelism.md"),
+        (
+            "tensor_parallel",
+            {"autotp_size": 2},
+            "lacks automatic .* docs/how-to/tensor-parallelism.md",
+        ),
         ("optimizer.type", "OneBitLamb", 'lacks the optimizer "OneBitLamb"'),
         ("optimizer.params.fp32_optimizer_states", False, "lacks 16-bit master weights"),
         ("scheduler.type", "OneCycle", 'lacks the scheduler "OneCycle"'),
@@ -241,6 +245,16 @@ def test_a_programs_own_top_level_key_passes_with_a_warning(read, key, value):
             assert reader(CLEAN | {key: value}).stage == 3
 
 
+def test_a_secondary_partition_gets_a_warning_that_points_to_hybrid_sharding():
+    def config(**zero):
+        return {"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 8} | zero}
+
+    with pytest.warns(ConfigWarning, match="hpz_partition_size: .* 8 ranks, set mics_shard_size"):
+        assert "shard_size" not in read_config(config()).sharding("bfloat16")
+    for moot in ({"zero_hpz_partition_size": 1}, {"mics_shard_size": 8}, {"stage": 2}):
+        assert read_config(config(**moot)).settings.warnings == []
+
+
 def leaves(block, prefix=""):
     for key, rule in block.items():
         if isinstance(rule, keys.Typed):
@@ -269,7 +283,7 @@ def test_any_value_of_any_key_is_read_or_refused_with_its_name(path, value):
 
 
 def test_the_manual_lists_every_key_in_its_section():
-    manual = (Path(__file__).parents[2] / "docs/how-to/deepspeed.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/deepspeed.md").read_text()
     sections = dict(re.findall(r"^### (.*)\n((?:(?!#).*\n)*)", manual, re.M))
     titles = {keys.NoEffect: "Keys with no effect on results", keys.Lacks: "Refused keys"}
     missing = [
