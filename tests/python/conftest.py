@@ -20,7 +20,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("ranks")
+pytest.register_assert_rewrite("ranks", "surface")
 
 if os.environ.get("SHARDWIRE_TEST_DEVICE") == "like-a-gpu":
     import like_a_gpu

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 import shardwire as sw
-from shardwire import _abi, _library
+import surface
+from shardwire import _abi, _library, cli, dsconfig
 
 ROOT = Path(__file__).parents[2]
 HEADERS = re.sub(
@@ -66,7 +67,7 @@ def test_every_function_is_used_by_a_binding():
     source = "".join(path.read_text() for path in package.glob("*.py") if path.name != "_abi.py")
     by_pattern = r".*_(destroy|counter|counter_key|init)|sw_optimizer_(partition|reducer)"
     unused = {name for name in _abi.FUNCTIONS if not re.fullmatch(by_pattern, name)}
-    unused.remove("sw_status_name")  # Errors must have names even where no library can be loaded.
+    unused.remove("sw_status_name")  # Status has the names, also where no library can be loaded.
     unused -= set(re.findall(r"lib\.(\w+)", source))
     assert {
         name for name in unused if f'"{re.sub("sw_(group_)?", "", name)}"' not in source
@@ -129,7 +130,7 @@ def test_constants_and_statuses_have_the_headers_values():
     errors = {name[6:]: value for name, value in CONSTANTS.items() if name.startswith("ERROR_")}
     assert {status.name: status for status in sw.Status} == {"OK": 0, **errors}
     for status in list(sw.Status)[1:]:
-        assert sw.Error("", status).status_name == _library.lib.sw_status_name(status).decode()
+        assert f"SW_ERROR_{status.name}" == _library.lib.sw_status_name(status).decode()
     assert [CONSTANTS[f"LOG_{level.upper()}"] for level in _abi.LOG_LEVELS] == [1, 2, 3]
     numbers = {name: value for name, value in vars(_abi).items() if type(value) is int}
     assert numbers == {name: CONSTANTS[name] for name in numbers}
@@ -155,37 +156,29 @@ def test_the_package_has_the_librarys_version():
     assert sw.__version__ == sw.version() == project[1] == headers
 
 
-def outline(name, value):
-    """A line for a public name, and for each public member of a class, with parameters."""
-    if inspect.isfunction(value):
-        signature = inspect.signature(value)
-        bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
-        yield f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
-        return
-    yield name
-    if inspect.ismodule(value):
-        for member, inner in vars(value).items():
-            own = getattr(inner, "__module__", None) == value.__name__ and member[0] != "_"
-            if own or member in getattr(value, "__all__", ()):
-                yield from outline(f"{name}.{member}", inner)
-    for base in value.__mro__ if inspect.isclass(value) else ():
-        if not base.__module__.startswith("shardwire"):
-            continue
-        yield from (f"{name}.{field}" for field in inspect.get_annotations(base) if field[0] != "_")
-        for member in vars(base):
-            if not member.startswith("_") or (member == "__init__" and base is value):
-                inner = getattr(value, member)
-                if member != "__init__" or inner.__module__.startswith("shardwire"):
-                    yield from outline(f"{name}.{member}", getattr(inner, "__func__", inner))
-
-
-def test_public_names_stay_as_they_are():
-    """After a deliberate change, run with SHARDWIRE_UPDATE_NAMES=1."""
+def test_public_names_stay_as_they_are_and_have_docstrings():
+    """test_integrations_names.py does the same for the modules that import a framework."""
     import shardwire.torch as swt
+    from shardwire.torch import deepspeed
 
-    modules = (sw, sw.checkpoint, swt)
-    lines = {line for module in modules for line in outline(module.__name__, module)}
-    pinned = Path(__file__).with_name("public_names.txt")
-    if os.environ.get("SHARDWIRE_UPDATE_NAMES"):
-        pinned.write_text("".join(f"{line}\n" for line in sorted(lines)))
-    assert lines == set(pinned.read_text().splitlines())
+    modules = {module.__name__: module for module in (sw, sw.checkpoint, dsconfig, swt)}
+    accelerator = {"shardwire.torch.get_accelerator()": type(swt.get_accelerator())}
+    surface.check(modules | accelerator, r"shardwire(?! |\.integrations)")
+
+    assert all(getattr(swt, name) is getattr(deepspeed, name) for name in deepspeed.__all__)
+    values = (value for root in modules.items() for _, value in surface.members(*root))
+    reached = {value.__name__ for value in values if inspect.ismodule(value)}
+    others = surface.public_modules() - reached - {deepspeed.__name__}
+    assert {name for name in others if not name.startswith("shardwire.integrations.")} == set()
+
+
+def test_commands_and_their_flags_stay_as_they_are():
+    def flags(parser):
+        for action in parser._actions:
+            if isinstance(action.choices, dict):
+                for command in action.choices.values():
+                    yield from flags(command)
+            else:
+                yield f"{parser.prog} {' '.join(action.option_strings) or action.metavar}"
+
+    surface.check_lines(set(flags(cli._parser())), "shardwire ")

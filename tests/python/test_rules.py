@@ -70,7 +70,7 @@ def test_rules_take_the_steps_of_one_process():
                 optimizer.reducer.finish()
                 np.testing.assert_allclose(optimizer.reducer.norms(), norms[step], rtol=1e-5)
                 for rule in rules:
-                    result = optimizer.begin_update(rule, scale=scale, settings=-step)
+                    result = optimizer.begin_update(rule, scale=scale, settings_hash=-step)
                     assert result.grad_norm == pytest.approx(np.linalg.norm(norms[step]))
                     while batch := optimizer.next_batch():
                         for p in batch:
@@ -114,7 +114,7 @@ def test_bad_arguments_are_refused_and_change_nothing():
                 model.add_rule("other", [2], state)
         assert model.add_rule("other", [2]) == 3
         with sw.Optimizer(comm, model) as optimizer:
-            for options in ({"scope": "some"}, {"scale": "1"}, {"settings": 1 << 63}):
+            for options in ({"scope": "some"}, {"scale": "1"}, {"settings_hash": 1 << 63}):
                 with pytest.raises(sw.ArgumentError, match=next(iter(options))):
                     optimizer.begin_update(lion, **options)
             with pytest.raises(sw.ArgumentError, match="trained with lion"):

@@ -1,4 +1,9 @@
-"""Shardwire: collectives and ZeRO sharding. shardwire.torch is the adapter for PyTorch."""
+"""Shardwire's C API as Python classes: collectives and ZeRO sharding, with no need of PyTorch.
+
+A call that is marked "Collective" must be made by every rank, in the same order. A call blocks
+until its work is done, unless it is given a `stream` to queue that work on. `shardwire.torch` is
+the adapter for PyTorch.
+"""
 
 from ._library import describe, library_path, version
 from ._log import set_log_callback

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ._convert import DTYPE, OP, integer, integers
+from ._library import lib
 from .arrays import Array, require_like, view
 from .errors import ArgumentError
 
@@ -17,6 +18,9 @@ class Member(Protocol):
     rank: int
     world_size: int
     device: str
+
+    @property
+    def _pointer(self) -> ctypes.c_void_p: ...
 
 
 class Collective(NamedTuple):
@@ -158,3 +162,15 @@ def message(comm: Member, name: str, x: Any, peer: int) -> Collective:
     array = view(x, "x", device=comm.device, write=name == "recv")
     arguments = (array.address, array.size, DTYPE[array.dtype], integer(peer, "peer"))
     return Collective(name, arguments, (array,))
+
+
+def refuse(comm: Member, error: Exception) -> None:
+    """Takes a refused collective's call number, so that peers can't pair with the next call."""
+    lib.sw_refuse(str(error).encode(errors="replace"), comm._pointer)
+
+
+def refuse_message(comm: Member, error: Exception, name: str, peer: Any) -> None:
+    """The same for a "send" or a "recv". If `peer` is no rank, none waits for the message."""
+    if peer in range(comm.world_size):
+        ends = (comm.rank, int(peer)) if name == "send" else (int(peer), comm.rank)
+        lib.sw_refuse_message(str(error).encode(errors="replace"), *ends, comm._pointer)

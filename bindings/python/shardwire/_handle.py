@@ -67,6 +67,7 @@ class Handle:
 
     @property
     def closed(self) -> bool:
+        """Whether close() has been called."""
         return "_pointer" not in vars(self)
 
     def close(self) -> None:
@@ -90,6 +91,7 @@ class Counted(Handle):
     _kind: ClassVar[str]
 
     def counter(self, key: str) -> int:
+        """The value of the counter named `key`. stats() lists them all."""
         value = ctypes.c_int64()
         check(getattr(lib, f"sw_{self._kind}_counter")(self._pointer, text(key, "key"), value))
         return value.value

@@ -52,10 +52,12 @@ _relays: list[_Relay] = []  # One at most.
 
 
 def set_log_callback(callback: Callable[[str, str], object] | None, level: str = "warn") -> None:
-    """Sends the log to callback(level, message) instead of standard error. None undoes that.
+    """Sends the library's log to a function instead of standard error.
 
-    `level` is "warn", "info" or "debug". The callback runs on a thread of its own, and one that is
-    replaced has had all of its messages when this returns.
+    Args:
+        callback: Called as callback(level, message), on a thread of its own. None goes back to
+            standard error. One that is replaced has had all of its messages when this returns.
+        level: The most detailed level that it gets: "warn", "info" or "debug".
     """
     code = _LEVEL[level] + 1
     if not (callback is None or callable(callback)):

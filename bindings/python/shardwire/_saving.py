@@ -1,4 +1,8 @@
-"""Background saves, and how they end when nobody waits for them."""
+"""Background saves, and how they end when nobody waits for them.
+
+The library would finish them by itself. This module does so first, since each Saving must learn its
+own outcome and run its sequels, and the library's exit handler runs when Python has ended.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ._checkpoint_files import MANIFEST
 from ._handle import Resource
 from ._library import check, lib
 from .errors import Error, Status
@@ -34,10 +39,15 @@ _GRACE_SECONDS = 10.0
 
 
 class Saving:
-    """A save that goes on in the background. Every rank must make the same calls on it."""
+    """A save that goes on in the background, as save() returns it with `wait=False`.
 
-    def __init__(self, optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
-        """Programs get one from save(), and don't make their own."""
+    Every rank must make the same calls on it.
+    """
+
+    def __init__(self) -> None:
+        raise TypeError("a Saving comes from save(..., wait=False)")
+
+    def _open(self, optimizer: Optimizer, path: str | os.PathLike[str]) -> None:
         self._resource: Resource | None = optimizer._resource  # Until the save has ended.
         self._owner = weakref.ref(optimizer._resource)
         self._comms = weakref.WeakSet(filter(None, (optimizer.comm, optimizer._all_slices)))
@@ -164,6 +174,13 @@ class Saving:
             self._settle_alone()
 
 
+def track(optimizer: Optimizer, path: str | os.PathLike[str]) -> Saving:
+    """For the background save that the optimizer has just begun."""
+    saving = object.__new__(Saving)
+    saving._open(optimizer, path)
+    return saving
+
+
 def _place_of(optimizer: Optimizer, path: str | os.PathLike[str]) -> tuple[str, int]:
     return os.path.realpath(path), optimizer.comm.world_size
 
@@ -228,7 +245,7 @@ def reading(folder: str | os.PathLike[str]) -> Iterator[None]:
         if error.status != Status.CHECKPOINT:
             raise
         folder = os.fsdecode(folder)
-        if set(within(folder)).isdisjoint(_under_way) or Path(folder, "manifest.json").exists():
+        if set(within(folder)).isdisjoint(_under_way) or Path(folder, MANIFEST).exists():
             raise
         raise Error(
             f'"{folder}" has no checkpoint yet: a background save to it is under way. Call its'

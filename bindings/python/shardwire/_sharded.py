@@ -20,6 +20,9 @@ Part = TypeVar("Part", bound="Sharded")
 class Sharded(Counted):
     """A handle that was made from a communicator and a model."""
 
+    #: The ranks that it is sharded over.
+    comm: Communicator
+
     def _open(
         self,
         resource: Resource,

@@ -20,10 +20,19 @@ _NOT_CONTIGUOUS = "its elements are not contiguous; pass a copy in row-major ord
 
 
 class Array:
-    """Contiguous memory at `address`, on "cpu" or "cuda:N", which keeps `owner` alive.
+    """Contiguous memory that NumPy can't stand for: bfloat16, 8-bit floats, or a GPU's.
 
-    It stands for memory that NumPy can't: bfloat16, 8-bit floats, or a GPU's. torch.from_dlpack()
-    and its like take it with no copy. It also passes a raw address to any call that takes an array.
+    torch.from_dlpack() and its like take it with no copy. Make one to pass a raw address to any
+    call that takes an array. The arguments are also its attributes, and `size` is the number of
+    elements.
+
+    Args:
+        address: Of the first element.
+        shape: The length of each dimension, in row-major order.
+        dtype: The element type, as a name such as "bfloat16", or as NumPy's or PyTorch's.
+        device: "cpu" or "cuda:N".
+        owner: Any object, which the array keeps alive.
+        writable: With False, calls refuse it as an output.
     """
 
     __slots__ = ("address", "device", "dtype", "owner", "shape", "size", "writable")
@@ -48,10 +57,12 @@ class Array:
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return _ITEM_BYTES[self.dtype]
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all elements."""
         return self.size * self.itemsize
 
     def __repr__(self) -> str:
@@ -61,7 +72,7 @@ class Array:
         raise TypeError("an Array is only an address; copy it through NumPy or DLPack")
 
     def view(self, dtype: Any) -> Array:
-        """The same memory as another type of the same width."""
+        """The same memory as the type `dtype`, which must have the same width."""
         other = Array(
             self.address, self.shape, dtype, self.device, owner=self, writable=self.writable
         )

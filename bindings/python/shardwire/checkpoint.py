@@ -1,4 +1,4 @@
-"""Checkpoints of an Optimizer, and their export. See checkpoint.h."""
+"""Saves and loads the state of a shardwire.Optimizer, and exports its weights."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _abi, _saving
 from ._callback import Callback
+from ._checkpoint_files import LATEST, MANIFEST, latest_tag
 from ._convert import DTYPE, integer, integers, text
 from ._handle import Handle, create
 from ._library import check, lib
@@ -18,6 +19,8 @@ from .arrays import view
 from .errors import ArgumentError
 from .optimizer import Optimizer
 from .streams import Stream, pointer_of
+
+__all__ = ["Extras", "Saving", "export", "load", "read_data", "save"]
 
 Path = str | os.PathLike[str]
 
@@ -58,7 +61,10 @@ def _set_bytes(function: Callable[..., int], *arguments: Any, data: bytes) -> No
 
 
 class Extras(Handle):
-    """What a rank keeps in a checkpoint beside the optimizer's state: buffers, and `data`."""
+    """What a rank keeps in a checkpoint beside the optimizer's state: buffers, and its own `data`.
+
+    A rank loads what the rank of its number saved, or rank 0's if there was no such rank.
+    """
 
     def __init__(self, data: bytes = b"") -> None:
         super().__init__(create("extras", lib.sw_extras_create))
@@ -74,22 +80,23 @@ class Extras(Handle):
         _set_bytes(lib.sw_extras_set_data, self._pointer, data=data)
 
     def set_tensor_data(self, tensor: int, data: bytes) -> None:
-        """Sets bytes that belong to a trained tensor's optimizer state, and follow it to any rank.
+        """Sets `data` that is part of a trained `tensor`'s state, and follows it to any rank.
 
-        A save stores those of the first rank that holds some of that state.
+        It is for what is not one value for each element, such as a rule's scalars. A save stores
+        the data of the first rank that holds some of that state.
         """
         _set_bytes(
             lib.sw_extras_set_tensor_data, self._pointer, integer(tensor, "tensor"), data=data
         )
 
     def tensor_data(self, tensor: int) -> bytes:
-        """A tensor's bytes, as last set or loaded. A load gives them to its state's holders."""
+        """The data of `tensor`, as last set or loaded. A load gives it to the state's holders."""
         return _get_bytes(lib.sw_extras_get_tensor_data, self._pointer, integer(tensor, "tensor"))
 
     def add_buffer(
         self, name: str, array: Any, *, dtype: str | None = None, shape: Iterable[int] | None = None
     ) -> None:
-        """Adds an array that a save reads and a load fills.
+        """Adds an `array` under a `name`. A save reads it, and a load fills it.
 
         For a type that the library has no arrays of, such as "int16", give the array's bytes, and
         its true `dtype` and `shape`.
@@ -146,13 +153,21 @@ def save(
     stream: Stream | None = None,
     wait: bool = True,
 ) -> Saving | None:
-    """Writes a checkpoint to the folder `path`. Collective. `partial` leaves out frozen tensors.
+    """Writes a checkpoint. An earlier one there stays whole until this one is. Collective.
 
-    With `wait=False` it returns a Saving as soon as it has a snapshot in host memory.
+    Args:
+        path: A folder that every rank can reach.
+        optimizer: Whose state to save.
+        extras: This rank's buffers and own data.
+        weights_only: Leaves out optimizer state, master weights, settings and the loss scale.
+        partial: Leaves out frozen tensors.
+        stream: Work to wait for first.
+        wait: With False, it returns a Saving as soon as it has a snapshot in host memory, and a
+            thread writes that.
     """
     flags = _flags(weights_only, partial) | (0 if wait else _abi.CHECKPOINT_BACKGROUND)
     _transfer(path, optimizer, extras, flags, stream, loading=False)
-    return None if wait else Saving(optimizer, path)
+    return None if wait else _saving.track(optimizer, path)
 
 
 def load(
@@ -164,12 +179,23 @@ def load(
     partial: bool = False,
     stream: Stream | None = None,
 ) -> None:
-    """Restores `optimizer` and fills `extras`. Collective. `partial` loads what both sides have."""
+    """Restores a checkpoint, whatever layout saved it. Collective.
+
+    One that is damaged or made for another model raises on every rank, and changes nothing.
+
+    Args:
+        path: The checkpoint's folder.
+        optimizer: Whose state to set.
+        extras: Gets this rank's buffers and own data.
+        weights_only: Loads the weights, and leaves the optimizer state as it is.
+        partial: Passes over the tensors and buffers that only one side has.
+        stream: Work to wait for first.
+    """
     _transfer(path, optimizer, extras, _flags(weights_only, partial), stream, loading=True)
 
 
 def read_data(path: Path, rank: int = 0) -> bytes:
-    """The data of the Extras that rank `rank` would load. Needs no model and no communicator."""
+    """The Extras.data that `rank` would load from `path`. It needs no model or communicator."""
     with Extras() as extras, _saving.reading(path):
         arguments = (text(path, "path"), integer(rank, "rank"), extras._pointer)
         check(lib.sw_checkpoint_read_data(*arguments))
@@ -182,10 +208,15 @@ def export(
     dtype: Any = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> None:
-    """Streams a checkpoint's whole weights and buffers to the safetensors file `out`.
+    """Streams a checkpoint's whole weights and buffers to one safetensors file.
 
-    Floating-point tensors of 16 bits or more become `dtype`; None keeps each type.
-    progress(done, total) counts bytes, and may raise to end the export.
+    It needs no communicator, and the file appears complete or not at all.
+
+    Args:
+        checkpoint: Its folder, or a DeepSpeed engine's folder with a file `latest`.
+        out: The file to write or replace.
+        dtype: The type for floating-point tensors of 16 bits or more. None keeps each type.
+        progress: Called as progress(done, total), in bytes. It may raise to end the export.
     """
 
     # Also with no `progress`: running Python code now and then is what lets Ctrl-C in.
@@ -196,9 +227,9 @@ def export(
 
     callback = Callback(report, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, failure=1)
     code = _abi.AUTO if dtype is None else DTYPE[_SHORT_TYPES.get(dtype, dtype)]
-    latest = pathlib.Path(os.fsdecode(text(checkpoint, "checkpoint")), "latest")
-    if latest.is_file() and not latest.with_name("manifest.json").exists():  # An engine's folder.
-        checkpoint = latest.parent / latest.read_text("utf-8-sig").strip()
+    folder = pathlib.Path(os.fsdecode(text(checkpoint, "checkpoint")))
+    if (folder / LATEST).is_file() and not (folder / MANIFEST).exists():
+        checkpoint = folder / latest_tag(folder)
     paths = (text(checkpoint, "checkpoint"), text(out, "out"))
     with _saving.reading(checkpoint):
         check(lib.sw_checkpoint_export(*paths, code, callback.address, None))

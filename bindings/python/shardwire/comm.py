@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 from . import _abi, _collectives, _interrupt, _saving
 from ._callback import Callback
+from ._collectives import refuse, refuse_message
 from ._convert import TIER, integer, make_config, text
-from ._handle import Counted, Handle, Resource, create
+from ._group import Group as Group
+from ._handle import Counted, Resource, create
 from ._library import check, lib
 from .arrays import Array, as_shape, export, require_like, view
 from .errors import ArgumentError
@@ -20,18 +22,54 @@ from .streams import Event, Stream, holding
 
 
 class MemoryUsage(NamedTuple):
+    """What Communicator.memory_usage() returns."""
+
+    #: The bytes that are held now.
     in_use: int
+    #: The most that were held at once.
     peak: int
 
 
 class Communicator(Counted):
-    """The ranks of a job, and their device: "cpu", "cuda" or "cuda:N".
+    """The ranks of a job, and the collectives among them. Creation is collective.
 
-    Creation is collective. What is left out comes from the launcher's environment, as in
-    sw_comm_config. `allgather` takes this rank's bytes and returns every rank's, in rank order.
+    Arrays may be NumPy's, PyTorch's or any with DLPack. Nothing is copied, so they must be
+    contiguous and on the communicator's device. A call with a `stream` queues its work there, and
+    one without blocks.
+
+    Args:
+        rank: This process's number, from 0. None reads it from the launcher's environment.
+        world_size: The number of ranks. Give both, or neither.
+        device: "cpu", "cuda:N", or "cuda" for the GPU of the local rank.
+        timeout: Seconds to wait for a rank that is alive but absent. None: SHARDWIRE_TIMEOUT, or
+            600.
+        threads: CPU threads for this rank's kernels. None: SHARDWIRE_THREADS, or its share of the
+            cores.
+        job: A name that tells this job from others. None derives one from the launcher.
+        address: "host:port" of rank 0, for a job on several machines. None: SHARDWIRE_ADDR.
+        token: The secret that admits a rank at `address`. None: SHARDWIRE_TOKEN.
+        allgather: Replaces `job`, `address` and `token`. It takes this rank's bytes and returns
+            every rank's, in rank order. It needs `rank` and `world_size`.
+        nccl_comm: The address of the caller's ncclComm_t of the same ranks, to use instead of a new
+            one.
     """
 
     _kind = "comm"
+
+    #: This process's number.
+    rank: int
+    #: The number of ranks.
+    world_size: int
+    #: Its number among the ranks on this machine.
+    local_rank: int
+    #: The number of those.
+    local_size: int
+    #: "cpu" or "cuda:N".
+    device: str
+    #: The CPU threads of this rank's kernels.
+    threads: int
+    #: "shm", "tcp", "ucx" or "nccl".
+    transport: str
 
     def __init__(
         self,
@@ -70,10 +108,14 @@ class Communicator(Counted):
 
     @classmethod
     def from_env(cls, **options: Any) -> Communicator:
-        """Joins the job of torchrun, mpirun or srun. With no launcher there is one rank."""
+        """Joins the job of torchrun, mpirun or srun. With no launcher there is one rank.
+
+        `options` are the constructor's keywords.
+        """
         return cls(**options)
 
     def close(self) -> None:
+        """Lets queued collectives and background saves end, and leaves the job."""
         try:
             _saving.finish(_saving.on(self), closing=True)
         finally:
@@ -83,20 +125,23 @@ class Communicator(Counted):
         super().__init__(resource)
         info = _abi.sw_comm_info()
         check(lib.sw_comm_get_info(self._pointer, info, ctypes.sizeof(info)))
-        self.rank: int = info.rank
-        self.world_size: int = info.world_size
-        self.local_rank: int = info.local_rank
-        self.local_size: int = info.local_size
+        self.rank = info.rank
+        self.world_size = info.world_size
+        self.local_rank = info.local_rank
+        self.local_size = info.local_size
         self.device = "cpu" if _abi.DEVICES[info.device] == "cpu" else f"cuda:{info.device_index}"
-        self.threads: int = info.threads
-        self.transport: str = info.transport.decode()
+        self.threads = info.threads
+        self.transport = info.transport.decode()
         _communicators[next(_serial_numbers)] = self
 
     def __repr__(self) -> str:
         return f"<Communicator: rank {self.rank} of {self.world_size}, {self.transport}>"
 
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
-        """The ranks of the same `color`, ordered by `key`; None for no color. Collective."""
+        """A new communicator of the ranks that give the same `color`. Collective.
+
+        They are ordered by `key`, and then by rank. A rank whose color is None gets None.
+        """
         arguments = (-1 if color is None else integer(color, "color"), integer(key, "key"))
         needs = [_interrupt.watch()]
         resource = create("comm", lib.sw_comm_split, self._pointer, *arguments, needs=needs)
@@ -107,17 +152,21 @@ class Communicator(Counted):
         return child
 
     def abort(self, reason: str | None = None) -> None:
-        """Poisons the communicator on every rank, and ends blocked calls. Any thread."""
+        """Makes blocked and later calls fail on every rank, with `reason` in their message.
+
+        Any thread may call it.
+        """
         check(lib.sw_comm_abort(self._pointer, None if reason is None else text(reason, "reason")))
 
     def check(self) -> None:
-        """Raises the error that poisoned the communicator, if any."""
+        """Raises the error that has ended the communicator's use, if there is one."""
         check(lib.sw_comm_check(self._pointer))
 
     def empty(self, shape: int | Iterable[int], dtype: Any = "float32") -> Any:
-        """Memory that collectives use with no extra copy, valid while it is referenced.
+        """An array of `shape` and `dtype` that collectives use with no extra copy.
 
-        It is a NumPy array, or an Array on CUDA and for the types that NumPy lacks.
+        It is a NumPy array, or an Array on CUDA and for the types that NumPy lacks. It is valid for
+        as long as it is referenced.
         """
         array = Array(0, as_shape(shape), dtype, self.device)
         size = integer(array.nbytes, "the size in bytes", 64)
@@ -135,24 +184,30 @@ class Communicator(Counted):
         check(lib.sw_copy(self._pointer, source.address, target.address, source.nbytes, queue))
 
     def memory_usage(self, tier: str = "device") -> MemoryUsage:
-        """Bytes that the library holds for this communicator in the "device" or "host" tier."""
+        """The bytes that the library holds for this communicator in `tier`: "device" or "host"."""
         in_use, peak = ctypes.c_int64(), ctypes.c_int64()
         check(lib.sw_memory_usage(self._pointer, TIER[tier], in_use, peak))
         return MemoryUsage(in_use.value, peak.value)
 
     def stream(self, cuda_stream: int | None = None) -> Stream:
+        """A new Stream, or one that wraps the caller's `cuda_stream`, a cudaStream_t."""
         return Stream(self, cuda_stream)
 
     def event(self) -> Event:
+        """A new Event."""
         return Event(self)
 
     def group(self) -> Group:
+        """A new, empty Group."""
         return Group(self)
 
     def all_gather(
         self, out: Any, x: Any, *, counts: Sequence[int] | None = None, stream: Stream | None = None
     ) -> None:
-        """Puts each rank's `x` in `out`, in rank order. `counts` allows unequal sizes."""
+        """Puts each rank's `x` in `out`, in rank order.
+
+        If their sizes differ, `counts` has each rank's number of elements.
+        """
         self._run(stream, _collectives.all_gather, out, x, counts)
 
     def reduce_scatter(
@@ -164,13 +219,19 @@ class Communicator(Counted):
         counts: Sequence[int] | None = None,
         stream: Stream | None = None,
     ) -> None:
-        """Reduces `x` over the ranks, and puts this rank's part in `out`."""
+        """Reduces `x` over the ranks with `op`, and puts this rank's part in `out`.
+
+        The parts are equal, unless `counts` has each rank's number of elements.
+        """
         self._run(stream, _collectives.reduce_scatter, out, x, op, counts)
 
     def all_reduce(
         self, x: Any, op: str = "sum", *, out: Any = None, stream: Stream | None = None
     ) -> None:
-        """Reduces `x` over the ranks, in place or into `out`: sum, prod, min, max or avg."""
+        """Reduces `x` over the ranks, in place or into `out`.
+
+        `op` is "sum", "prod", "min", "max" or "avg", here and in the other reductions.
+        """
         self._run(stream, _collectives.all_reduce, out, x, op)
 
     def broadcast(
@@ -188,7 +249,7 @@ class Communicator(Counted):
         out: Any = None,
         stream: Stream | None = None,
     ) -> None:
-        """Reduces `x` over the ranks. Only rank `root` gets the result, in place or in `out`."""
+        """Reduces `x` over the ranks with `op`. Only rank `root` gets it, in place or in `out`."""
         self._run(stream, _collectives.reduce, out, x, op, root)
 
     def gather(self, out: Any, x: Any, root: int = 0, *, stream: Stream | None = None) -> None:
@@ -210,12 +271,16 @@ class Communicator(Counted):
     ) -> None:
         """Sends rank r the r-th part of `x`, and puts what it sends in the r-th part of `out`.
 
-        Parts are equal unless counts are given, which every rank must then do.
+        The parts are equal, unless every rank gives the number of elements for each rank in
+        `send_counts`, and from each rank in `recv_counts`.
         """
         self._run(stream, _collectives.all_to_all, out, x, send_counts, recv_counts)
 
     def send(self, x: Any, peer: int, *, stream: Stream | None = None) -> None:
-        """Ends only once `peer` has begun its recv, so ranks that exchange arrays use a group."""
+        """Sends `x` to the rank `peer`.
+
+        It ends only once that rank has begun its recv(), so ranks that exchange arrays use a Group.
+        """
         self._message("send", x, peer, stream)
 
     def recv(self, x: Any, peer: int, *, stream: Stream | None = None) -> None:
@@ -223,6 +288,7 @@ class Communicator(Counted):
         self._message("recv", x, peer, stream)
 
     def barrier(self, *, stream: Stream | None = None) -> None:
+        """Waits until every rank has called it."""
         check(lib.sw_barrier(self._pointer, self._queue(stream)))
 
     def _run(
@@ -252,122 +318,6 @@ class Communicator(Counted):
         except Exception as error:
             refuse(self, error)
             raise
-
-
-class Group(Handle):
-    """Calls that run as one, as often as it is launched. It keeps their arrays alive.
-
-    The collectives run first. Then the messages proceed together, so none waits for another.
-    """
-
-    def __init__(self, comm: Communicator) -> None:
-        super().__init__(create("group", lib.sw_group_create, comm._pointer, needs=[comm]))
-        self._comm = comm
-        self._messages: list[tuple[str, int]] = []
-        self._has_collectives = False
-
-    def all_gather(self, out: Any, x: Any, *, counts: Sequence[int] | None = None) -> None:
-        self._add(_collectives.all_gather(self._comm, out, x, counts))
-
-    def reduce_scatter(
-        self, out: Any, x: Any, op: str = "sum", *, counts: Sequence[int] | None = None
-    ) -> None:
-        self._add(_collectives.reduce_scatter(self._comm, out, x, op, counts))
-
-    def all_reduce(self, x: Any, op: str = "sum", *, out: Any = None) -> None:
-        self._add(_collectives.all_reduce(self._comm, out, x, op))
-
-    def broadcast(self, x: Any, root: int = 0, *, out: Any = None) -> None:
-        self._add(_collectives.broadcast(self._comm, out, x, root))
-
-    def reduce(self, x: Any, root: int = 0, op: str = "sum", *, out: Any = None) -> None:
-        self._add(_collectives.reduce(self._comm, out, x, op, root))
-
-    def gather(self, out: Any, x: Any, root: int = 0) -> None:
-        self._add(_collectives.gather(self._comm, out, x, root))
-
-    def scatter(self, out: Any, x: Any, root: int = 0) -> None:
-        self._add(_collectives.scatter(self._comm, out, x, root))
-
-    def all_to_all(
-        self,
-        out: Any,
-        x: Any,
-        send_counts: Sequence[int] | None = None,
-        recv_counts: Sequence[int] | None = None,
-    ) -> None:
-        self._add(_collectives.all_to_all(self._comm, out, x, send_counts, recv_counts))
-
-    def send(self, x: Any, peer: int) -> None:
-        self._add_message("send", x, peer)
-
-    def recv(self, x: Any, peer: int) -> None:
-        self._add_message("recv", x, peer)
-
-    def launch(self, *, stream: Stream | None = None) -> None:
-        """Collective, unless the group has messages and nothing else."""
-        pointer = self._pointer
-        try:
-            queue = holding(stream, self._resource)
-        except Exception as error:
-            if self._has_collectives or not self._messages:
-                refuse(self._comm, error)
-            for name, peer in self._messages:
-                refuse_message(self._comm, error, name, peer)
-            raise
-        check(lib.sw_group_launch(pointer, queue))
-
-    def _add(self, call: _collectives.Collective) -> None:
-        check(getattr(lib, f"sw_group_{call.name}")(*call.arguments, self._pointer))
-        self._resource.needs.append(call.arrays)
-        self._has_collectives |= call.name not in ("send", "recv")
-
-    def _add_message(self, name: str, x: Any, peer: int) -> None:
-        try:
-            call = _collectives.message(self._comm, name, x, peer)
-        except Exception as error:
-            refuse_message(self._comm, error, name, peer)
-            raise
-        self._add(call)
-        self._messages.append((name, call.arguments[-1]))
-
-
-def refuse(comm: Communicator, error: Exception) -> None:
-    """Takes a refused collective's call number, so that peers can't pair with the next call."""
-    lib.sw_refuse(str(error).encode(errors="replace"), comm._pointer)
-
-
-def refuse_message(comm: Communicator, error: Exception, name: str, peer: Any) -> None:
-    """The same for a "send" or a "recv". If `peer` is no rank, none waits for the message."""
-    if peer in range(comm.world_size):
-        ends = (comm.rank, int(peer)) if name == "send" else (int(peer), comm.rank)
-        lib.sw_refuse_message(str(error).encode(errors="replace"), *ends, comm._pointer)
-
-
-def run_unchecked(
-    comm: Communicator, calls: Sequence[tuple[str, tuple[Any, ...]]], stream: Stream | None
-) -> None:
-    """Runs calls as one, from their names and C arguments: only collectives, or only messages.
-
-    The caller keeps their memory alive.
-    """
-    queue = None if stream is None else stream._pointer
-    if len(calls) == 1:
-        name, arguments = calls[0]
-        check(getattr(lib, f"sw_{name}")(*arguments, comm._pointer, queue))
-        return
-    group = create("group", lib.sw_group_create, comm._pointer)
-    for place, (name, arguments) in enumerate(calls):
-        try:
-            check(getattr(lib, f"sw_group_{name}")(*arguments, group.pointer))
-        except ArgumentError as error:
-            if name not in ("send", "recv"):
-                refuse(comm, error)
-                raise
-            for other, given in (*calls[:place], *calls[place + 1 :]):
-                refuse_message(comm, error, other, given[-1])
-            raise
-    check(lib.sw_group_launch(group.pointer, queue))
 
 
 def _allgather_callback(

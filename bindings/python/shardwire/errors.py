@@ -6,37 +6,35 @@ import enum
 
 
 class Status(enum.IntEnum):
-    """The C API's sw_status."""
+    """The kinds of failure. `Status.PEER` is the C API's SW_ERROR_PEER, and so on."""
 
-    OK = 0
-    ARGUMENT = 1
-    STATE = 2
-    MEMORY = 3
-    UNAVAILABLE = 4
-    SYSTEM = 5
-    DEVICE = 6
-    MISMATCH = 7
-    PEER = 8
-    TIMEOUT = 9
-    ABORTED = 10
-    FORKED = 11
-    CHECKPOINT = 12
-    CALLBACK = 13
-    NUMERIC = 14
-    INTERNAL = 15
+    OK = 0  #: The call succeeded.
+    ARGUMENT = 1  #: A bad argument or setting.
+    STATE = 2  #: A call out of order.
+    MEMORY = 3  #: An allocation failed, or would pass a limit.
+    UNAVAILABLE = 4  #: This build or machine lacks what the call needs.
+    SYSTEM = 5  #: The operating system refused.
+    DEVICE = 6  #: CUDA or NCCL failed.
+    MISMATCH = 7  #: Ranks disagree on a call.
+    PEER = 8  #: Another rank exited, failed or can't be reached.
+    TIMEOUT = 9  #: Another rank did not arrive in time.
+    ABORTED = 10  #: The communicator was aborted, cancelled or destroyed.
+    FORKED = 11  #: The handle belongs to the parent of this process.
+    CHECKPOINT = 12  #: A checkpoint is damaged, absent or does not fit the model.
+    CALLBACK = 13  #: One of the caller's callbacks failed.
+    NUMERIC = 14  #: Gradients overflow even at the smallest loss scale.
+    INTERNAL = 15  #: A fault in Shardwire.
 
 
 class Error(RuntimeError):
-    """A failed call: the library's message, and the kind of failure in `status`."""
+    """A failed call, with the library's `message`."""
+
+    #: The kind of failure.
+    status: Status
 
     def __init__(self, message: str, status: Status = Status.STATE) -> None:
         super().__init__(message)
         self.status = status
-
-    @property
-    def status_name(self) -> str:
-        """The status as C spells it, such as "SW_ERROR_PEER"."""
-        return f"SW_ERROR_{self.status.name}"
 
 
 class ArgumentError(Error, ValueError, TypeError):

@@ -33,16 +33,28 @@ class TensorSpecs(dict[int, TensorSpec]):
 
 @dataclass(frozen=True)
 class Shard:
-    """The elements [begin, begin + count) of a flattened tensor; `data` is the library's memory."""
+    """The part of a flattened tensor that this rank owns."""
 
+    #: The index of its first element in the tensor.
     begin: int
+    #: The number of its elements, which may be 0.
     count: int
+    #: Where they are: "device" or "host".
     tier: str
+    #: A flat array of the library's own memory.
     data: Any
 
 
 class Model(Handle):
-    """Holds no values and needs no communicator. Units and tensors are numbered from 0."""
+    """A description of a model's tensors, in units. It has no values, and needs no communicator.
+
+    Units, tensors and rules are numbered from 0 as they are added. Other calls take those numbers
+    as `unit`, `tensor` and `rule`.
+
+    Args:
+        alignment: Tensors and shards start at multiples of this many elements, a power of two up to
+            4096. None is 64.
+    """
 
     def __init__(self, alignment: int | None = None) -> None:
         elements = _abi.AUTO if alignment is None else integer(alignment, "alignment", 64)
@@ -51,7 +63,12 @@ class Model(Handle):
         self._state_of_group: dict[int | None, dict[str, str]] = {}
 
     def add_unit(self, name: str, *, outer: bool = False) -> int:
-        """Adds tensors that are gathered together. An outer unit stays entered while others run."""
+        """Adds a unit, whose tensors are gathered together, and returns its number.
+
+        Args:
+            name: Appears in errors and traces.
+            outer: Whether it stays entered while the others run, as a model's root does.
+        """
         unit = ctypes.c_int32()
         flags = _abi.UNIT_OUTER if outer else 0
         check(lib.sw_model_add_unit(self._pointer, text(name, "name"), flags, unit))
@@ -66,7 +83,15 @@ class Model(Handle):
         *,
         group: int | None = 0,
     ) -> int:
-        """Adds a tensor to a parameter group, or with None a frozen one."""
+        """Adds a tensor, and returns its number.
+
+        Args:
+            unit: The unit that it belongs to.
+            name: Its own name, by which checkpoints know it.
+            shape: The length of each dimension.
+            dtype: Its type. A trained tensor is "float32", "float16" or "bfloat16".
+            group: Its parameter group. None freezes it.
+        """
         lengths = as_shape(shape)
         tensor = ctypes.c_int32()
         check(
@@ -87,11 +112,11 @@ class Model(Handle):
         return tensor.value
 
     def add_alias(self, tensor: int, name: str) -> None:
-        """Gives a tied tensor one more name, for checkpoints."""
+        """Gives a tied `tensor` one more `name`, for checkpoints."""
         check(lib.sw_model_add_alias(self._pointer, integer(tensor, "tensor"), text(name, "name")))
 
     def mark_replicated(self, tensor: int) -> None:
-        """Says that every tensor-parallel slice has the whole tensor, so norms count it once."""
+        """Says that every tensor-parallel slice has the whole `tensor`, so norms count it once."""
         check(lib.sw_model_mark_replicated(self._pointer, integer(tensor, "tensor")))
 
     def add_rule(
@@ -102,10 +127,15 @@ class Model(Handle):
         *,
         whole: bool = False,
     ) -> int:
-        """Adds an update rule of the caller's own, for groups that have no tensors yet.
+        """Adds an update rule of the caller's own, and returns its number.
 
-        `state` has the name and type of each value that it keeps for an element. With `whole`, it
-        gets whole tensors, each on one rank. See rule.h.
+        Optimizer.begin_update() runs it.
+
+        Args:
+            name: Checkpoints know the rule by it.
+            groups: The parameter groups that it updates. They must have no tensors yet.
+            state: The name and type of each value that it keeps for an element. They start as zero.
+            whole: Whether it needs whole tensors, each on one rank. Otherwise it gets shards.
         """
         types = {key: _abi.DTYPES[DTYPE[dtype]] for key, dtype in (state or {}).items()}
         numbers, rule = integers(ctypes.c_int32, groups, "a group"), ctypes.c_int32()

@@ -25,7 +25,20 @@ def _new_lists(count: int) -> tuple[Any, Any, Any]:
 
 
 class Reducer(Sharded):
-    """Bucketed reduce-scatter of gradients, summed over passes. See reducer.h."""
+    """Takes whole gradients, and gives each rank its shard of their reduction.
+
+    Gradients add up in float32 over all passes, until they are cleared. Creation is collective. An
+    Optimizer has its own, as `reducer`.
+
+    Args:
+        comm: The ranks to reduce over.
+        model: The tensors.
+        bucket_bytes: The most bytes in one reduction, as in OptimizerConfig.
+        reduce_dtype: The type of gradients on the wire. "auto" sends them as they arrive.
+        op: "avg" or "sum", over the ranks.
+        defer: Whether passes by default only add up whole gradients locally.
+        overlap: Whether reductions run on a side stream.
+    """
 
     _kind = "reducer"
 
@@ -40,7 +53,6 @@ class Reducer(Sharded):
         defer: bool = False,
         overlap: bool = True,
     ) -> None:
-        """Collective. With `reduce_dtype="auto"`, gradients travel as they arrive."""
         config = make_config(
             _abi.sw_reducer_config,
             bucket_bytes=bucket_bytes,
@@ -54,23 +66,31 @@ class Reducer(Sharded):
         self._open(resource, comm, TensorSpecs(model._tensors))
 
     def begin_pass(self, kind: str, stream: Stream | None = None, *, sync: str = "default") -> None:
-        """Starts a "forward" or "backward" pass. `sync` may also be "now" or "defer"."""
+        """Starts a pass.
+
+        Args:
+            kind: "forward" or "backward".
+            sync: When a backward pass's gradients are reduced: "now", "defer" for later, or
+                "default" for what the reducer was made with.
+        """
         queue = pointer_of(stream)
         check(lib.sw_reducer_begin_pass(self._pointer, PASS[kind], SYNC[sync], queue))
 
     def enter(self, unit: int) -> None:
+        """Says that the pass begins to use `unit`."""
         check(lib.sw_reducer_enter(self._pointer, integer(unit, "unit")))
 
     def leave(self, unit: int, stream: Stream | None = None) -> None:
+        """Says that the pass is done with `unit`, which may start the reduction of a bucket."""
         queue = pointer_of(stream)
         check(lib.sw_reducer_leave(self._pointer, integer(unit, "unit"), queue))
 
     def add_gradient(self, tensor: int, gradient: Any, stream: Stream | None = None) -> None:
-        """Adds a whole gradient, at any time in a backward pass. Never communicates."""
+        """Adds the whole `gradient` of `tensor`, at any time in a backward pass. Not collective."""
         check(lib.sw_reducer_add_gradient(*self._gradient(tensor, gradient, stream)))
 
     def add_gradients(self, gradients: Mapping[int, Any], stream: Stream | None = None) -> None:
-        """As add_gradient, for several tensors by number. If one is refused, none is added."""
+        """As add_gradient(), for a dict of `gradients` by tensor. If one is refused, all are."""
         arrays = [self._gradient_array(*item) for item in gradients.items()]
         holding(stream, *arrays)
         addresses, dtypes = [a.address for a in arrays], [DTYPE[a.dtype] for a in arrays]
@@ -97,10 +117,10 @@ class Reducer(Sharded):
         return _new_lists(0)
 
     def gradient_buffer(self, tensor: int, dtype: Any = None, stream: Stream | None = None) -> Any:
-        """Lends memory for a tensor's next gradient, by default in the tensor's own type.
+        """Lends an array for the next gradient of `tensor`, in `dtype` or the tensor's own type.
 
-        Its unit must be entered in a backward pass. Fill it, and give it to add_gradient before
-        leaving the unit.
+        Its unit must be entered in a backward pass. Fill the array, and give it to add_gradient()
+        before leaving the unit. That mostly saves a copy.
         """
         spec, data = self._tensors[tensor], ctypes.c_void_p()
         code = DTYPE[spec.dtype if dtype is None else dtype]
@@ -109,28 +129,35 @@ class Reducer(Sharded):
         return export(Array(data.value or 0, *layout, owner=self._resource))
 
     def end_pass(self, stream: Stream | None = None) -> None:
+        """Ends the pass. If it reduces, this starts what is left, and waits for every rank."""
         check(lib.sw_reducer_end_pass(self._pointer, pointer_of(stream)))
 
     def finish(self, stream: Stream | None = None) -> None:
-        """Reduces what was deferred. Collective, between passes."""
+        """Reduces what was deferred, so that the shards can be read. Collective, between passes."""
         check(lib.sw_reducer_finish(self._pointer, pointer_of(stream)))
 
     def shard(self, tensor: int, tier: str = "device") -> Shard:
-        """After finishing: this rank's fp32 gradient of a tensor, as far as it lies in `tier`."""
+        """After finish(): this rank's float32 gradient of `tensor`, as far as it is in `tier`.
+
+        Only an optimizer that offloads has any in the tier "host".
+        """
         shard = _abi.sw_shard()
         number = integer(tensor, "tensor")
         check(lib.sw_reducer_shard(self._pointer, number, TIER[tier], shard, None))
         return self._shard(shard, "float32")
 
     def used(self, tensor: int) -> bool:
-        """After finishing: whether any rank gave the tensor a gradient."""
+        """After finish(): whether any rank gave `tensor` a gradient."""
         used = ctypes.c_int32()
         number = integer(tensor, "tensor")
         check(lib.sw_reducer_shard(self._pointer, number, TIER["device"], None, used))
         return bool(used.value)
 
     def norms(self, stream: Stream | None = None) -> np.ndarray[Any, Any]:
-        """After finishing: the norm of each tensor's gradient over all ranks. Collective."""
+        """After finish(): the norm of each tensor's gradient over all ranks. Collective.
+
+        Any loss scale is still in them.
+        """
         norms = (ctypes.c_double * len(self._tensors))()
         check(lib.sw_reducer_norms(self._pointer, norms, pointer_of(stream)))
         return np.array(norms)

@@ -21,7 +21,12 @@ def _or_auto(value: int | None, name: str, bits: int) -> int:
 
 
 class PinnedPool(Counted):
-    """Reuses blocks of pinned host memory, and holds at most `limit_bytes`. See staging.h."""
+    """Reuses blocks of pinned host memory.
+
+    Args:
+        comm: The Communicator in whose host tier the memory counts.
+        limit_bytes: The most that it holds, in use and idle together. None is no limit.
+    """
 
     _kind = "pinned_pool"
 
@@ -32,7 +37,7 @@ class PinnedPool(Counted):
     def empty(
         self, shape: int | Iterable[int], dtype: Any = "float32", *, stream: Stream | None = None
     ) -> Any:
-        """A block, which goes back to the pool when the last reference to it is dropped.
+        """An array of `shape` and `dtype`, which goes back to the pool with its last reference.
 
         Name a wrapped `stream` that will use it: its reuse then waits for that stream's work.
         """
@@ -52,7 +57,13 @@ class PinnedPool(Counted):
 
 
 class Pipeline(Handle):
-    """`depth` pinned chunks, whose copies in and out overlap the CPU's work on another."""
+    """Moves device memory through the CPU in pinned chunks, whose copies overlap the CPU's work.
+
+    Args:
+        comm: The Communicator of the device.
+        chunk_bytes: The size of a chunk, a multiple of 256. None is 4 MiB.
+        depth: The number of chunks, from 1 to 64. None is 3, from which on both copies overlap.
+    """
 
     def __init__(
         self, comm: Communicator, chunk_bytes: int | None = None, depth: int | None = None

@@ -13,10 +13,14 @@ _HELD_PER_EVENT = 16
 
 
 class Stream(Handle):
-    """A Communicator's new stream, or with `cuda_stream` the caller's cudaStream_t (0 is valid).
+    """A queue of work that runs in order. Communicator.stream() makes one.
 
     A new stream keeps the arrays of its queued work alive. On a wrapped one they are the caller's
     to order, as a framework's allocator does.
+
+    Args:
+        comm: The Communicator whose calls it serves.
+        cuda_stream: The caller's cudaStream_t to wrap, where 0 is valid. None makes a new stream.
     """
 
     def __init__(self, comm: Handle, cuda_stream: int | None = None) -> None:
@@ -65,7 +69,7 @@ class Stream(Handle):
 
 
 class Event(Handle):
-    """A mark in the work of one of a Communicator's streams."""
+    """A mark in the work of one of the streams of the Communicator `comm`."""
 
     def __init__(self, comm: Handle) -> None:
         super().__init__(create("event", lib.sw_event_create, comm._pointer, needs=[comm]))
@@ -81,6 +85,7 @@ class Event(Handle):
         return bool(done.value)
 
     def synchronize(self) -> None:
+        """Blocks until the marked work has ended."""
         check(lib.sw_event_synchronize(self._pointer))
 
 

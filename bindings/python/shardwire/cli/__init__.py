@@ -15,13 +15,18 @@ from .info import add_info_command
 from .plan import add_plan_command
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="shardwire", description="Shardwire's tools")
     parser.add_argument("--version", action="version", version=f"shardwire {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for add_command in (add_info_command, add_plan_command, add_export_command):
         add_command(subparsers)
-    args = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command with `arguments`, by default the process's, and returns its exit status."""
+    args = _parser().parse_args(arguments)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

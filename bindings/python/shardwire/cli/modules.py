@@ -19,7 +19,7 @@ from ..optimizer import OptimizerConfig
 from ..torch._choice import Choice
 from ..torch._layout import ROOT, lay_out
 from ..torch._shard import _describe
-from ..torch.deepspeed import optimizers
+from ..torch.deepspeed import _optimizers
 from ..torch.deepspeed._prepare import prepare
 from .activations import Dimensions
 from .shapes import Job, read_weights
@@ -92,11 +92,11 @@ def _job(model: nn.Module, base: Any, config: Config, dtype: torch.dtype) -> Job
     """`base` is the model without its adapters' wrapper."""
     parameters = list(model.parameters())
     try:
-        optimizer = optimizers.make(config.optimizer or Recipe("AdamW", {}), model, parameters)
+        optimizer = _optimizers.make(config.optimizer or Recipe("AdamW", {}), model, parameters)
     except ValueError as error:
         raise ConfigError(f"{config.origin}: optimizer.params: {error}") from None
     sharding = prepare(model, config)
-    choice = Choice(model, optimizers.parts_of(optimizer), None)
+    choice = Choice(model, _optimizers.parts_of(optimizer), None)
     layout = lay_out(model, None, None, sharding["keep_bytes"])
     trained = {p: group for p, group in choice.groups.items() if p.requires_grad}
     description = Model()

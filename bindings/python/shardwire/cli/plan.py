@@ -130,7 +130,7 @@ def add_plan_command(subparsers: Any) -> None:
     room.add_argument(
         "--sequence-length",
         type=_quantity({"": 1}, 1 << 24, "4096"),
-        metavar="S",
+        metavar="T",
         help=f"default: {SEQUENCE}, or the model's limit if that is lower",
     )
     room.add_argument("--checkpointing", action="store_true", help="each layer is recomputed")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from collections.abc import Mapping
@@ -11,17 +12,23 @@ from typing import Any, NamedTuple
 from . import auto, document
 from .document import ConfigError, ConfigWarning
 from .settings import Settings
-from .values import is_unset
+from .values import count, is_unset
 
 _ZERO = "zero_optimization."
+_HPZ = "zero_hpz_partition_size"
 _OLD_OFFLOAD_KEYS = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_offload_param"}
 _MAX_BYTES = 1 << 56
 _MAX_STEPS = (1 << 31) - 1
 
 
 class Batch(NamedTuple):
+    """A config's batch sizes, for some number of ranks."""
+
+    #: The samples in one update, over all ranks.
     train_batch_size: int
+    #: The samples in one rank's pass.
     micro_batch_size: int
+    #: The passes in one update.
     accumulation_steps: int
 
 
@@ -34,18 +41,22 @@ class Recipe(NamedTuple):
 
 @dataclass(frozen=True)
 class Config:
-    """A checked config. `settings.values` has each honoured key by its dotted path."""
+    """A checked DeepSpeed config, as read_config() returns it."""
 
+    #: The file's name, for messages.
     origin: str
+    #: The config as nested dicts.
     tree: dict[str, Any]
+    #: The honoured keys. Read them with get().
     settings: Settings
 
     def get(self, path: str, default: Any = None) -> Any:
+        """The value of an honoured key by its dotted `path`, or `default` if it is not set."""
         return self.settings.values.get(path, default)
 
     @property
     def stage(self) -> int:
-        """As written, so it may be 0."""
+        """The ZeRO stage as written, so it may be 0."""
         return int(self.get(f"{_ZERO}stage", 0))
 
     @property
@@ -57,16 +68,18 @@ class Config:
 
     @property
     def autocast_dtype(self) -> str | None:
+        """The type of `torch_autocast`, or None if that is off."""
         enabled = self.get("torch_autocast.enabled")
         return str(self.get("torch_autocast.dtype", "bfloat16")) if enabled else None
 
     @property
     def clip_norm(self) -> float:
+        """The value of `gradient_clipping`, where 0 is off."""
         return float(self.get("gradient_clipping", 1.0))
 
     @property
     def optimizer(self) -> Recipe | None:
-        """With DeepSpeed's defaults where those of torch.optim differ."""
+        """The optimizer's name and arguments, with DeepSpeed's defaults, or None."""
         if (name := self.get("optimizer.type")) is None:
             return None
         params = {"weight_decay": 0.0} | self.settings.under("optimizer.params.")
@@ -89,6 +102,7 @@ class Config:
 
     @property
     def scheduler(self) -> Recipe | None:
+        """The scheduler's name and arguments, or None."""
         if (name := self.get("scheduler.type")) is None:
             return None
         params = self.settings.under("scheduler.params.")
@@ -97,7 +111,7 @@ class Config:
         return Recipe(name, params)
 
     def batch(self, world_size: int) -> Batch:
-        """Completes train_batch_size = micro-batch size x accumulation steps x ranks."""
+        """Completes train_batch_size = micro-batch size x accumulation steps x `world_size`."""
         keys = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
         total, micro, steps = map(self.get, ("train_batch_size", *keys))
         given = world_size * (micro or 1) * (steps or 1)
@@ -115,7 +129,13 @@ class Config:
         return Batch(total, micro, steps or total // given)
 
     def sharding(self, dtype: str, largest_unit: int = 0) -> dict[str, Any]:
-        """Arguments that shard() and OptimizerConfig share, for a model's type and largest unit."""
+        """The config as the keywords that shard() and OptimizerConfig share.
+
+        Args:
+            dtype: The name of the parameters' type, since DeepSpeed's sizes count elements.
+            largest_unit: The elements of the model's largest unit. A prefetch budget that can't
+                hold it is left to the library.
+        """
         stage = max(1, self.stage)
         prefetch = self.get(f"{_ZERO}prefetch_bucket_size")
         if prefetch:
@@ -184,6 +204,18 @@ class Config:
                 " offloaded optimizer state there too"
             )
 
+    def _check_hpz(self) -> None:
+        """The key changes no result, but a job that sets it counts on less traffic."""
+        if self.stage != 3 or self.get(f"{_ZERO}mics_shard_size", 0) > 0:
+            return
+        with contextlib.suppress(ValueError):
+            if (size := count()(self.tree["zero_optimization"].get(_HPZ, 1))) > 1:
+                self.settings.warnings.append(
+                    f"{_ZERO}{_HPZ}: it has no effect, so weights are gathered from all ranks. To"
+                    f" keep gathers inside groups of {size} ranks, set mics_shard_size (shard_size"
+                    " in shard()). Each group then holds the whole state"
+                )
+
     def _check(self) -> None:
         """What no single key shows."""
         if is_unset(self.tree.get("gradient_clipping", 0)):
@@ -195,6 +227,7 @@ class Config:
             if None not in (device, old) and bool(device) != old:
                 raise ConfigError(f"{_ZERO}{old_key}: it disagrees with {key}.device")
         self._check_nvme()
+        self._check_hpz()
         if self.get("data_types.param_dtype") not in (None, self.dtype or "float32"):
             raise ConfigError("data_types.param_dtype: it disagrees with the fp16 and bf16 blocks")
         if self.get("fp16.enabled") and not self.get("fp16.loss_scale"):
@@ -230,7 +263,13 @@ def _bytes(elements: int | None, dtype: str) -> int | None:
 
 
 def read_config(source: str | os.PathLike[str] | Mapping[str, Any], args: object = None) -> Config:
-    """Reads a file or a dict. "auto" takes its value from `args`, or else the default."""
+    """Reads and checks a DeepSpeed config. A bad one raises ConfigError.
+
+    Args:
+        source: A file's path, or a dict.
+        args: An object, such as parsed arguments, whose attributes give the "auto" values. Those
+            that it lacks take their defaults.
+    """
     if not isinstance(source, str | os.PathLike | Mapping):
         raise ConfigError(f"a config is a path or a dict, not {type(source).__name__}")
     origin = "the config" if isinstance(source, Mapping) else os.fspath(source)

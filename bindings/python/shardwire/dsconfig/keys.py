@@ -1,6 +1,6 @@
 """Every key of DeepSpeed 0.19's and 0.20's config: honoured, without effect on results, or refused.
 
-A test holds docs/how-to/deepspeed.md against these tables.
+A test holds docs/reference/deepspeed.md against these tables.
 """
 
 from __future__ import annotations

@@ -24,6 +24,7 @@ from torchmetrics import Metric
 
 import shardwire.torch as swt
 
+from .._checkpoint_files import MANIFEST
 from ..torch._layout import persistent_buffers
 from ..torch._state import state_of
 from ..torch._transfer import failing_together
@@ -66,7 +67,7 @@ def last_whole(path: str, trainer: Trainer) -> str:
     is_last = wanted.name.startswith((ModelCheckpoint.CHECKPOINT_NAME_LAST, "hpc_ckpt_", *names))
     if not (is_last and _saves.is_unfinished(wanted)):
         return path
-    manifests = list(wanted.parent.glob(f"*{wanted.suffix}/{_saves.MANIFEST}"))
+    manifests = list(wanted.parent.glob(f"*{wanted.suffix}/{MANIFEST}"))
     if not manifests:
         return path
     whole = max(manifests, key=os.path.getmtime).parent

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from .. import torch as swt
+from .._checkpoint_files import MANIFEST
 from ..errors import Error, Status
 from ..torch._checkpoint import finish_saves
 from ..torch._state import State, state_of
@@ -19,7 +20,6 @@ from ..torch._transfer import Broadcaster
 
 # The folder of Shardwire's checkpoint, inside a framework's.
 CHECKPOINT = "shardwire"
-MANIFEST = "manifest.json"
 
 _warned: weakref.WeakSet[State] = weakref.WeakSet()
 

@@ -17,7 +17,7 @@ from .. import torch as swt
 from ..torch._checkpoint import finish_saves
 from ..torch._state import State, by_state
 from ..torch._transfer import Broadcaster
-from ..torch.deepspeed.optimizers import parts_of
+from ..torch.deepspeed._optimizers import parts_of
 from . import _accelerate_folders as folders
 from ._hooks import require_hooks
 from ._saves import CHECKPOINT, save_beside_others, when_whole
@@ -38,7 +38,7 @@ _STOCK_STATE = "optimizer.bin"
 _PARTICULAR = ("weights", "init", "units", "elementwise")
 
 
-def settings_for(model: nn.Module, settings: Mapping[str, Any], is_main: bool) -> dict[str, Any]:
+def _settings_for(model: nn.Module, settings: Mapping[str, Any], is_main: bool) -> dict[str, Any]:
     left_out: Sequence[str] = () if is_main else _PARTICULAR
     if is_main and by_state(model.parameters()):
         left_out = ("weights", "init")  # It has trained or loaded since.
@@ -86,7 +86,14 @@ class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """`shard` has the settings for shardwire.torch.shard(). Other arguments are Accelerate's."""
+    """Accelerate's Accelerator, which shards models where that would wrap them in DDP.
+
+    Its other arguments, and the methods that are not listed here, are Accelerate's.
+
+    Args:
+        shard: Keywords of shardwire.torch.shard(), such as `{"stage": 3}`. `weights`, `init`,
+            `units` and `elementwise` are for the first model that is prepared.
+    """
 
     _models: list[nn.Module]
     _optimizers: list[Any]
@@ -99,7 +106,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """The main model is the first."""
         own = set(model.parameters())
         is_main = not self._wholes or not own.isdisjoint(self._wholes[0].parameters())
-        settings = settings_for(model, settings, is_main)
+        settings = _settings_for(model, settings, is_main)
         if settings.get("weights") is not None and not any(p.is_meta for p in own):
             raise ValueError(
                 "weights is for the first model that is prepared, which must be on the meta device"
@@ -121,6 +128,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._wholes: list[nn.Module] = []  # A sharded model is only referred to weakly.
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        """Shards the models and optimizers among `args`, and prepares the rest. Collective.
+
+        Give all the optimizers of a model in one call, with that model or after it.
+        """
         models = [each for each in args if isinstance(each, nn.Module)]
         self._shard(models, [each for each in args if isinstance(each, torch.optim.Optimizer)])
         return super().prepare(*args, device_placement=device_placement)
@@ -128,12 +139,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
     ) -> Any:
+        """Shards `model` with no optimizer, unless it is sharded already. Collective."""
         self._shard([model], [])
         # Evaluation mode adds autocast and compiling, and leaves DistributedDataParallel out.
         place = next(model.parameters(), None) is None and device_placement
         return super().prepare_model(model, device_placement=place, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+        """Shards `optimizer` together with its prepared model, unless that is done. Collective."""
         self._shard([], [optimizer])
         parts = [part for each in (*self._optimizers, optimizer) for part in _parts(each)]
         if any(map(_has_loss_scale, parts)):
@@ -191,10 +204,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._wholes.append(model)
 
     def free_memory(self, *objects: Any) -> Any:
+        """Drops the references to all that was prepared, as Accelerate's does."""
         self._wholes = []
         return super().free_memory(*objects)
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        """As Accelerate's. It also applies the loss scale of weights in float16."""
         for state, (optimizer, *_) in self._optimizers_by_state().items():
             loss = optimizer.scale(loss)
             if self.sync_gradients:  # Stage 1 then reduces during this pass, and not after it.
@@ -208,34 +223,43 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return contextlib.nullcontext()
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
+        """Divides out the scale of fp16 mixed precision. Weights in float16 need no such call."""
         if self.scaler is not None:  # The library's own scale never shows in a gradient.
             super().unscale_gradients(optimizer)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        """Clips the whole gradient of `parameters` to `max_norm`, and gives the norm."""
         self.unscale_gradients()
         return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def wait_for_everyone(self) -> None:
-        """Also takes part in the passes of ranks that have more to evaluate."""
+        """A barrier, which also takes part in the passes of ranks that have more to evaluate."""
         for state in self._models_by_state():
             state.join()
         super().wait_for_everyone()
 
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> NoReturn:
+        """Always raises. A rank with no batch takes the step, and leaves out its backward pass."""
         raise NotImplementedError(
             "join_uneven_inputs is for DistributedDataParallel. Here every rank takes every step,"
             " and one that has no batch only leaves out its backward pass"
         )
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        """At stage 3 it is collective, and ranks other than 0 get an empty dict."""
+        """The whole state dict of `model`. At stage 3 it is collective, and only rank 0 gets it.
+
+        The other ranks then get an empty dict.
+        """
         if all(unit.resident for state in by_state(model.parameters()) for unit in state.units):
             return super().get_state_dict(model, unwrap)
         plain = self.unwrap_model(model, keep_torch_compile=False) if unwrap else model
         return swt.full_state_dict(plain, rank0_only=True)
 
     def save_state(self, *args: Any, wait: bool = True, **kwargs: Any) -> Any:
-        """With `wait=False`, models and optimizers are written in the background."""
+        """As Accelerate's, with models and optimizers in Shardwire's format. Collective.
+
+        With `wait=False`, those are written in the background.
+        """
         self._finish_saves()
         project, savings = self.project_configuration, []
         limit, rotates = project.total_limit, False
@@ -274,6 +298,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return Broadcaster(state.backend).decision(partial(ask, parent))
 
     def end_training(self) -> None:
+        """Waits for background saves, and then ends as Accelerate's does."""
         self._finish_saves()
         super().end_training()
 
@@ -282,6 +307,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             finish_saves(model)
 
     def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Restores what save_state() wrote to `input_dir`, on any number of ranks. Collective.
+
+        With `automatic_checkpoint_naming`, None stands for the newest checkpoint that is whole.
+        """
         self._finish_saves()
         if input_dir is None and self._manages_folders():
             input_dir = self._ask_of_folders(folders.last_whole)

@@ -53,12 +53,15 @@ _REFUSED_CALLBACKS = {
 class ShardwireStrategy(DDPStrategy):
     """Shards the LightningModule and its optimizers, where DDPStrategy would replicate them.
 
+    Give it to Lightning's Trainer as `strategy`. Its methods are hooks for that Trainer.
+
     Args:
         timeout: How long to wait for an absent rank, as a timedelta or in seconds.
         process_group_backend: For Lightning's own collectives, such as those of logged metrics.
         cluster_environment: As in DDPStrategy.
         background_saves: Whether fit() goes on while a checkpoint is written.
-        options: Settings of shardwire.torch.shard(), such as `stage`.
+        options: Keywords of shardwire.torch.shard(), such as `stage`. The Trainer's `precision` and
+            `accelerator` take the place of `dtype` and `device`.
     """
 
     def __init__(
@@ -119,6 +122,7 @@ class ShardwireStrategy(DDPStrategy):
         """shard() moves the model, a tensor at a time."""
 
     def setup(self, trainer: Trainer) -> None:
+        """Makes the optimizers, shards the module with them, and loads any checkpoint."""
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
         self._refuse_unsupported(trainer)
         assert self.accelerator is not None
@@ -199,17 +203,20 @@ class ShardwireStrategy(DDPStrategy):
     # Running.
 
     def on_train_start(self) -> None:
+        """Decides whether this fit() can save in the background."""
         checkpoints.check_validation_interval(self._module.trainer)
         self._waits = not self._background_saves or checkpoints.links_to_last(self._module.trainer)
         self._records = checkpoints.records(self._module.trainer)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """Moves a background save on."""
         if self._saving is not None:
             with self._forgetting_a_failed_save():
                 if self._saving.done():
                     self._saving = None
 
     def on_train_end(self) -> None:
+        """Waits for a background save."""
         self._waits = True
         self._finish_save()
 
@@ -248,6 +255,7 @@ class ShardwireStrategy(DDPStrategy):
         return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     def optimizer_step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Steps, and discards the gradients of a step that the scaler has skipped."""
         result = super().optimizer_step(optimizer, *args, **kwargs)
         if getattr(self.precision_plugin, "scaler", None) and self._has_gradients:
             optimizer.zero_grad()  # A step that the scaler skips leaves them, which stops a save.
@@ -305,14 +313,17 @@ class ShardwireStrategy(DDPStrategy):
     # Checkpoints.
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        """Empty, since save_checkpoint() stores the weights from their shards."""
         return {}
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """Empty, since save_checkpoint() stores the state from its shards."""
         return {}
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: checkpoints.Path, storage_options: Any = None
     ) -> None:
+        """Writes a folder at `filepath`, with the shards and Lightning's `checkpoint`."""
         if storage_options is not None:
             raise TypeError("ShardwireStrategy takes no storage_options")
         module = self._module
@@ -354,6 +365,7 @@ class ShardwireStrategy(DDPStrategy):
     def load_checkpoint(
         self, checkpoint_path: checkpoints.Path, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        """Reads Lightning's part of the folder at `checkpoint_path`. The weights come later."""
         self._finish_save()
         path = str(checkpoint_path)
         if self.is_global_zero:

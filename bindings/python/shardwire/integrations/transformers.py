@@ -30,7 +30,7 @@ from ._config import TrainerConfig
 from ._hooks import require_hooks
 from ._saves import CHECKPOINT, holds_unfinished, numbered, save_beside_others, warn_of_passing_over
 from ._trl import mixins_for
-from .accelerate import Accelerator, _parts, settings_for
+from .accelerate import Accelerator, _parts, _settings_for
 
 __all__ = ["sharded"]
 
@@ -55,24 +55,31 @@ _POINTER = f"The optimizer's state is in {CHECKPOINT}/. Resume it with sharded(T
 
 
 def sharded(
-    trainer: TrainerClass, *, config: Any = None, background_saves: bool = False, **settings: Any
+    trainer_class: TrainerClass,
+    *,
+    config: Any = None,
+    background_saves: bool = False,
+    **settings: Any,
 ) -> TrainerClass:
-    """A subclass of `trainer`, which is Transformers' Trainer or any subclass of it.
+    """Makes a subclass of a Trainer that shards its model. It takes the same arguments.
 
-    `config` is a DeepSpeed config, as a path or a dict. Its "auto" values come from the training
-    arguments. With `background_saves`, training goes on while a checkpoint's optimizer state is
-    written. Other keywords go to shardwire.torch.shard(), and override the config.
+    Args:
+        trainer_class: Transformers' Trainer or any subclass of it, such as TRL's SFTTrainer.
+        config: A DeepSpeed config, as a path or a dict. Its "auto" values come from the training
+            arguments.
+        background_saves: Whether training goes on while a checkpoint's optimizer state is written.
+        settings: Keywords of shardwire.torch.shard(), such as `stage`. They override the config.
     """
-    if not (isinstance(trainer, type) and issubclass(trainer, transformers.Trainer)):
-        raise TypeError(f"expected the class Trainer or a subclass of it, not {trainer!r}")
-    if issubclass(trainer, _Trainer):
-        raise TypeError(f"{trainer.__name__} is already a class from sharded()")
+    if not (isinstance(trainer_class, type) and issubclass(trainer_class, transformers.Trainer)):
+        raise TypeError(f"expected the class Trainer or a subclass of it, not {trainer_class!r}")
+    if issubclass(trainer_class, _Trainer):
+        raise TypeError(f"{trainer_class.__name__} is already a class from sharded()")
     inspect.signature(swt.shard).bind(None, None, **settings)
     # Ours come after the class's own overrides, which reach them through super().
-    bases = (_Trainer,) if trainer is transformers.Trainer else (trainer, _Trainer)
+    bases = (_Trainer,) if trainer_class is transformers.Trainer else (trainer_class, _Trainer)
     members = {"_config_source": config, "_shard_settings": settings, "__module__": __name__}
     members["_background_saves"] = background_saves
-    return type(trainer.__name__, (*mixins_for(trainer), *bases), members)  # type: ignore[return-value]
+    return type(trainer_class.__name__, (*mixins_for(trainer_class), *bases), members)  # type: ignore[return-value]
 
 
 class _FinishSaves(transformers.TrainerCallback):
@@ -154,7 +161,7 @@ class _Trainer(transformers.Trainer):
         self.accelerator._start(self._settings_for)
 
     def _settings_for(self: Any, model: nn.Module) -> dict[str, Any]:
-        settings = settings_for(model, self._shard_settings, is_main=model is self.model)
+        settings = _settings_for(model, self._shard_settings, is_main=model is self.model)
         if self._config is not None:
             settings = self._config.adapt(model, settings.get("units")) | settings
         return settings

@@ -134,18 +134,19 @@ def save(
     frozen: bool = True,
     wait: bool = True,
 ) -> Saving | None:
-    """Writes a checkpoint to the folder `path`, which every rank must be able to reach. Collective.
+    """Writes a checkpoint. An earlier one there stays whole until this one is. Collective.
 
-    An earlier checkpoint there stays whole until this one is. With no optimizer, only weights and
-    buffers are saved; several come as their list. `frozen=False` leaves out the parameters that are
-    not trained.
-
-    `extra` is this rank's own data, such as a scheduler's state dict and RNG state: numbers, text,
-    bytes, NumPy arrays and tensors, in lists, tuples, sets and dicts. Nothing is pickled.
-
-    With `wait=False` it returns a Saving as soon as it has a snapshot in host memory, and training
-    may go on. Later steps commit the checkpoint. The next save or load and the end of the program
-    wait for it, and report its failure if nothing else has.
+    Args:
+        path: A folder that every rank can reach.
+        model: The module that shard() returned.
+        optimizer: Its optimizer, or the list of all of them. With None, only weights and buffers
+            are saved.
+        extra: This rank's own data, such as a scheduler's state dict and RNG state: numbers, text,
+            bytes, NumPy arrays and tensors, in lists, tuples, sets and dicts. Nothing is pickled.
+        frozen: With False, the parameters that are not trained are left out.
+        wait: With False, it returns a Saving as soon as it has a snapshot in host memory, and
+            training may go on. Later steps commit the checkpoint. The next save or load and the end
+            of the program wait for it, and report its failure if nothing else has.
     """
     state = state_of(model)
     state.meet_to_save()
@@ -169,15 +170,20 @@ def save(
     return saving
 
 
+def _saves_of(model: nn.Module) -> list[Saving]:
+    """Every step asks, so with no save it must cost nothing."""
+    return _saving.of(state_of(model).library) if _saving.any_under_way() else []
+
+
 def finish_saves(model: nn.Module, *, wait: bool = True) -> None:
     """Waits for the model's background save, or only polls it. Collective, if there is one."""
-    for saving in _saving.of(state_of(model).library) if _saving.any_under_way() else ():
+    for saving in _saves_of(model):
         saving._ask(wait=wait)
 
 
 def poll_saves(model: nn.Module) -> None:
     """Moves the model's background save on, and leaves its failure to the next save or load."""
-    for saving in _saving.of(state_of(model).library) if _saving.any_under_way() else ():
+    for saving in _saves_of(model):
         saving._poll_quietly()
 
 
@@ -188,13 +194,18 @@ def load(
     *,
     strict: bool = True,
 ) -> Any:
-    """Restores a checkpoint, whatever layout saved it, and returns `extra`. Collective.
+    """Restores a checkpoint, whatever layout saved it, and returns its `extra`. Collective.
 
     A rank gets the `extra` and the buffers of the rank of its number, or rank 0's if the saving job
-    had no such rank. Tensors in `extra` come back on the CPU. With no optimizer, only weights and
-    buffers are loaded. `strict=False` passes over the tensors that only one side has.
+    had no such rank. Tensors in `extra` come back on the CPU. A damaged or mismatched checkpoint
+    raises shardwire.Error on every rank, and changes nothing.
 
-    A damaged or mismatched checkpoint raises shardwire.Error on every rank, and changes nothing.
+    Args:
+        path: The checkpoint's folder.
+        model: The module that shard() returned.
+        optimizer: Its optimizer, or the list of all of them. With None, only weights and buffers
+            are loaded.
+        strict: With False, it passes over the tensors that only one side has.
     """
     state = state_of(model)
     state.meet()
@@ -227,5 +238,5 @@ def load(
 
 
 def read_extra(path: checkpoint.Path, rank: int = 0) -> Any:
-    """The `extra` that rank `rank` would load. Needs no model, and is not collective."""
+    """The `extra` that `rank` would load from `path`. It needs no model, and is not collective."""
     return _sections_of(checkpoint.read_data(path, rank), path)["extra"]

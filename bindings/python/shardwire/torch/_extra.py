@@ -1,7 +1,7 @@
 """Python values as JSON and raw bytes, so that reading a checkpoint runs no code from it.
 
-docs/reference/checkpoint-format.md specifies the encoding. Only exact types are taken: a subclass would come
-back as its base, which is a silent loss.
+docs/reference/checkpoint-format.md specifies the encoding. Only exact types are taken: a subclass
+would come back as its base, which is a silent loss.
 """
 
 import argparse

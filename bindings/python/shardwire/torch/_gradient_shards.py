@@ -14,6 +14,7 @@ import shardwire as sw
 
 from ._backend import Backend
 from ._memory import as_tensor
+from ._replicas import in_first_replica
 from ._transfer import advising
 from ._unit import Member
 
@@ -263,7 +264,7 @@ class GradientShards:
 
     def _counted_pieces(self, tensor: int) -> Iterable[tuple[int, torch.Tensor]]:
         """Over all ranks, these have each element once."""
-        return () if self._library.partition.tensor_info(tensor).replica else self._pieces(tensor)
+        return self._pieces(tensor) if in_first_replica(self._library) else ()
 
     def _statistic(self, tensor: int, statistic: Statistic) -> float:
         known = self._statistics.get(statistic, {})

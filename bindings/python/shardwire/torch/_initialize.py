@@ -55,7 +55,8 @@ def initialize(
             raise ValueError(
                 f"{listing(lost)}: an adapter that is loaded on the meta device loses its values,"
                 " and init would start a new one. Give its tensors memory and load it again, as"
-                " docs/how-to/large-models.md shows. For a new adapter, make a new config for training"
+                " docs/how-to/large-models.md shows. For a new adapter, make a new config for"
+                " training"
             )
         units, groups = _units(model, layout, slots), dict[int, list[int]]()
         for index, tensor in enumerate(tensors):

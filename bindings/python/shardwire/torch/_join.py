@@ -16,11 +16,14 @@ from ._state import State, by_state, states_of
 
 
 def join(model: nn.Module | torch.optim.Optimizer) -> None:
-    """Takes part in the other ranks' passes through a sharded model until all have called it.
+    """Takes part in the other ranks' passes until all have called it. Collective.
 
     Call it after a loop that ranks may run different numbers of times, before they meet in a call
     of torch.distributed. A step, save(), load() and gathered() need none. Inside forward or
-    backward, call it before a collective call of the model's own. Collective.
+    backward, call it before a collective call of the model's own.
+
+    Args:
+        model: The sharded model, or its optimizer.
     """
     for state in states_of(model):
         state.join()

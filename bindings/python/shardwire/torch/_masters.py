@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ._memory import as_tensor
+from ._replicas import in_first_replica
 from ._state import State, states_of
 from ._transfer import failing_together
 from ._unit import Member
@@ -53,9 +54,10 @@ def _trained(model: nn.Module, call: str) -> dict[str, tuple[State, Member]]:
 
 
 def master_shards(model: nn.Module) -> dict[str, torch.Tensor]:
-    """A copy of this rank's fp32 elements of each trained parameter, by name. Not collective.
+    """A copy of this rank's fp32 elements of each trained parameter of `model`. Not collective.
 
-    Each is flat, and may be empty. In the order of a group's ranks, they make up the parameter.
+    The result has a flat tensor for each name, which may be empty. In the order of a group's ranks,
+    those make up the parameter. They serve to keep an average of the weights with no gather.
     """
     return {name: read_master(*own) for name, own in _trained(model, "master_shards()").items()}
 
@@ -75,7 +77,7 @@ def _check(known: dict[str, tuple[State, Member]], shards: Mapping[str, torch.Te
 
 def _refuse_copies(state: State, shards: Mapping[str, torch.Tensor]) -> None:
     """Collective. A group's ranks hold different elements, so values that vary can't be alike."""
-    if state.library.partition.tensor_info(0).replica:
+    if not in_first_replica(state.library):
         shards = {}
     spreads = [values.detach().float().std() for values in shards.values() if len(values) > 1]
     found = state.backend.exchange([sum(map(float, spreads))])
@@ -85,7 +87,10 @@ def _refuse_copies(state: State, shards: Mapping[str, torch.Tensor]) -> None:
 
 
 def load_master_shards(model: nn.Module, shards: Mapping[str, torch.Tensor]) -> None:
-    """Sets some parameters, or all, from tensors like those of master_shards(). Collective."""
+    """Sets parameters of `model` from `shards`, a dict like that of master_shards(). Collective.
+
+    Each rank gives its own shards, of some parameters or of all.
+    """
     known = _trained(model, "load_master_shards()")
     for state in states_of(model):
         with failing_together(state.backend):

@@ -30,13 +30,15 @@ from ._twin import Common, method
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
-    """What shard() turns an optimizer into. Its `param_groups` are read at every step.
+    """What shard() turns an optimizer into. Programs don't make one themselves.
 
-    After a step, `grad_norm` is the norm of the whole gradient before clipping, and `step_skipped`
-    tells whether a gradient that was not finite left every weight unchanged.
+    The optimizer stays an instance of its own class too. Its `param_groups` are read at every step,
+    so schedulers work as before.
     """
 
+    #: The last step's norm of the whole gradient, before clipping. None before the first step.
     grad_norm: float | None
+    #: Whether a gradient was not finite, so that the last step changed no weight.
     step_skipped: bool
     _state: State
     _route: Route
@@ -47,7 +49,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def step(
         self, closure: Callable[[], Any] | None = None, *arguments: Any, **options: Any
     ) -> Any:
-        """Clips and applies its gradients since the last step, and clears them. Collective."""
+        """Clips and applies its gradients since the last step, and clears them. Collective.
+
+        A `closure` is called once beforehand, and its result is returned. Further `arguments` and
+        `options` go to the step() of the optimizer's own class.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -122,7 +128,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self._state.gatherer.weights_changed(self._route.trained)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discards the gradients that no step has used. Every rank must do so at the same point."""
+        """Discards the gradients that no step has used. Every rank must do so at the same point.
+
+        `set_to_none` has no effect.
+        """
         self._refuse_if_replaced()
         self._state.zero_grad(self._route.members)
 
@@ -135,14 +144,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return scale
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        """The loss to call backward() on, so that fp16 gradients don't underflow."""
+        """`loss` times the loss scale. Call backward() on it, so that fp16 gradients survive."""
         self._scaling.applied = True
         scale = self._state.library.loss_scale
         return loss if scale == 1 else loss.float() * scale
 
     @property
     def accumulation_steps(self) -> int | None:
-        """The backward pass of each step in which stage 1 reduces. It never changes the sum."""
+        """As in shard(), and it may be set between steps. It never changes the gradients' sum."""
         return self._state.gradients.accumulation_steps
 
     @accumulation_steps.setter
@@ -150,7 +159,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._state.gradients.accumulation_steps = passes
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Backward passes inside it add up whole gradients locally, to be reduced later."""
+        """A context whose backward passes add up whole gradients locally, to be reduced later."""
         return no_sync(self._state)
 
     def stats(self) -> dict[str, int]:
@@ -164,10 +173,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return counters
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
+        """Always raises. To train more parameters, give shard() a new optimizer."""
         raise RuntimeError("parameter groups can't be added after shard()")
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's share of the state. Not collective."""
+        """This rank's share of the state. Not collective. save() stores all of it."""
         self._keep_state_view()
         return _local_state.state_dict(self, self._route)
 

@@ -133,7 +133,7 @@ class OwnRoute(Route):
         self, common: Common, scope: str, scale: float | None = None
     ) -> Iterator[sw.StepResult]:
         library, stream = self.state.library, self.state.backend.stream
-        options = {"scope": scope, "scale": scale, "settings": _digest(common.groups)}
+        options = {"scope": scope, "scale": scale, "settings_hash": _digest(common.groups)}
         passes = self.state.passes
         try:
             passes.updating = True

@@ -40,9 +40,13 @@ def save_pretrained(
 ) -> None:
     """Writes a sharded model to a folder that from_pretrained() loads. Collective.
 
-    A model of PEFT writes its adapters, and one that is not of Transformers only its tensors.
-    Rank 0 writes, and holds about one file and one unit at a time. A file is larger than
-    `max_file_bytes` only if one tensor is. An earlier save stays whole until this one is.
+    Rank 0 writes, and holds about one file and one unit at a time.
+
+    Args:
+        model: The sharded model. One of PEFT writes its adapters, and one that is not of
+            Transformers only its tensors.
+        folder: Where to write. An earlier save there stays whole until this one is.
+        max_file_bytes: A file is larger only if one tensor is.
     """
     if max_file_bytes < 1:
         raise ValueError(f"max_file_bytes must be at least 1, not {max_file_bytes}")

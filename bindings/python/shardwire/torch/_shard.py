@@ -86,33 +86,62 @@ def shard(  # type: ignore[misc]
 ) -> tuple[Model, ShardedOptimizer | list[ShardedOptimizer] | None]:
     """Shards a model and its optimizer in place, from rank 0's weights. Collective.
 
-    A model that is sharded already keeps its weights, and its former optimizer ends.
+    It returns the same two objects. The optimizer is then also a ShardedOptimizer. A model that is
+    sharded already keeps its weights, and its former optimizer ends.
 
     Args:
-        optimizer: Any torch.optim.Optimizer, or None for a model that is only run. A list of them,
-            for different parameters, gives a list back.
+        model: Any module. It keeps its class, its names and its parameter objects.
+        optimizer: Any torch.optim.Optimizer that has not stepped yet, or None for a model that is
+            only run. A list of them, for different parameters, gives a list back. Parameters
+            outside the optimizers, or without `requires_grad`, are frozen.
         stage: 1 shards optimizer state, 2 also gradients, and 3 also parameters.
         units: The modules, or classes of modules, that are gathered together. None picks the
-            repeated blocks, and large embeddings and heads that are not tied. The rest of the
-            model is the root unit.
+            repeated blocks, and large embeddings and heads that are not tied. The rest of the model
+            is the root unit.
         weights: A safetensors file, model folder, hub name or state dict to start from.
-        init: Fills the tensors on the meta device that `weights` lacks, a unit at a time. True
-            follows the model's own rule. A function is called with modules, as by Module.apply().
-        dtype: Converts the model, as Module.to() does. Master weights stay in float32.
-        reduce_dtype: The type of gradients on the wire. None sends them as they arrive.
+        dtype: Converts parameters and buffers, as Module.to() does. Master weights stay in float32.
+        reduce_dtype: The type of gradients on the wire, to which each rank's sum is rounded. None
+            sends them as they arrive.
         clip_norm: Clips the norm of the whole gradient at every step.
         accumulation_steps: The backward passes in a step, so that stage 1 can reduce during the
             last. Every pass counts, however many there are.
+        offload_ratio: The share of gradient shards and optimizer state that lives in host memory
+            and is updated by the CPU, from 0 to 1. "auto" is the least that fits
+            `device_limit_bytes`, which it needs.
+        offload_params: At stage 3, whether parameter shards are offloaded too. "memory" offloads
+            them, but keeps them off the disk.
+        device_limit_bytes: The most device memory that the library may plan. Leave room for
+            activations. None is what is free.
+        host_limit_bytes: The same for host memory.
+        bucket_bytes: The most gradient bytes in one reduction; a larger unit travels alone. None:
+            an eighth of the gradients, up to 32 MiB.
+        prefetch_bytes: How far stage 3 gathers ahead; 0 is off. None: the largest unit other than
+            the root, or an eighth of the model up to 32 MiB if that is more.
+        keep_bytes: A unit of at most this size stays whole on every rank. None is 256 KiB.
         comm: The ranks to shard over. None: those of the process group, or else of the launcher.
-        timeout: Seconds to wait for an absent rank.
-        device: Where to train. None: where the parameters are; from the meta device, CUDA if any.
+        timeout: Seconds to wait for an absent rank, if there is no `comm`. None: SHARDWIRE_TIMEOUT,
+            or else the longer of 600 and the process group's timeout.
+        device: Where to train; "cuda" is the GPU of the local rank. None: where the parameters are,
+            or from the meta device, CUDA if there is any.
+        overlap: Whether gathers and reductions run on side streams, beside the computation.
+        loss_scale: The first loss scale. None: 65536 if a trained parameter is float16, otherwise
+            1.
+        loss_scale_window: The scale doubles after this many steps with no overflow; 0 fixes it.
+            None: 1000 if a trained parameter is float16, otherwise 0.
+        hysteresis: The scale halves from this overflow on. None is 1.
+        consecutive_hysteresis: Whether the count of overflows starts again after each clean step,
+            and not only when the scale doubles.
+        min_loss_scale: Having to halve at this scale is an error. None is 1.
         elementwise: Whether the optimizer treats each element apart, so that it can run on shards.
-            Otherwise it gets whole tensors. None: only if it is known to. A list has one for each.
+            Otherwise it gets whole tensors. None: only if it is known to. A list has one for each
+            optimizer.
+        init: Fills the tensors on the meta device that `weights` lacks, a unit at a time. True
+            follows the model's own rule. A function is called with modules, as by Module.apply().
         shard_size: Hybrid sharding. Groups of this many consecutive ranks, or with "machine" the
             ranks of each machine, hold a whole copy of the state. None shards over all ranks.
-        disk_path: A folder on a fast local disk, for the share `disk_ratio` of the offloaded state.
-
-    The other settings are those of shardwire.OptimizerConfig.
+        disk_path: A folder on a fast local disk, for a share of the offloaded state.
+        disk_ratio: That share, from 0 to 1. "auto" is the least that fits `host_limit_bytes`, which
+            it needs.
     """
     self_test()
     if not isinstance(model, nn.Module):

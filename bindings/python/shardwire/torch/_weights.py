@@ -278,11 +278,13 @@ def write_tensor(
 
 
 def load_weights(model: nn.Module, weights: Weights | None, *, strict: bool = True) -> None:
-    """Sets a sharded model's parameters and buffers. Collective.
+    """Sets a sharded model's parameters and buffers, and leaves its optimizer state. Collective.
 
-    `weights` is a state dict, a safetensors file, or a Hugging Face model's folder or name. Only
-    rank 0's is read, so the others may give None. With `strict`, it must have every tensor of the
-    model, and a state dict must have no others. Optimizer moments are left as they are.
+    Args:
+        model: The sharded model.
+        weights: A state dict, a safetensors file, or a Hugging Face model's folder or name. Only
+            rank 0's is read, so the others may give None.
+        strict: Whether `weights` must have every tensor of the model, and a state dict no others.
     """
     state = state_of(model)
     state.meet()

@@ -25,10 +25,14 @@ _LEAST_EDIT = 1e-4
 
 @contextlib.contextmanager
 def gathered(model: nn.Module, write: bool = False) -> Iterator[None]:
-    """Makes the parameters of a sharded model, or of a module in or around one, whole. Collective.
+    """A context in which the parameters of a sharded model are whole on every rank. Collective.
 
-    While the whole model is gathered, a rank runs it under no_grad without the others. With
-    `write`, rank 0's parameters are the value on every rank afterwards.
+    While the whole model is gathered, a rank may run it under no_grad without the others.
+
+    Args:
+        model: The sharded model, or a module in it or around it.
+        write: Whether the parameters may be edited. Rank 0's are then the value on every rank
+            afterwards.
     """
     with gathered_members(states_of(model), write):
         yield
@@ -92,10 +96,12 @@ def _changed(before: dict[Member, torch.Tensor]) -> list[str]:
 def full_state_dict(
     model: nn.Module, *, rank0_only: bool = False, trained_only: bool = False
 ) -> dict[str, Any]:
-    """What model.state_dict() would give unsharded, as a copy on the CPU. Collective.
+    """What `model.state_dict()` would give unsharded, as a copy on the CPU. Collective.
 
-    Tied names share one tensor. With `rank0_only`, the other ranks get an empty dict and need no
-    memory for it. With `trained_only`, frozen parameters and buffers are left out.
+    Args:
+        model: The sharded model. Its tied names share one tensor in the result.
+        rank0_only: The other ranks get an empty dict, and need no memory for it.
+        trained_only: Leaves out frozen parameters and buffers.
     """
     state = state_of(model)
     state.meet_to_save()

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ...comm import Communicator, run_unchecked
+from ..._group import run_unchecked
+from ...comm import Communicator
 from ...streams import Stream
 from .plan import Plan
 from .work import Future, ready_future

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...comm import Communicator, refuse
+from ..._collectives import refuse
+from ...comm import Communicator
 from ...errors import ArgumentError, Error, Status
 from .._connect import connect_through
 from .._private import KEEPS_PYTHON_WORK, GroupInPython, work_from_future

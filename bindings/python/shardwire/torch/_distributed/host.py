@@ -8,7 +8,8 @@ import threading
 
 import torch
 
-from ...comm import Communicator, run_unchecked
+from ..._group import run_unchecked
+from ...comm import Communicator
 from ...errors import Error
 from ...streams import Stream
 from .plan import Plan

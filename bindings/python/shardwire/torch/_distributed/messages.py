@@ -6,7 +6,7 @@ import threading
 
 import torch
 
-from ...comm import refuse_message
+from ..._collectives import refuse_message
 from ...errors import ArgumentError, Error
 from .._private import MessageOrigin, message_origin
 from .cuda import CudaQueue

@@ -8,13 +8,17 @@ from __future__ import annotations
 import torch
 
 from .._masters import catch_up_alone, read_master
+from .._replicas import in_first_replica
 from .._route import Entry, Route
 from .._state import State, by_state
 from .._unit import Member
 
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
-    """Between backward and the step. As in DeepSpeed, it is multiplied by the loss scale."""
+    """A whole fp32 copy of the gradient of `param`, or None if it has none. Collective.
+
+    Call it between backward and the step. As in DeepSpeed, it is multiplied by the loss scale.
+    """
     for state, (member,) in by_state([param]).items():
         if (shards := state.shards_of(member.tensor)) is None:
             return None
@@ -23,6 +27,7 @@ def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
 
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
+    """Replaces the gradient of `param` with `value`, which every rank gives alike. Collective."""
     state, member = _require_trained(param)
     flat = _flattened(member, value)
     if (shards := state.shards_of(member.tensor)) is None:
@@ -35,7 +40,7 @@ def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
-    """None for a parameter that is not trained, which has no master weights."""
+    """A whole copy of the master weights of `param`, or None if it is not trained. Collective."""
     if (found := _trained(param)) is None:
         return None
     state, member = found
@@ -44,7 +49,7 @@ def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
 
 
 def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
-    """The parameter shows the new values at once."""
+    """Sets `param` and its master weights to `value`, which every rank gives alike. Collective."""
     state, member = _require_trained(param)
     flat = _flattened(member, value).to(state.backend.device)
     _meet(state, "safe_set_full_fp32_param()")
@@ -53,7 +58,10 @@ def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
-    """For state with a value for each element, such as "exp_avg". None if it is not trained."""
+    """A whole fp32 copy of an optimizer state of `param`, or None if it is frozen. Collective.
+
+    `optim_state_key` names a state with a value for each element, such as "exp_avg".
+    """
     if (found := _trained(param)) is None:
         return None
     _, entry, span = _state_share(*found, optim_state_key)
@@ -63,6 +71,7 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
 def safe_set_full_optimizer_state(
     param: torch.Tensor, value: torch.Tensor, optim_state_key: str
 ) -> None:
+    """Sets the state `optim_state_key` of `param` to `value`, alike on every rank. Collective."""
     state, member = _require_trained(param)
     flat = _flattened(member, value)
     route, entry, span = _state_share(state, member, optim_state_key)
@@ -102,11 +111,6 @@ def _own_span(state: State, member: Member) -> slice:
     return slice(info.shard_begin, info.shard_begin + info.shard_count)
 
 
-def _counts(state: State, member: Member) -> bool:
-    """Whether this rank is of the one replica that stands for all."""
-    return state.library.partition.tensor_info(member.tensor).replica == 0
-
-
 def _state_share(state: State, member: Member, key: str) -> tuple[Route, Entry, slice | None]:
     """A copy of this rank's state, and the elements that it has under `key`, if any."""
     state.meet()
@@ -117,7 +121,7 @@ def _state_share(state: State, member: Member, key: str) -> tuple[Route, Entry, 
     span = slice(0, size) if getattr(route, "whole", False) else _own_span(state, member)
     values, count = entry.get(key), span.stop - span.start
     has = type(values) is torch.Tensor and values.is_floating_point() and values.numel() == count
-    if state.backend.exchange([count * has * _counts(state, member)]).sum() != size:
+    if state.backend.exchange([count * has * in_first_replica(state.library)]).sum() != size:
         raise ValueError(
             f"{route.name} has no state {key!r} with a value for each element of"
             f" {member.names[0]!r}. Its first update makes {sorted(map(str, route.keys))}"
@@ -129,7 +133,7 @@ def _assembled(
     state: State, member: Member, span: slice | None, own: torch.Tensor | None
 ) -> torch.Tensor:
     whole = torch.zeros(member.shape.numel(), dtype=torch.float32, device=member.device)
-    if own is not None and _counts(state, member):
+    if own is not None and in_first_replica(state.library):
         whole[span] = own.reshape(-1)
     state.comm.all_reduce(whole, stream=state.backend.stream())
     state.backend.wait()

@@ -9,6 +9,7 @@ import torch.utils.checkpoint
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
+    """Returns `function(*args)`, and runs that again in backward instead of keeping activations."""
     return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
 
 
@@ -16,8 +17,9 @@ non_reentrant_checkpoint = checkpoint
 
 
 def configure(*_args: object, **_options: object) -> None:
-    """Its options only move the saved activations elsewhere, which changes no result."""
+    """Does nothing. DeepSpeed's options only move saved activations, which changes no result."""
 
 
 def is_configured() -> bool:
+    """Always True."""
     return True

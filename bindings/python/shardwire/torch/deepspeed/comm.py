@@ -1,4 +1,7 @@
-"""torch.distributed, and init_distributed(). Shardwire itself needs no process group."""
+"""Stands for deepspeed.comm: it has all names of torch.distributed, and those below.
+
+Shardwire itself needs no process group.
+"""
 
 from __future__ import annotations
 
@@ -40,6 +43,7 @@ def __getattr__(name: str) -> Any:
 
 
 def get_local_rank() -> int:
+    """This rank's number on its machine, as the launcher tells it, or else 0."""
     return _launched_as() or 0
 
 
@@ -86,8 +90,16 @@ def init_distributed(
 ) -> None:
     """Makes the default process group, for the script's own collectives, unless there is one.
 
-    Under mpirun and srun rank 0 picks a free port, so `distributed_port` is not needed, and
-    torchrun's variables are set for the script. The default `timeout` is DEEPSPEED_TIMEOUT minutes.
+    Under mpirun and srun, rank 0 picks a free port, and torchrun's variables are set for the
+    script. `auto_mpi_discovery`, `distributed_port`, `verbose` and `config` have no effect.
+
+    Args:
+        dist_backend: None is "nccl" on GPUs and "gloo" on CPUs.
+        timeout: None is DEEPSPEED_TIMEOUT minutes, or else PyTorch's default.
+        init_method: As in init_process_group(). None goes by the launcher.
+        dist_init_required: With False, the call does nothing.
+        rank: As in init_process_group().
+        world_size: As in init_process_group().
     """
     if dist_init_required is False or not dist.is_available() or dist.is_initialized():
         return

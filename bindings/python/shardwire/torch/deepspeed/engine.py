@@ -21,19 +21,56 @@ from .._checkpoint import poll_saves
 from .._optimizer import ShardedOptimizer
 from .._private import tree_leaves, tree_map_only
 from .._state import state_of
-from .._weights import load_weights
-from .._whole import full_state_dict, gathered
 from . import saving
 from ._accessors import ConfigAccessors
 from ._timer import ThroughputTimer
+from ._whole_weights import WholeWeights
 from .accumulation import Window
 from .comm import _local_rank_in
 from .saving import Folder
 from .utils import Loader, logger
 
 
-class DeepSpeedEngine(ConfigAccessors, nn.Module):
-    """Made by initialize(). An attribute that it lacks is its module's."""
+class DeepSpeedEngine(ConfigAccessors, WholeWeights, nn.Module):
+    """What a DeepSpeed loop drives: call it, and then its backward() and step().
+
+    Programs get one from initialize(). An attribute that it lacks is its module's.
+    """
+
+    #: The sharded model.
+    module: nn.Module
+    #: Its optimizer, or None.
+    optimizer: ShardedOptimizer | None
+    #: The same as `optimizer`.
+    basic_optimizer: ShardedOptimizer | None
+    #: The scheduler, or None.
+    lr_scheduler: Any
+    #: The loader of `training_data`, or None.
+    training_dataloader: Loader | None
+    #: The `collate_fn` of initialize().
+    collate_fn: Callable[[Any], Any] | None
+    #: The config, as nested dicts.
+    config: dict[str, Any]
+    #: Where this rank trains.
+    device: torch.device
+    #: This rank's number.
+    global_rank: int
+    #: Its number on its machine.
+    local_rank: int
+    #: The number of ranks.
+    world_size: int
+    #: The same as `world_size`.
+    dp_world_size: int
+    #: The updates so far.
+    global_steps: int
+    #: The samples so far, over all ranks.
+    global_samples: int
+    #: The calls of step() so far.
+    micro_steps: int
+    #: The updates that were skipped for an overflow.
+    skipped_steps: int
+    #: Its avg_samples_per_sec() gives the speed of training.
+    tput_timer: ThroughputTimer
 
     def __init__(
         self,
@@ -48,11 +85,11 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
         self.module = module
         self.optimizer = self.basic_optimizer = optimizer
         self.lr_scheduler = lr_scheduler
-        self.training_dataloader: Loader | None = None
+        self.training_dataloader = None
         self.collate_fn = collate_fn
         self.config = config.tree
         state = state_of(module)
-        self.device: torch.device = state.backend.device
+        self.device = state.backend.device
         self.global_rank, self.local_rank = state.comm.rank, _local_rank_in(state.comm)
         self.world_size = self.dp_world_size = state.comm.world_size
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
@@ -86,6 +123,7 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
             return getattr(self.module, name)
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        """Calls the module with `inputs` and `keywords`, under the config's autocast."""
         if self.module.training and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self.tput_timer.start()
         if self.fp16_enabled() and self._settings.get("fp16.auto_cast"):
@@ -113,13 +151,19 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
             window.divide_direct_gradients(module)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        """For fp16 loops that call backward() on the loss themselves."""
+        """`loss` times the loss scale, for fp16 loops that call its backward() themselves."""
         return self._trained().scale(loss)
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> torch.Tensor:
-        """Adds the gradients of loss / gradient_accumulation_steps, and returns that loss."""
+        """Adds the gradients of a micro-batch, and returns the loss as it was divided.
+
+        Args:
+            loss: The micro-batch's loss.
+            retain_graph: As in PyTorch.
+            scale_wrt_gas: Whether to divide the loss by `gradient_accumulation_steps` first.
+        """
         if scale_wrt_gas and self._window.steps > 1:
             loss = loss / self._window.steps
         scaled = self.scale(loss)
@@ -131,7 +175,10 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
         return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        """Ends a micro-batch. At the boundary it updates the weights and moves the scheduler."""
+        """Ends a micro-batch. At the boundary it updates the weights and moves the scheduler.
+
+        `lr_kwargs` go to the scheduler's step(). Collective.
+        """
         optimizer = self._trained()
         self._step_applied = False
         boundary = not self._managed or self.is_gradient_accumulation_boundary()
@@ -175,7 +222,7 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
         return self.optimizer
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Backward passes inside it add up whole gradients locally, at any stage."""
+        """A context whose backward passes add up whole gradients locally, at any stage."""
         return self._trained().no_sync()
 
     def empty_partition_cache(self) -> None:
@@ -202,37 +249,44 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
         return bool(self._managed and (self.micro_steps + 1) % self._window.steps == 0)
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
-        """Decides for every step() from now on."""
+        """From now on, `is_boundary` decides whether step() updates the weights."""
         self._boundary = is_boundary
         self._trained().accumulation_steps = self._passes + 1 if is_boundary else None
 
     def was_step_applied(self) -> bool:
+        """Whether the last step() changed the weights."""
         return self._step_applied
 
     def get_global_grad_norm(self) -> float | None:
-        """Of the last update, before clipping."""
+        """The norm of the last update's whole gradient, before clipping."""
         return self._trained().grad_norm
 
     def get_lr(self) -> list[float]:
+        """Each parameter group's learning rate."""
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
 
     def get_mom(self) -> list[Any]:
+        """Each parameter group's betas, or else its momentum."""
         return [group.get("betas", group.get("momentum")) for group in self._trained().param_groups]
 
     def train_batch_size(self) -> int:
+        """The samples in one update, over all ranks."""
         return self._micro_batch_size * self._window.steps * self.world_size
 
     def train_micro_batch_size_per_gpu(self) -> int:
+        """The samples in one rank's micro-batch."""
         return self._micro_batch_size
 
     def gradient_accumulation_steps(self) -> int:
+        """The micro-batches in one update."""
         return self._window.steps
 
     def get_batch_info(self) -> tuple[int, int, int]:
+        """The batch size, the micro-batch size and the accumulation steps."""
         return self.train_batch_size(), self._micro_batch_size, self._window.steps
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
-        """Changes the number of accumulation steps."""
+        """Changes the accumulation steps, so that an update has `train_batch_size` samples."""
         steps, rest = divmod(train_batch_size, self._micro_batch_size * self.world_size)
         if rest or steps < 1:
             raise ArgumentError(
@@ -242,6 +296,7 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
         self._window.steps = self._trained().accumulation_steps = steps
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        """Notes a new `micro_batch_size`. The accumulation steps and existing loaders stay."""
         self._micro_batch_size = micro_batch_size
 
     def deepspeed_io(
@@ -254,7 +309,17 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
         collate_fn: Callable[[Any], Any] | None = None,
         num_local_io_workers: int | None = None,
     ) -> Loader:
-        """A loader of this rank's micro-batches, in DeepSpeed's order."""
+        """A loader of this rank's micro-batches, in DeepSpeed's order.
+
+        Args:
+            dataset: One with a length, and not an IterableDataset.
+            batch_size: None is the micro-batch size.
+            route: "train" shuffles, and any other does not.
+            pin_memory: Whether batches are pinned, when training on a GPU.
+            data_sampler: Replaces the DistributedSampler.
+            collate_fn: None is that of initialize().
+            num_local_io_workers: The loader's worker processes. None is 2.
+        """
         if isinstance(dataset, IterableDataset):
             raise ArgumentError("an IterableDataset can't be divided among ranks; make its loader")
         if data_sampler is None:
@@ -280,9 +345,15 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
         *,
         wait: bool = True,
     ) -> bool:
-        """Writes save_dir/tag in Shardwire's format, and then save_dir/latest. Collective.
+        """Writes a checkpoint in Shardwire's format, and returns True. Collective.
 
-        With `wait=False` it writes in the background, and `latest` changes in a later step.
+        Args:
+            save_dir: A folder that every rank can reach.
+            tag: The name of the checkpoint's subfolder. None is "global_step" and the count.
+            client_state: This rank's own data, like the `extra` of shardwire.torch.save().
+            save_latest: Whether to write the tag to the file `latest` in `save_dir`.
+            exclude_frozen_parameters: Leaves out the parameters that are not trained.
+            wait: With False, it writes in the background, and `latest` changes in a later step.
         """
         self._window.carry.take(state_of(self.module))
         if self._window.carry:
@@ -306,7 +377,19 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
         load_module_only: bool = False,
         custom_load_fn: None = None,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """Returns the path and the client state, or two Nones if there is no latest. Collective."""
+        """Restores a checkpoint, whatever layout saved it. Collective.
+
+        It returns the path and the client state, or two Nones if it has no tag to load.
+
+        Args:
+            load_dir: The `save_dir` of save_checkpoint().
+            tag: Which checkpoint. None reads it from the file `latest`.
+            load_module_strict: With False, it passes over the tensors that only one side has.
+            load_optimizer_states: Whether to restore the optimizer.
+            load_lr_scheduler_states: Whether to restore the scheduler.
+            load_module_only: Restores neither of those, nor the counts of steps.
+            custom_load_fn: Must be None.
+        """
         if custom_load_fn is not None:
             raise NotImplementedError(
                 "custom_load_fn: a checkpoint loads by names. Write a state dict with `shardwire"
@@ -333,56 +416,6 @@ class DeepSpeedEngine(ConfigAccessors, nn.Module):
             self.micro_steps = self.global_steps * self._window.steps
             self._publish_scale(self.optimizer)
         return path, client_state
-
-    def save_16bit_model(
-        self,
-        save_dir: Folder,
-        save_filename: str = "pytorch_model.bin",
-        exclude_frozen_parameters: bool = False,
-    ) -> bool:
-        """Writes the whole state dict from rank 0, in the model's types. Collective."""
-        path = os.path.join(save_dir, save_filename)
-        saving.save_weights(self.module, path, frozen=not exclude_frozen_parameters)
-        return True
-
-    save_fp16_model = save_16bit_model
-
-    def module_state_dict(
-        self,
-        destination: dict[str, Any] | None = None,
-        prefix: str = "",
-        keep_vars: bool = False,
-        exclude_frozen_parameters: bool = False,
-    ) -> dict[str, Any]:
-        """Not collective, so at stage 3 it has values only inside GatheredParameters."""
-        options: dict[str, Any] = {"destination": destination, "prefix": prefix}
-        result: dict[str, Any] = self.module.state_dict(**options, keep_vars=keep_vars)
-        for name, parameter in self.module.named_parameters(remove_duplicate=False):
-            if exclude_frozen_parameters and not parameter.requires_grad:
-                result.pop(prefix + name, None)
-        return result
-
-    def load_module_state_dict(
-        self,
-        checkpoint: dict[str, Any],
-        strict: bool = True,
-        custom_load_fn: Callable[..., object] | None = None,
-        fetch_z3_params: bool = False,
-    ) -> None:
-        """Sets the weights from rank 0's checkpoint["module"], at any stage. Collective."""
-        if custom_load_fn is None:
-            load_weights(self.module, checkpoint["module"], strict=strict)
-        else:
-            with gathered(self.module, write=True):
-                custom_load_fn(src=checkpoint["module"], dst=self.module)
-
-    def _zero3_consolidated_16bit_state_dict(
-        self, exclude_frozen_parameters: bool = False
-    ) -> dict[str, Any] | None:
-        """DeepSpeed's name is private, but many scripts call it for their last save. Collective."""
-        options = {"rank0_only": True, "trained_only": exclude_frozen_parameters}
-        weights = full_state_dict(self.module, **options)
-        return weights if self.global_rank == 0 else None
 
 
 _NOTHING = contextlib.nullcontext()

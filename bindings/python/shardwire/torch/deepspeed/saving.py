@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ... import _saving
+from ..._checkpoint_files import LATEST, latest_tag
 from ...errors import ArgumentError, Error, Status
 from .. import _checkpoint, _extra
 from .._folder import save_pickled, sync
@@ -19,7 +20,7 @@ from .._safetensors import write_tensors
 from .._state import state_of
 from .._transfer import Broadcaster
 from .._whole import full_state_dict
-from .optimizers import parts_of
+from ._optimizers import parts_of
 
 Folder = str | os.PathLike[str]
 
@@ -66,7 +67,7 @@ def save(
     latest: bool,
     wait: bool,
 ) -> None:
-    if not os.fspath(folder) or not tag or tag != tag.strip() or tag == "latest":
+    if not os.fspath(folder) or not tag or tag != tag.strip() or tag == LATEST:
         raise ArgumentError(f"can't save to the folder {os.fspath(folder)!r} with the tag {tag!r}")
     scheduler, lost = scheduler_state(engine.lr_scheduler)
     extra = {
@@ -84,7 +85,7 @@ def save(
     saving = _checkpoint.save(path, engine.module, optimizers, extra, frozen=frozen, wait=wait)
     if not latest:
         return
-    backend, file = state.backend, Path(folder, "latest").absolute()
+    backend, file = state.backend, Path(folder, LATEST).absolute()
 
     def write_latest() -> None:
         Broadcaster(backend).decision(lambda: _replace(file, lambda f: f.write_text(tag, "utf-8")))
@@ -132,8 +133,7 @@ def _load_scheduler(scheduler: Any, state: Any, lost: list[str] | None) -> None:
 
 def read_latest(model: nn.Module, folder: Folder) -> str | None:
     def read() -> str | None:
-        latest = Path(folder, "latest")
-        return latest.read_text("utf-8-sig").strip() if latest.exists() else None
+        return latest_tag(folder) if Path(folder, LATEST).exists() else None
 
     state = state_of(model)
     if earlier := _saving.within(folder, state.comm.world_size):  # Of any engine.

@@ -16,7 +16,7 @@ from .._connect import connect
 from .._refusals import SLICES_ADVICE
 from .._shard import shard
 from .._state import state_of
-from . import optimizers
+from . import _optimizers
 from ._prepare import prepare
 from .comm import init_distributed, local_device
 from .engine import DeepSpeedEngine
@@ -24,7 +24,7 @@ from .runtime import lr_schedules
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Adds --deepspeed and --deepspeed_config."""
+    """Adds `--deepspeed` and `--deepspeed_config` to `parser`, and returns it."""
     group = parser.add_argument_group("DeepSpeed")
     group.add_argument("--deepspeed", "--deepscale", action="store_true", help="has no effect")
     group.add_argument("--deepspeed_config", "--deepscale_config", help="the ds_config.json")
@@ -47,10 +47,29 @@ def initialize(
     config_params: Any = None,
     **shard_options: Any,
 ) -> tuple[DeepSpeedEngine, Any, Any, Any]:
-    """Returns the engine, optimizer, data loader and scheduler. Collective.
+    """Shards a model as a DeepSpeed config says. Collective.
 
-    The caller's optimizer and scheduler, or functions that make them, replace the config's. Other
-    keywords, such as `units` and `weights`, go to shard() and override the config.
+    It returns the engine, the optimizer, the data loader and the scheduler. Each of the last three
+    is None if nothing asks for one.
+
+    Args:
+        args: The program's parsed arguments. They may name the config, as `deepspeed_config`, and
+            give its "auto" values.
+        model: The module to shard.
+        optimizer: Replaces the config's: an optimizer, a list of them, or a function that makes one
+            from the parameters.
+        model_parameters: The parameters or groups to make the optimizer from. None is all.
+        training_data: A dataset, for which it makes this rank's loader.
+        lr_scheduler: Replaces the config's: a scheduler, or a function that makes one from the
+            optimizer.
+        distributed_port: Has no effect.
+        mpu: Must be None.
+        dist_init_required: With False, it makes no process group.
+        collate_fn: For the data loader.
+        config: The config, as a path or a dict.
+        mesh_param: Must be None.
+        config_params: An older name of `config`.
+        shard_options: Keywords of shard(), such as `units` and `weights`. They override the config.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -77,7 +96,7 @@ def initialize(
     options = prepare(model, settings, shard_options.get("units"))
     options["accumulation_steps"] = batch.accumulation_steps
     options |= shard_options
-    shard(model, optimizers.parts_of(optimizer), comm=comm, **options)
+    shard(model, _optimizers.parts_of(optimizer), comm=comm, **options)
     if options["stage"] == 3:
         _mark_as_partitioned(model)
 
@@ -110,11 +129,11 @@ def make_optimizer(config: Config, model: nn.Module, given: Any, parameters: Any
     parameters = list(model.parameters() if parameters is None else parameters)
     if given is not None:
         made = given(parameters) if callable(given) else given
-        return optimizers.Combined(list(made)) if isinstance(made, list | tuple) else made
+        return _optimizers.Combined(list(made)) if isinstance(made, list | tuple) else made
     if config.optimizer is None:
         return None
     try:
-        return optimizers.make(config.optimizer, model, parameters)
+        return _optimizers.make(config.optimizer, model, parameters)
     except ValueError as error:
         raise ConfigError(f"{config.origin}: optimizer.params: {error}") from None
 

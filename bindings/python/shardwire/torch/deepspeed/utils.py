@@ -38,7 +38,7 @@ logger = logging.getLogger("shardwire")
 
 
 def log_dist(message: str, ranks: Iterable[int] | None = None, level: int = logging.INFO) -> None:
-    """Logs on the ranks listed, or with -1 among them on all."""
+    """Logs `message` at `level` on the `ranks` listed, or with -1 among them on all."""
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
     if {rank, -1}.intersection(ranks or ()):
         logger.log(level, "[rank %d] %s", rank, message)
@@ -47,9 +47,15 @@ def log_dist(message: str, ranks: Iterable[int] | None = None, level: int = logg
 def set_z3_leaf_modules(
     model: nn.Module, leaf_module_classes: Iterable[type | str], raise_if_not_found: bool = True
 ) -> list[nn.Module]:
-    """Before initialize(): has the modules of these classes gathered whole, and returns them.
+    """Has some modules gathered whole, with all inside them, and returns them.
 
-    A class may go by its name, with or without its Python module's.
+    Call it before initialize().
+
+    Args:
+        model: The module to search.
+        leaf_module_classes: Their classes. One may go by its name, with or without its Python
+            module's.
+        raise_if_not_found: Whether finding none is an error.
     """
     wanted = list(leaf_module_classes)
     classes = tuple(kind for kind in wanted if not isinstance(kind, str))
@@ -67,8 +73,11 @@ def set_z3_leaf_modules(
 
 
 class Loader(DataLoader[Any]):
+    """The DataLoader that the engine makes."""
+
     @property
     def data_sampler(self) -> Any:
+        """DeepSpeed's name for `sampler`."""
         return self.sampler
 
 

@@ -39,7 +39,14 @@ def GatheredParameters(
     fwd_module: nn.Module | None = None,
     enabled: bool = True,
 ) -> contextlib.AbstractContextManager[None]:
-    """Makes parameters whole. With modifier_rank=0, rank 0's edits reach every rank. Collective."""
+    """A context in which some parameters are whole on every rank. Collective.
+
+    Args:
+        params: A parameter, or several.
+        modifier_rank: With 0, rank 0's edits reach every rank. With None, they must not be edited.
+        fwd_module: Has no effect.
+        enabled: With False, the context does nothing.
+    """
     tensors = [params] if isinstance(params, torch.Tensor) else params
     members = by_state(tensors) if enabled else None
     if not members:
@@ -50,9 +57,10 @@ def GatheredParameters(
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
-    """Says that the module's forward uses another module's parameter. Call it before initialize().
+    """Says that the forward of `module` uses another module's `parameter`.
 
-    The parameter goes to the innermost unit that holds both modules, as a tied one does.
+    Call it before initialize(). The parameter goes to the innermost unit that holds both modules,
+    as a tied one does.
     """
     if not isinstance(parameter, nn.Parameter):
         raise TypeError(f"expected a torch.nn.Parameter, not a {type(parameter).__name__}")

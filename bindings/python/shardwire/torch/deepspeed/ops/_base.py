@@ -14,6 +14,7 @@ class PerTensor(torch.optim.Optimizer):
     """Updates each parameter that has a gradient, apart from the others."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the parameters that have gradients. A `closure` first gives the loss."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():

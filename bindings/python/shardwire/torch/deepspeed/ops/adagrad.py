@@ -17,6 +17,10 @@ def DeepSpeedCPUAdagrad(
     amsgrad: bool = False,
     fp32_optimizer_states: bool = True,
 ) -> torch.optim.Optimizer:
-    """`amsgrad` changes nothing, since a sum of squares is its own maximum."""
+    """Makes a torch.optim.Adagrad of `model_params`, with `lr`, `eps` and `weight_decay`.
+
+    `amsgrad` changes nothing, since a sum of squares is its own maximum. `fp32_optimizer_states`
+    must be True.
+    """
     _base.require_fp32_state(fp32_optimizer_states)
     return torch.optim.Adagrad(model_params, lr, weight_decay=weight_decay, eps=eps)

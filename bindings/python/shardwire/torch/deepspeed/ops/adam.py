@@ -1,4 +1,4 @@
-"""Each gives torch.optim's optimizer where that has the same formula."""
+"""DeepSpeed's names for Adam. Each gives torch.optim's class where that has the same formula."""
 
 from __future__ import annotations
 
@@ -46,6 +46,11 @@ def FusedAdam(
     amsgrad: bool = False,
     set_grad_none: bool = True,
 ) -> torch.optim.Optimizer:
+    """Makes a torch.optim.AdamW, or with `adam_w_mode=False` an Adam.
+
+    `params`, `lr`, `betas`, `eps`, `weight_decay` and `amsgrad` are theirs. With
+    `bias_correction=False` it gives a class of Shardwire's own. `set_grad_none` has no effect.
+    """
     if not bias_correction:
         if amsgrad:
             raise NotImplementedError("Shardwire lacks amsgrad without bias correction")
@@ -65,6 +70,10 @@ def DeepSpeedCPUAdam(
     adamw_mode: bool = True,
     fp32_optimizer_states: bool = True,
 ) -> torch.optim.Optimizer:
+    """As FusedAdam(), with `model_params` for its `params` and `adamw_mode` for `adam_w_mode`.
+
+    The config decides on offload, and not this name. `fp32_optimizer_states` must be True.
+    """
     _base.require_fp32_state(fp32_optimizer_states)
     return FusedAdam(
         model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad

@@ -11,6 +11,19 @@ from . import _base
 
 
 class FusedLamb(_base.PerTensor):
+    """Lamb: Adam's update of each tensor, times the ratio of the tensor's norm to the update's.
+
+    `params`, `lr`, `betas`, `eps` and `weight_decay` are as in torch.optim.AdamW.
+
+    Args:
+        bias_correction: Whether to correct for moments that start as zero.
+        eps_inside_sqrt: Whether `eps` is added before the square root.
+        max_grad_norm: Must be 0. Use the config's `gradient_clipping`.
+        max_coeff: The largest ratio.
+        min_coeff: The smallest ratio.
+        amsgrad: Must be False.
+    """
+
     def __init__(
         self,
         params: Any,

@@ -10,6 +10,17 @@ from . import _base
 
 
 class FusedLion(_base.PerTensor):
+    """Lion, which moves each weight by `lr`, against the sign of its momentum.
+
+    Args:
+        params: The parameters, or their groups.
+        lr: The learning rate.
+        betas: The momentum's share in the update, and its decay from step to step.
+        weight_decay: Decoupled, as in AdamW.
+        set_grad_none: Has no effect.
+    """
+
+    #: Tells shard() that it can run on shards.
     elementwise = True
 
     def __init__(
@@ -37,5 +48,6 @@ def DeepSpeedCPULion(
     weight_decay: float = 0.0,
     fp32_optimizer_states: bool = True,
 ) -> torch.optim.Optimizer:
+    """Makes a FusedLion of `model_params`. `fp32_optimizer_states` must be True."""
     _base.require_fp32_state(fp32_optimizer_states)
     return FusedLion(model_params, lr, betas, weight_decay)

@@ -32,9 +32,11 @@ class _Warmup(abc.ABC):
         """Each group's rate at the present position."""
 
     def get_last_lr(self) -> list[float]:
+        """The rate that each group has now."""
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def step(self, last_batch_iteration: int | None = None) -> None:
+        """Moves on by one update, or to the position `last_batch_iteration`, and sets the rates."""
         if last_batch_iteration is None:
             last_batch_iteration = self.last_batch_iteration + 1
         self.last_batch_iteration = last_batch_iteration
@@ -42,9 +44,11 @@ class _Warmup(abc.ABC):
             group["lr"] = rate
 
     def state_dict(self) -> dict[str, Any]:
+        """The position, for a checkpoint."""
         return {"last_batch_iteration": self.last_batch_iteration}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Goes to the position in `state`, and sets the rates."""
         self.step(state["last_batch_iteration"])
 
     def _warmth(self) -> float:
@@ -67,7 +71,16 @@ def _per_group(optimizer: torch.optim.Optimizer, rates: Rates | None, name: str)
 
 
 class WarmupLR(_Warmup):
-    """Rises to `warmup_max_lr`, or with None to the optimizer's rate, and stays there."""
+    """Raises the learning rate during a warm-up, and then keeps it.
+
+    Args:
+        optimizer: Whose rates to set.
+        warmup_min_lr: The first rate, or a list with one for each group.
+        warmup_max_lr: The last rate, or a list. None is the optimizer's.
+        warmup_num_steps: The updates in the warm-up.
+        warmup_type: The curve: "log" or "linear".
+        last_batch_iteration: The position to start at, where -1 is before the first update.
+    """
 
     def __init__(
         self,
@@ -83,6 +96,7 @@ class WarmupLR(_Warmup):
         super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
 
     def get_lr(self) -> list[float]:
+        """Each group's rate at the present position."""
         share = self._share()
         ends = zip(self.min_lrs, self.max_lrs, strict=True)
         return [low + (high - low) * share for low, high in ends]
@@ -92,7 +106,10 @@ class WarmupLR(_Warmup):
 
 
 class WarmupDecayLR(WarmupLR):
-    """After the warm-up, falls in a line to `warmup_min_lr` at `total_num_steps`."""
+    """After the warm-up, falls in a line to `warmup_min_lr` at `total_num_steps`.
+
+    The other arguments are WarmupLR's.
+    """
 
     def __init__(
         self,
@@ -116,7 +133,15 @@ class WarmupDecayLR(WarmupLR):
 
 
 class WarmupCosineLR(_Warmup):
-    """Scales the optimizer's rates: up to 1, then along half a cosine to `cos_min_ratio`."""
+    """Scales the optimizer's rates: up to 1, and then down along half a cosine.
+
+    The other arguments are WarmupLR's.
+
+    Args:
+        total_num_steps: The update at which the cosine ends.
+        warmup_min_ratio: The factor at the start of the warm-up.
+        cos_min_ratio: The factor at the end.
+    """
 
     def __init__(
         self,
@@ -135,9 +160,11 @@ class WarmupCosineLR(_Warmup):
         super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
 
     def get_lr(self) -> list[float]:
+        """Each group's rate at the present position."""
         return [rate * self.get_lr_ratio() for rate in self._full_rates]
 
     def get_lr_ratio(self) -> float:
+        """The factor on the optimizer's rates at the present position."""
         past_warmup = self.last_batch_iteration - self.warmup_num_steps
         if self.last_batch_iteration < 0:
             return 0.0  # As in DeepSpeed, whatever warmup_min_ratio is.
