@@ -9,21 +9,12 @@ compare_tcp.py takes it for perf/peers/mpi_round.cpp.
 import os
 import statistics
 import sys
-import time
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
-
-def slowest(call: Callable[[], object], iterations: int) -> float:
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(iterations):
-        call()
-    seconds = torch.tensor((time.perf_counter() - start) / iterations, dtype=torch.float64)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return float(seconds)
+from slowest import timed
 
 
 def measure(collective: str, size: int, seconds: float) -> float:
@@ -36,8 +27,8 @@ def measure(collective: str, size: int, seconds: float) -> float:
     }
     call = calls[collective]
     call()
-    iterations = max(1, int(seconds / 9 / slowest(call, 1)))
-    return statistics.median(slowest(call, iterations) for _ in range(9))
+    iterations = max(1, int(seconds / 9 / timed(call, 1)))
+    return statistics.median(timed(call, iterations) for _ in range(9))
 
 
 def main() -> None:

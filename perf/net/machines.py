@@ -6,7 +6,9 @@ The namespaces have no names, and end with the processes in them. Making them ta
 import contextlib
 import ctypes
 import os
+import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,6 +53,34 @@ class Machines:
     def command(self, machine: int, *words: object) -> list[str]:
         """The command that runs `words` on a machine, in the folder where it was made."""
         return _inside(self._holders[machine], *words)
+
+    def torchrun(
+        self,
+        ranks_each: int,
+        *script: object,
+        seconds: float,
+        environment: dict[str, str] | None = None,
+    ) -> list[int]:
+        """Runs a script as one job on all machines, and returns each agent's exit status."""
+        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(self)}"]
+        launcher += [f"--nproc-per-node={ranks_each}"]
+        launcher += ["--master-addr=node-0", "--master-port=29500"]
+        agents = [
+            subprocess.Popen(
+                self.command(machine, *launcher, f"--node-rank={machine}", *script),
+                env=environment or self.environment(),
+            )
+            for machine in range(len(self))
+        ]
+        try:
+            for agent in agents:
+                if agent.wait(seconds):
+                    break
+        finally:
+            for agent in agents:
+                agent.send_signal(signal.SIGTERM)  # It takes its ranks with it.
+                agent.wait(60)
+        return [agent.returncode for agent in agents]
 
     def enter(self, machine: int) -> None:
         """Moves this process, which has one thread, to a machine."""

@@ -8,11 +8,17 @@ import argparse
 import importlib
 import os
 import statistics
+import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
+
+sys.path.append(str(Path(__file__).parents[1] / "training"))
+
+from estimate import median_ratio
 
 import shardwire.torch as swt
 
@@ -79,13 +85,12 @@ def main() -> None:
 
     print("| | Step, s | Of that the update, s | Against Shardwire (range) | Last loss |")
     print("|---|--:|--:|--:|--:|")
-    ours = samples["Shardwire"][WARM_UP_STEPS:]
+    ours = [sample[0] for sample in samples["Shardwire"][WARM_UP_STEPS:]]
     for name, rounds in samples.items():
         steps, updates, losses = zip(*rounds[WARM_UP_STEPS:], strict=True)
-        ratios = [step / own[0] for step, own in zip(steps, ours, strict=True)]
         print(
             f"| {name} | {statistics.median(steps):.2f} | {statistics.median(updates):.2f}"
-            f" | {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+            f" | {median_ratio(steps, ours)}"
             f" | {losses[-1]:.4f} |"
         )
 

@@ -2,15 +2,19 @@
 
 import os
 import statistics
+import sys
 import tempfile
-import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+sys.path.append(str(Path(__file__).parents[1] / "net"))
+
 import shardwire.torch  # noqa: F401 (registers the back end)
+from slowest import timed
 
 BACK_ENDS = ("shardwire", "gloo")
 Groups = dict[str, Any]
@@ -28,17 +32,6 @@ def launch(ranks: int, threads: int, body: Callable[[Groups], None]) -> None:
     start_processes: Any = torch.multiprocessing.start_processes  # type: ignore[attr-defined]
     with tempfile.TemporaryDirectory() as folder:
         start_processes(_run_rank, (ranks, threads, folder, body), ranks, start_method="fork")
-
-
-def timed(work: Callable[[], object], repeats: int) -> float:
-    """Seconds for one call, on the slowest rank."""
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    seconds = torch.tensor((time.perf_counter() - start) / repeats, dtype=torch.float64)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return float(seconds)
 
 
 def compare(

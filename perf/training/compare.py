@@ -234,16 +234,16 @@ def main() -> None:
         comparison.runner.clear()
 
     runs = comparison.runs
-    tables = [report.ratios(runs), *(report.table(*run) for run in runs.items())]
+    ratios, tables = report.ratios(runs), [report.table(*run) for run in runs.items()]
     if comparison.problems:
-        print("\n\n".join(tables))
+        print("\n\n".join([ratios, *tables]))
         sys.exit("\n".join(comparison.problems))
     agreement = f"All losses agree within {comparison.largest_gap:.0e}."
-    text = "\n\n".join([f"{describe_run(a)}\n{agreement}", *tables])
-    print(text)
+    heading = f"{describe_run(a)}\n{agreement}"
+    print("\n\n".join([heading, ratios, *tables]))
     if a.write:
         report.plot(runs, DOCS / f"training-{a.device}.svg")
-        text += f"\n\n![Step time and memory](training-{a.device}.svg)"
+        text = "\n\n".join([heading, *tables, f"![Step time and memory](training-{a.device}.svg)"])
         report.replace_section(DOCS / "training.md", a.device, text)
 
 

@@ -1,7 +1,8 @@
-"""A geometric mean with its 95% confidence interval, in no more digits than hold."""
+"""Sums up the samples of a benchmark, with their spread."""
 
 import math
 import statistics
+from collections.abc import Sequence
 from typing import NamedTuple
 
 # Student's t at 97.5%, for 1 to 9 degrees of freedom.
@@ -9,6 +10,8 @@ T_QUANTILES = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
 
 
 class Estimate(NamedTuple):
+    """A geometric mean with its 95% confidence interval, in no more digits than hold."""
+
     mean: float
     low: float
     high: float
@@ -32,3 +35,9 @@ def estimate(samples: list[float]) -> Estimate:
     t = T_QUANTILES[freedom - 1] if freedom <= len(T_QUANTILES) else 1.96 + 2.7 / freedom
     factor = math.exp(t * statistics.stdev(map(math.log, samples)) / math.sqrt(len(samples)))
     return Estimate(mean, mean / factor, mean * factor)
+
+
+def median_ratio(seconds: Sequence[float], reference: Sequence[float]) -> str:
+    """The median and the range of the ratios within each round."""
+    ratios = [mine / theirs for mine, theirs in zip(seconds, reference, strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"

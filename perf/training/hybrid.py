@@ -7,9 +7,7 @@ the same processes, and take single steps in turn.
 import argparse
 import json
 import os
-import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -26,6 +24,7 @@ sys.path.append(str(Path(__file__).parents[1] / "net"))
 
 import contenders
 import models
+from estimate import median_ratio
 
 import machines
 
@@ -76,34 +75,22 @@ def run_rank(args: argparse.Namespace) -> None:
 
 
 def run_job(rate: str, result: Path) -> None:
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={MACHINES}"]
-    torchrun += [f"--nproc-per-node={RANKS_EACH}", "--master-addr=node-0", "--master-port=29500"]
     script = [os.path.abspath(__file__), *sys.argv[1:], f"--result={result}"]
     with machines.make(MACHINES, rate) as hosts:
-        commands = [
-            hosts.command(i, *torchrun, f"--node-rank={i}", *script) for i in range(MACHINES)
-        ]
-        agents = [subprocess.Popen(command, env=hosts.environment()) for command in commands]
-        try:
-            if any(agent.wait(SECONDS) for agent in agents):
-                sys.exit("the job failed")
-        finally:
-            for agent in agents:
-                agent.send_signal(signal.SIGTERM)  # It takes its ranks with it.
-                agent.wait(60)
+        if any(hosts.torchrun(RANKS_EACH, *script, seconds=SECONDS)):
+            sys.exit("the job failed")
 
 
 def report(count: int, samples: dict[str, list[tuple[float, int, float]]]) -> None:
     print(f"{count:,} parameters\n")
     print("| | Step, s | Against the first (range) | Bytes sent per parameter | Last loss |")
     print("|---|--:|--:|--:|--:|")
-    first = next(iter(samples.values()))[WARM_UP_STEPS:]
+    first = [sample[0] for sample in next(iter(samples.values()))[WARM_UP_STEPS:]]
     for name, rounds in samples.items():
         seconds, sent, losses = zip(*rounds[WARM_UP_STEPS:], strict=True)
-        ratios = [mine / theirs[0] for mine, theirs in zip(seconds, first, strict=True)]
         print(
             f"| {name} | {statistics.median(seconds):.2f}"
-            f" | {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+            f" | {median_ratio(seconds, first)}"
             f" | {statistics.median(sent) / count:.2f} | {losses[-1]:.4f} |"
         )
 

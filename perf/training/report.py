@@ -60,7 +60,8 @@ def _cell(samples: list[float]) -> str:
 def table(work: Work, groups: list[Results]) -> str:
     base = reference(names(groups))
     lines = [
-        f"| {title(work)} | rounds | step, s | time over {CONTENDERS[base][0]} | GiB |",
+        f"| {title(work)} | Rounds | Step, s | Time relative to {CONTENDERS[base][0]}"
+        " | Peak GiB a rank |",
         "|---|--:|--:|--:|--:|",
     ]
     for name in names(groups):

@@ -17,8 +17,8 @@ set(folder ${CMAKE_CURRENT_SOURCE_DIR})
 file(GLOB_RECURSE others CONFIGURE_DEPENDS ${folder}/test_*.py)
 
 # Importing PyTorch takes longer than many files' tests, so files with the same imports run as one.
-set(transformers plan_models torch_checkpoint torch_distilgpt2 torch_large_models torch_pretrained
-                 torch_transformers training_benchmark)
+set(transformers plan_models readme torch_checkpoint torch_distilgpt2 torch_large_models
+                 torch_pretrained torch_transformers training_benchmark)
 list(TRANSFORM transformers REPLACE ".+" "${folder}/test_\\0.py")
 list(REMOVE_ITEM others ${transformers})
 set(engine ${others})
@@ -41,8 +41,8 @@ foreach(file IN LISTS others)
 endforeach()
 
 # The adapter's main tests again, on the paths that it takes on a GPU.
-set(again optimizer_state aliases borrowing distributed edits gradients released shard streams
-          training weights checkpoint)
+set(again optimizer_state aliases borrowing distributed edits gradients gradient_errors released
+          shard streams training weights checkpoint)
 # These are about the course of a program, which is the same on both kinds of device.
 set(courses graphs habits joins paths programs)
 list(TRANSFORM again REPLACE ".+" "${folder}/test_torch_\\0.py")

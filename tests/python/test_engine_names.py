@@ -1,10 +1,8 @@
 """What DeepSpeed's scripts use beside the loop: whole values, layout hints, and their last save."""
 
 import enum
-import errno
 import gc
 import os
-import stat
 import weakref
 from unittest import mock
 
@@ -20,6 +18,7 @@ from shardwire.dsconfig import ConfigWarning
 from shardwire.torch._state import state_of
 from shardwire.torch.deepspeed import utils
 from shardwire.torch.deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from system import sync_files_only
 from test_engine import accelerator, launch_with_mpi, loss_of, make_model, start, train  # noqa: F401
 
 HALF_OFFLOADED = {"offload_optimizer": {"device": "cpu", "ratio": 0.5}}
@@ -220,10 +219,6 @@ def check_odd_schedulers_buffers_and_folders(folder):
     with pytest.warns(UserWarning, match="checkpoints leave out rule of the scheduler"):
         engine = deepspeed.initialize(model=model, lr_scheduler=SampleCounter(), config=config)[0]
     train(engine, 0, 2)
-
-    def sync_files_only(descriptor):
-        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
-            raise OSError(errno.EINVAL, "Invalid argument")
 
     with mock.patch("os.fsync", sync_files_only), pytest.warns(UserWarning, match="leave out"):
         engine.save_checkpoint(folder)

@@ -1,4 +1,4 @@
-"""The recipes of docs/how-to/frameworks.md, the example, and the oldest releases that the page names."""
+"""The recipes of docs/how-to/frameworks.md, the example, and the page's oldest releases."""
 
 import json
 import os

@@ -25,6 +25,8 @@ from unsharded import (
     assert_same_weights,
     batch,
     build,
+    penalized,
+    penalties,
     ranks,
     reference_step,
     run,
@@ -125,15 +127,6 @@ class Stashing(Block):
         torch._dynamo.graph_break()
         self.penalty = (self.up.weight.t() @ self.up.weight).square().mean()
         return y
-
-
-def penalties(model, rank, step):
-    model(batch(rank, step))
-    return sum(vars(block).pop("penalty") for block in model.blocks)
-
-
-def penalized(model, rank, step):
-    return squares(model, rank, step) + sum(vars(block).pop("penalty") for block in model.blocks)
 
 
 @whole_graphs

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import shardwire as sw
 from groups import HAS_QUEUED_COLLECTIVES, cpu_only, run_in_group, seconds
 from ranks import DEVICE, die_with_parent
+from system import descriptors_and_threads
 
 
 def ones(count=4, dtype=torch.float32):
@@ -105,7 +106,7 @@ def test_a_rank_that_is_late_aborts_or_dies_is_named():
             late.monitored_barrier(seconds(0.1))
         with pytest.raises(sw.Error, match="rank 1") as caught:
             dist.barrier(late)
-        assert caught.value.status_name == "SW_ERROR_TIMEOUT"
+        assert caught.value.status == sw.Status.TIMEOUT
         dist.barrier()
         with pytest.raises(sw.Error, match="the process group was aborted"):
             dist.barrier(aborted)
@@ -156,10 +157,7 @@ def test_ctrl_c_ends_a_wait(wait):
 @pytest.mark.skipif(not HAS_QUEUED_COLLECTIVES, reason="collectives block on this PyTorch")
 def test_destroying_ends_queued_work_and_returns_threads_and_descriptors():
     def body(rank):
-        def held():
-            return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
-
-        before, group, x = held(), dist.new_group(), ones()
+        before, group, x = descriptors_and_threads(), dist.new_group(), ones()
         future = dist.all_reduce(x, group=group, async_op=True).get_future()
         (dist.irecv if rank else dist.isend)(y := ones() * rank, 1 - rank, group)
         dist.destroy_process_group(group)
@@ -167,9 +165,9 @@ def test_destroying_ends_queued_work_and_returns_threads_and_descriptors():
         with pytest.raises(sw.Error, match="has been destroyed"):
             group.allreduce([x])
         for _ in range(500):  # A thread is listed for a moment after it was joined.
-            if held() != before:
+            if descriptors_and_threads() != before:
                 threading.Event().wait(0.01)
-        assert held() == before
+        assert descriptors_and_threads() == before
 
     run_in_group(2, body)
 

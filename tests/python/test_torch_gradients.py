@@ -1,105 +1,23 @@
 """p.grad, clipping, GradScaler and full_grad, beside one plain process."""
 
 import contextlib
-import copy
 import math
 import random
 from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import shardwire as sw
 import shardwire.torch as swt
+from gradient_jobs import Job, same, two
 from ranks import DEVICE, run_ranks
 from shardwire.torch._gradient_shards import GradientShards
-from unsharded import RELEASING, Net, assert_same_weights, batch, build, ranks, sgd, shard, squares
+from unsharded import assert_same_weights, batch
 
 INF = math.inf
-
-
-class Odd(Net):
-    """`gain` is smaller than the world, no rank uses `idle`, and only rank 0 uses `rare`."""
-
-    def __init__(self, depth=1):
-        super().__init__(depth=depth)
-        self.gain = nn.Parameter(torch.ones(1))
-        self.idle = nn.Parameter(torch.ones(5))
-        self.rare = nn.Parameter(torch.ones(6))
-
-    def forward(self, x, rank=0):
-        y = super().forward(x) * self.gain
-        return y * self.rare if rank == 0 else y
-
-
-class Job:
-    """The plain one takes the batches of all ranks. `optimizers(model)` makes a list."""
-
-    def __init__(self, optimizers=lambda model: [sgd(model)], depth=1, dtype=None, **options):
-        self.model = build(partial(Odd, depth)).to(dtype)
-        self.optimizers = optimizers(self.model)
-        self.is_sharded = bool(options)
-        if options:
-            given = self.optimizers if len(self.optimizers) > 1 else self.optimizers[0]
-            swt.shard(self.model, given, **RELEASING, **options)
-        self.parameters = list(self.model.parameters())
-
-    def backward(self, seed, scale=None, spoil=None):
-        """`spoil` names a parameter whose gradient overflows on the last rank."""
-        rank, world_size = ranks()
-        for index in [rank] if self.is_sharded else range(world_size):
-            loss = self.model(batch(index, seed), index).float().square().mean()
-            loss = self.optimizers[0].scale(loss) if self.is_sharded else loss / world_size
-            hooks = []
-            if spoil is not None and index == world_size - 1:
-                hooks.append(self.model.get_parameter(spoil).register_hook(overflow))
-            (loss if scale is None else scale(loss)).backward()
-            for hook in hooks:
-                hook.remove()
-
-    def gradients(self):
-        return [p.grad for p in self.parameters if p.grad is not None]
-
-    def whole(self):
-        return [swt.full_grad(p) for p in self.parameters]
-
-    def step(self):
-        for optimizer in self.optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-
-
-def two(model):
-    """A rule of the caller's for the last layer, and the fused one for the rest."""
-    rest = [p for name, p in model.named_parameters() if not name.startswith("last.")]
-    return [
-        torch.optim.RMSprop(model.last.parameters(), lr=0.05, eps=1, weight_decay=0.1),
-        torch.optim.SGD(rest, lr=0.05, momentum=0.9, weight_decay=0.1),
-    ]
-
-
-def overflow(gradient):
-    gradient = gradient.clone()
-    gradient.view(-1)[-1] = INF
-    return gradient
-
-
-def same(program, tolerance=2e-5, sharding=None, **options):
-    """Runs program(job), a generator, on both jobs, and compares what it yields and the weights."""
-    plain, sharded = Job(**options), Job(**options, **(sharding or {"stage": 3}))
-    for index, pair in enumerate(zip(program(sharded), program(plain), strict=True)):
-        torch.testing.assert_close(
-            *pair,
-            rtol=tolerance,
-            atol=tolerance / 4,
-            equal_nan=True,
-            msg=lambda text, index=index: f"{sharding}, result {index}: {text}",
-        )
-    assert_same_weights(sharded.model, plain.model, tolerance)
-    return sharded
 
 
 READINGS = [
@@ -456,116 +374,5 @@ def test_clipping_takes_a_constant_number_of_collectives_and_one_more_pass():
                 with pytest.MonkeyPatch.context() as patch:
                     costs.append(cost(depth, use, patch))
             assert costs[0] == costs[1] and costs[0][0] <= 7 and costs[0][1] == expected
-
-    run_ranks(2, body)
-
-
-def test_every_other_use_raises_and_names_full_grad():
-    def body(_rank):
-        job = Job(stage=3)
-        job.backward(0)
-        weight, other = job.model.last.weight, batch(0, shape=(6, 6))
-        g = weight.grad
-        assert "last.weight" in f"{g}" and "full_grad" in repr(g)
-        for use in [
-            *(g.clone, g.numpy, g.tolist, g.data_ptr, g.untyped_storage, g.half, g.std),
-            *(lambda: g[0], lambda: g + 1, lambda: g.T, lambda: other + g, lambda: bool(g)),
-            *(lambda: g.norm(dim=0), lambda: g.sum(0), lambda: torch.linalg.norm(g, 2)),
-            *(lambda: g.mul_(other), lambda: g.add_(1), lambda: g.copy_(other), lambda: g**3),
-            *(lambda: g.abs().mul_(2), lambda: g.double().zero_(), lambda: g.view(torch.int32)),
-            *(lambda: torch.cat([g, g]), lambda: other.copy_(g), lambda: copy.deepcopy(g)),
-            *(lambda: setattr(weight, "grad", other), lambda: setattr(g, "data", other)),
-            lambda: setattr(weight, "grad", job.model.first.weight.grad),
-            lambda: torch._foreach_add_([other], [g]),
-            lambda: torch._foreach_mul_([other], [g]),
-            lambda: torch.optim.SGD([weight]).step(),
-        ]:
-            with swt.gathered(job.model), pytest.raises(RuntimeError, match="full_grad"):
-                use()
-        squared = g**2
-        g.mul_(1)
-        with pytest.raises(RuntimeError, match="has changed since"):
-            squared.sum()
-        job.optimizers[0].step()
-        plain = Job()
-        plain.backward(0)
-        plain.step()
-        assert_same_weights(job.model, plain.model)
-
-        with pytest.raises(RuntimeError, match=r"the step has used up the gradient of 'last\.we"):
-            swt.full_grad(weight)
-        job.backward(1)
-        kept = weight.grad
-        job.backward(2)
-        assert kept.norm() == weight.grad.norm()
-        job.model.zero_grad()
-        job.backward(3)
-        for old in (g, kept):
-            with pytest.raises(RuntimeError, match="kept past its step or zero_grad"):
-                old.norm()
-        weight.register_post_accumulate_grad_hook(lambda p: p.grad.norm())
-        with pytest.raises(RuntimeError, match=r"during a pass \(backward\)"):
-            job.backward(4)
-
-    run_ranks(1, body)
-
-
-def test_edits_that_differ_between_ranks_stop_the_step_on_all():
-    def body(rank):
-        job = Job(stage=3)
-        before = swt.full_state_dict(job.model)
-        for edit in (
-            lambda g: g.mul_(1 + rank),
-            lambda g: rank and g.zero_(),
-            lambda g: g.clamp_(-1, 1 + rank),
-        ):
-            job.backward(0)
-            edit(job.model.last.bias.grad)
-            with pytest.raises(sw.Error, match=r"changed the gradient of 'last\.bias' differently"):
-                job.step()
-            job.model.zero_grad()
-        job.backward(0)
-        with pytest.raises(sw.Error, match="use their gradients differently"):
-            swt.full_grad(job.parameters[3 + rank])
-        with pytest.raises(sw.Error, match="on one rank alone"):
-            job.model.gain.grad.max() if rank else job.step()
-        assert_same_weights(job.model, before, tolerance=0)
-
-    run_ranks(2, body)
-
-
-@pytest.mark.parametrize(
-    ("stage", "then"), [(2, "step"), (1, "pass"), (3, "pass"), (3, "save"), (2, "clip")]
-)
-def test_a_use_on_one_rank_alone_is_an_error_that_says_so(tmp_path, stage, then):
-    def body(rank):
-        model, optimizer = shard(stage=stage)
-        squares(model, rank, 0).backward()
-        # The others can only quote the call that theirs has met.
-        with pytest.raises(sw.Error, match="the gradients" if rank else "on one rank alone"):
-            if rank == 0:
-                assert model.last.bias.grad is not None
-            if then == "save":
-                swt.save(tmp_path, model, optimizer)
-            if then in ("pass", "clip"):
-                squares(model, rank, 1).backward()
-            if then == "clip":
-                clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-
-    run_ranks(2, body)
-
-
-def test_the_timeout_says_so_when_the_others_wait_in_a_barrier():
-    def body(rank):
-        dist.init_process_group("gloo")
-        dist.barrier()
-        model, _ = shard(stage=1, timeout=1)
-        squares(model, rank, 0).backward()
-        if rank == 0:
-            with pytest.raises(sw.Error, match="on one rank alone") as caught:
-                model.last.bias.grad.norm()
-            assert caught.value.status == sw.Status.TIMEOUT
-        dist.barrier()
 
     run_ranks(2, body)

@@ -18,6 +18,8 @@ from unsharded import (
     batch,
     compare,
     every_world,
+    penalized,
+    penalties,
     ranks,
     run,
     squares,
@@ -235,9 +237,6 @@ def test_units_may_edit_inputs_stash_losses_and_return_weights(world_size):
         def forward(self, x):
             return self.up.weight[:4], x
 
-    def penalized(model, rank, step):
-        return squares(model, rank, step) + sum(vars(b).pop("penalty") for b in model.blocks)
-
     def tables(net, x):
         for block in net.blocks:
             table, x = block(x)
@@ -296,9 +295,5 @@ def test_backward_finds_a_custom_function_whose_result_a_unit_does_not_return():
             y = super().forward(x)
             self.penalty = Opaque.apply(y, self.down.weight).square().mean()
             return y
-
-    def penalties(model, rank, step):
-        model(batch(rank, step))
-        return sum(vars(block).pop("penalty") for block in model.blocks)
 
     run(2, compare, partial(Net, Stashing), penalties)

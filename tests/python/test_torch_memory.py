@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import os
 import weakref
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import shardwire as sw
 import shardwire.torch as swt
 from ranks import DEVICE, GPUS, host_only, run_ranks
+from system import descriptors_and_threads
 from unsharded import STAGES, Net, adamw, batch, build, shard, sharded_step
 
 MIB = 1 << 20
@@ -186,14 +186,11 @@ def test_memory_is_flat_over_200_steps():
 
 
 def test_dropping_the_model_and_optimizer_frees_everything_at_once():
-    def resources():
-        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
-
     def body(rank):
         gc.disable()
         with sw.Communicator.from_env(device=DEVICE) as comm:
             sharded_step(*shard(comm=comm), loss, 0)  # PyTorch starts its own threads once.
-            before = comm.memory_usage().in_use, resources()
+            before = comm.memory_usage().in_use, descriptors_and_threads()
             for stage in STAGES:
                 for options in ({"comm": comm}, {}):
                     model, optimizer = shard(stage=stage, **options)
@@ -202,7 +199,7 @@ def test_dropping_the_model_and_optimizer_frees_everything_at_once():
                     optimizer.step()
                     parameter = weakref.ref(model.last.weight)
                     del model, optimizer
-                    assert (comm.memory_usage().in_use, resources()) == before
+                    assert (comm.memory_usage().in_use, descriptors_and_threads()) == before
                     del leftover
                     assert parameter() is None
                     comm.barrier()

@@ -1,11 +1,8 @@
 """save_pretrained(), beside what Transformers and PEFT write for the unsharded model."""
 
-import errno
 import json
-import os
 import resource
 import signal
-import stat
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -19,6 +16,7 @@ from transformers import NomicBertConfig, NomicBertModel, ViTConfig, ViTModel
 
 import shardwire.torch as swt
 from ranks import DEVICE, host_only, run_ranks
+from system import sync_files_only
 from test_torch_memory import MIB, MODEL_BYTES, kibibytes, large_net, tied
 from test_torch_transformers import gpt2, llama, mixtral, next_token, t5
 from unsharded import build, compare, shard, tokens
@@ -196,10 +194,6 @@ def test_no_rank_holds_more_than_a_file_and_a_few_units(tmp_path):
 
 
 def test_a_file_system_that_cannot_sync_a_folder_takes_a_save(tmp_path):
-    def sync_files_only(descriptor):
-        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
-            raise OSError(errno.EINVAL, "Invalid argument")
-
     def body(_rank):
         model, _ = shard(optimizer=None)
         with mock.patch("os.fsync", sync_files_only):

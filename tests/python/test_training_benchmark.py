@@ -70,7 +70,9 @@ def test_the_optimizers_comparison_trains_contenders_to_the_same_losses(tmp_path
 
 def test_the_compiled_example_learns_real_text_with_the_eager_losses():
     options = ["--steps", "10", "--batch", "2", "--tokens", "32", "--lr", "1e-3", "--device", "cpu"]
-    output = run_program("example.py", ROOT / "docs/how-to/pytorch.md", "--backend", "aot_eager", *options)
+    output = run_program(
+        "example.py", ROOT / "docs/how-to/pytorch.md", "--backend", "aot_eager", *options
+    )
     summary = re.search(r"loss (\S+) to (\S+); compiled within (\S+)", output)
     first, last, gap = map(float, summary.groups())
     assert last < first - 0.3

@@ -1,9 +1,6 @@
 """A real two-node torchrun, on hosts that are unnamed network namespaces."""
 
 import json
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -39,20 +36,7 @@ def test_two_hosts_train_at_stage_3_with_neither_address_nor_token(hosts, tmp_pa
         "PYTHONPATH": f"{Path(__file__).parent}:{Path(sw.__file__).parents[1]}",
         "SHARDWIRE_TRACE": f"{tmp_path}/trace.json",
     }
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=node-0", "--master-port=29500"]
-    agents = [
-        subprocess.Popen(
-            hosts.command(node, *torchrun, f"--node-rank={node}", script, tmp_path), env=environment
-        )
-        for node in range(2)
-    ]
-    try:
-        assert [agent.wait(600) for agent in agents] == [0, 0]
-    finally:
-        for agent in agents:
-            agent.send_signal(signal.SIGTERM)  # It takes its ranks with it.
-            agent.wait(60)
+    assert hosts.torchrun(2, script, tmp_path, seconds=600, environment=environment) == [0, 0]
 
     for rank in range(4):
         result = json.loads((tmp_path / f"rank{rank}.json").read_text())

@@ -165,3 +165,13 @@ def assert_trains_like(reference, model, optimizer):
     reference_step(reference, sgd(reference), squares, 0)
     sharded_step(model, optimizer, squares, 0)
     assert_same_weights(model, reference)
+
+
+def penalties(model, rank, step):
+    """The loss of blocks that leave a `penalty` on themselves, and none of their output."""
+    model(batch(rank, step))
+    return sum(vars(block).pop("penalty") for block in model.blocks)
+
+
+def penalized(model, rank, step):
+    return squares(model, rank, step) + sum(vars(block).pop("penalty") for block in model.blocks)
