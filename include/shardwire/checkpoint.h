@@ -20,7 +20,10 @@ SW_BEGIN_DECLS
  *  the rank of its number saved, or rank 0's if the saving job was too small to have one. */
 typedef struct sw_extras sw_extras;
 
+/** Makes extras with no buffers and no data. */
 SW_API sw_status sw_extras_create(sw_extras** extras);
+
+/** Frees the extras and their data, but not the memory of their buffers. */
 SW_API sw_status sw_extras_destroy(sw_extras* extras);
 
 /** Adds a buffer, which a save reads and a load fills. `type` is a safetensors type name, such as
@@ -32,7 +35,8 @@ SW_API sw_status sw_extras_add_buffer(sw_extras* extras, const char* name, const
 /** Replaces the caller's data with a copy of `bytes` bytes of host memory. */
 SW_API sw_status sw_extras_set_data(sw_extras* extras, const void* data, int64_t bytes);
 
-/** The caller's data, as last set or loaded. `extras` owns it, until it changes or is destroyed. */
+/** Gives the caller's data, as last set or loaded. `extras` owns it, until it changes or is
+ *  destroyed. */
 SW_API sw_status sw_extras_get_data(sw_extras* extras, const void** data, int64_t* bytes);
 
 /** Replaces a trained tensor's data with a copy of `bytes` bytes of host memory; 0 bytes are none.
@@ -46,13 +50,15 @@ SW_API sw_status sw_extras_get_data(sw_extras* extras, const void** data, int64_
 SW_API sw_status sw_extras_set_tensor_data(sw_extras* extras, int32_t tensor, const void* data,
                                            int64_t bytes);
 
-/** A tensor's data, as last set or loaded. `extras` owns it, until it changes or is destroyed. */
+/** Gives a tensor's data, as last set or loaded; with none, `bytes` is 0. `extras` owns it, until
+ *  it changes or is destroyed. */
 SW_API sw_status sw_extras_get_tensor_data(sw_extras* extras, int32_t tensor, const void** data,
                                            int64_t* bytes);
 
 enum {
-  /** Save or load no rule's state, tensor data, step counts, group settings or loss scale. A save
-   *  also leaves out master weights; a load brings them up to date. Implied by SW_NO_UPDATE. */
+  /** Save or load no optimizer state, tensor data, step counts, group settings or loss scale. A
+   *  save also leaves out master weights; a load brings them up to date. Implied by
+   *  SW_NO_UPDATE. */
   SW_CHECKPOINT_WEIGHTS_ONLY = 1,
   /** A save leaves out frozen tensors. A load passes over the tensors and buffers that only the
    *  model or only the checkpoint has. */
@@ -69,8 +75,9 @@ enum {
 };
 
 /** Writes a checkpoint to the folder `path`, which is created if need be, and syncs it. An earlier
- *  checkpoint there stays whole until this one is; other files there are left alone. `extras` may
- *  be NULL. Collective, between passes; waits for `stream`, and blocks.
+ *  checkpoint there stays whole until this one is; other files there are left alone. `flags` is 0
+ *  or a bitwise or of the SW_CHECKPOINT_ constants. `extras` may be NULL. Collective, between
+ *  passes; waits for `stream`, and blocks.
  *
  *  A failure on one rank is an error on all. Gradients that no step has applied yet are
  *  SW_ERROR_STATE, unless only weights are saved. */
@@ -81,15 +88,17 @@ SW_API sw_status sw_checkpoint_save(sw_optimizer* optimizer, const char* path, i
  *  With no such save it does nothing. Collective, between passes. */
 SW_API sw_status sw_checkpoint_wait(sw_optimizer* optimizer);
 
-/** As sw_checkpoint_wait, unless some rank is still busy with the disk. In that case it sets `done`
- *  to 0 on every rank, and otherwise to 1. */
+/** As sw_checkpoint_wait, but does not wait for a rank that is still busy with the disk. In that
+ *  case it sets `done` to 0 on every rank. Otherwise it sets it to 1, also if the save has
+ *  failed. */
 SW_API sw_status sw_checkpoint_poll(sw_optimizer* optimizer, int32_t* done);
 
 /** Restores the optimizer's state, and fills the buffers and the data of `extras`, which may be
- *  NULL. Tensors are matched by name, and converted between floating-point types of 16 bits or
- *  more. Unless only weights are loaded, a tensor's rule must have the saved name, and states of
- *  the saved names and types; and gradients that no step has applied yet are dropped.
- *  Collective, between passes; waits for `stream`, and blocks.
+ *  NULL. `flags` is as for a save, without SW_CHECKPOINT_BACKGROUND. Tensors are matched by name,
+ *  and converted between floating-point types of 16 bits or more. Unless only weights are loaded, a
+ *  tensor's rule must have the saved name, and state arrays of the saved names and types; and
+ *  gradients that no step has applied yet are dropped. Collective, between passes; waits for
+ *  `stream`, and blocks.
  *
  *  Every rank first verifies all that it will read. So a checkpoint that is absent, damaged or made
  *  for another model is SW_ERROR_CHECKPOINT on every rank, and changes nothing. If reading fails
@@ -100,7 +109,7 @@ SW_API sw_status sw_checkpoint_load(sw_optimizer* optimizer, const char* path, i
 /** Sets the data of `extras` to what rank `rank` would load. Needs no model and no communicator. */
 SW_API sw_status sw_checkpoint_read_data(const char* path, int32_t rank, sw_extras* extras);
 
-/** Told how far an export is, on the calling thread. A nonzero result ends the export with
+/** Is told how far an export is, on the calling thread. A nonzero result ends the export with
  *  SW_ERROR_CALLBACK. */
 typedef int32_t (*sw_progress_fn)(void* user, int64_t done_bytes, int64_t total_bytes);
 

@@ -9,17 +9,23 @@
 
 SW_BEGIN_DECLS
 
+/** A communicator: this rank's membership of a job, on one device. */
 typedef struct sw_comm sw_comm;
 
-/** Gives every rank each rank's `bytes` bytes, in rank order, at `all`. Returns 0 on success. */
+/** The caller's own all-gather on the host, such as MPI's, through which ranks find each other. It
+ *  puts the `bytes` bytes at each rank's `mine` at `all` on every rank, in rank order. Returns 0 on
+ *  success. */
 typedef int32_t (*sw_allgather_fn)(void* user, const void* mine, void* all, int64_t bytes);
 
+/** The settings of sw_comm_create. A number that may be SW_AUTO is so by default, and pointers are
+ *  NULL. */
 typedef struct sw_comm_config {
-  size_t size;
-  /** SW_AUTO for both: read the launcher's environment. With no launcher there is one rank. */
+  size_t size; /**< The size of the caller's struct, which the library sets. */
+  /** This process's number in the job, from 0. With SW_AUTO here and in `world_size`, both come
+   *  from the launcher's environment. With no launcher there is one rank. */
   int32_t rank;
-  int32_t world_size;
-  sw_device_kind device;
+  int32_t world_size;    /**< The number of ranks, or SW_AUTO. */
+  sw_device_kind device; /**< SW_DEVICE_HOST (the default) or SW_DEVICE_CUDA. */
   /** The CUDA device. SW_AUTO: the local rank, modulo the number of devices. */
   int32_t device_index;
   /** CPU threads for this rank's kernels. SW_AUTO: SHARDWIRE_THREADS, or its share of cores. */
@@ -34,7 +40,7 @@ typedef struct sw_comm_config {
   const char* token;
   /** Replaces `job`, `address` and `token`. Called during creation only, on the calling thread. */
   sw_allgather_fn allgather;
-  void* allgather_user;
+  void* allgather_user; /**< The first argument of `allgather`. */
   /** An ncclComm_t of the same ranks to use instead of making one. It stays the caller's. */
   void* nccl_comm;
   /** If set, every wait, creation included, polls this word and aborts once it is nonzero. A signal
@@ -42,6 +48,7 @@ typedef struct sw_comm_config {
   const volatile int32_t* cancel;
 } sw_comm_config;
 
+/** Fills `config`, of which the caller has `size` bytes, with the defaults. */
 SW_API sw_status sw_comm_config_init(sw_comm_config* config, size_t size);
 
 /** Joins the job; NULL means the default config. Collective; blocks until all ranks have joined.
@@ -64,15 +71,16 @@ SW_API sw_status sw_comm_check(sw_comm* comm);
  *  is gone, but NCCL still uses the borrowed `nccl_comm`, which must then not be freed. */
 SW_API sw_status sw_comm_destroy(sw_comm* comm);
 
+/** What sw_comm_get_info tells about a communicator. */
 typedef struct sw_comm_info {
-  size_t size;
-  int32_t rank;
-  int32_t world_size;
-  int32_t local_rank; /**< Among the ranks on this machine. */
-  int32_t local_size;
-  sw_device_kind device;
-  int32_t device_index;
-  int32_t threads;
+  size_t size;           /**< The size of the caller's struct, which the library sets. */
+  int32_t rank;          /**< This rank's number, from 0. */
+  int32_t world_size;    /**< The number of ranks. */
+  int32_t local_rank;    /**< This rank's number among those on its machine. */
+  int32_t local_size;    /**< The number of ranks on its machine. */
+  sw_device_kind device; /**< The back end. */
+  int32_t device_index;  /**< On CUDA, the number of this rank's device. */
+  int32_t threads;       /**< CPU threads for this rank's kernels. */
   const char* transport; /**< "shm", "tcp", "ucx" or "nccl". The library owns the text. */
 } sw_comm_info;
 

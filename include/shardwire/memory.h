@@ -10,15 +10,20 @@
 
 SW_BEGIN_DECLS
 
+/** A block of device memory that the library has allocated. */
 typedef struct sw_buffer sw_buffer;
+
+/** A queue whose work runs in order, while the caller goes on. */
 typedef struct sw_stream sw_stream;
+
+/** A mark in a stream's work, for which the caller or another stream can wait. */
 typedef struct sw_event sw_event;
 
 /** Allocates device memory that the transport uses with no extra copy. Its content is undefined.
  *  Ranks may mix such buffers with their own memory in one collective. */
 SW_API sw_status sw_buffer_create(sw_comm* comm, int64_t bytes, sw_buffer** buffer);
 
-/** The buffer's address, aligned to 256 bytes. */
+/** Gives the buffer's address, which is aligned to 256 bytes. */
 SW_API sw_status sw_buffer_data(sw_buffer* buffer, void** data);
 
 /** Frees the buffer. Work that uses it must have ended. */
@@ -28,8 +33,8 @@ SW_API sw_status sw_buffer_destroy(sw_buffer* buffer);
 SW_API sw_status sw_copy(sw_comm* comm, const void* source, void* destination, int64_t bytes,
                          sw_stream* stream);
 
-/** Bytes that the library holds in `tier` for this communicator, now and at most. Either output may
- *  be NULL. */
+/** Gives the bytes that the library holds in `tier` for this communicator, now and at their peak.
+ *  Either output may be NULL. */
 SW_API sw_status sw_memory_usage(sw_comm* comm, sw_tier tier, int64_t* in_use, int64_t* peak);
 
 /** Makes a stream: on the host a queue with a thread, on CUDA a nonblocking cudaStream_t. */
@@ -47,6 +52,7 @@ SW_API sw_status sw_stream_wait(sw_stream* stream, sw_event* event);
 /** Waits for the work of a stream that the library made, and frees the handle. */
 SW_API sw_status sw_stream_destroy(sw_stream* stream);
 
+/** Makes an event that marks no work yet. */
 SW_API sw_status sw_event_create(sw_comm* comm, sw_event** event);
 
 /** Marks the work that is on `stream` now. */
@@ -58,6 +64,7 @@ SW_API sw_status sw_event_query(sw_event* event, int32_t* done);
 /** Blocks until the marked work has ended, or the communicator is poisoned. */
 SW_API sw_status sw_event_synchronize(sw_event* event);
 
+/** Frees the event. */
 SW_API sw_status sw_event_destroy(sw_event* event);
 
 SW_END_DECLS

@@ -10,35 +10,39 @@
 
 SW_BEGIN_DECLS
 
+/** A model's parameters, sharded over the ranks of a communicator. */
 typedef struct sw_partition sw_partition;
 
-/** The caller's memory for gathered buffers. Both run on the thread that called the library, and
- *  must not call back into it. */
+/** Callbacks through which the caller's allocator provides the memory of partitioned buffers (see
+ *  model.h). Give both or neither. They run on the thread that called the library, and must not
+ *  call back into it. */
 typedef struct sw_gather_memory {
   /** Returns `bytes` of device memory for `buffer`, aligned to 16 bytes, or NULL on failure. The
    *  gather waits for the work that is on the caller's stream at that time. */
   void* (*acquire)(void* user, int32_t buffer, int64_t bytes);
   /** Takes the memory back. Later work on the caller's stream may reuse it. */
   void (*release)(void* user, int32_t buffer, void* data);
-  void* user;
+  void* user; /**< The first argument of both. */
 } sw_gather_memory;
 
+/** The settings of sw_partition_create. */
 typedef struct sw_partition_config {
-  size_t size;
+  size_t size; /**< The size of the caller's struct, which the library sets. */
   /** A unit of at most this many bytes is resident: whole on every rank, at a fixed address in the
-   *  library's memory. SW_AUTO is 256 KiB; 0 keeps none. */
+   *  library's memory. SW_AUTO (the default) is 256 KiB; 0 keeps none. */
   int64_t keep_bytes;
-  /** How far a prefetcher gathers ahead; 0 is off. SW_AUTO: the largest unit that is not outer, or
-   *  an eighth of the model up to 32 MiB if that is more. */
+  /** How far a prefetcher gathers ahead; 0 is off. SW_AUTO (the default): the largest unit that is
+   *  not outer, or an eighth of the model up to 32 MiB if that is more. */
   int64_t prefetch_bytes;
   /** Nonzero: the shards of units that are not resident live in pinned host memory. */
   int32_t offload;
   /** Nonzero (the default): gathers run on a side stream. */
   int32_t overlap;
-  /** With no callbacks, gathered units come from the library's pool. */
+  /** Memory for gathered units. With no callbacks (the default), it is the library's pool. */
   sw_gather_memory memory;
 } sw_partition_config;
 
+/** Fills `config`, of which the caller has `size` bytes, with the defaults. */
 SW_API sw_status sw_partition_config_init(sw_partition_config* config, size_t size);
 
 /** Allocates the shards, all zero; NULL means the default config. Collective; blocks. It fails on
@@ -49,18 +53,24 @@ SW_API sw_status sw_partition_create(sw_comm* comm, const sw_model* model,
 /** Waits for the partition's work, releases what is gathered, and frees the shards. */
 SW_API sw_status sw_partition_destroy(sw_partition* partition);
 
-/** Where a tensor lies when its unit is gathered. */
+/** Where a tensor lies when its unit is gathered, and which of its elements this rank holds. */
 typedef struct sw_tensor_info {
-  size_t size;
-  int32_t unit;
+  size_t size;  /**< The size of the caller's struct, which the library sets. */
+  int32_t unit; /**< Its unit. */
+  /** Its partitioned buffer, as the sw_gather_memory callbacks number them. */
   int32_t buffer;
-  int32_t resident;
+  int32_t resident;     /**< Nonzero: the unit is whole on every rank at all times. */
   int64_t offset_bytes; /**< From the start of the buffer. */
-  int64_t buffer_bytes;
-  int64_t shard_begin; /**< The elements that this rank owns, as in sw_shard. */
-  int64_t shard_count;
-  /** This rank's group under an optimizer's `shard_size`. Each group owns all elements once. */
+  int64_t buffer_bytes; /**< The size of the whole buffer. */
+  int64_t shard_begin;  /**< The first element of this rank's shard, as in sw_shard. */
+  int64_t shard_count;  /**< The number of elements in that shard. */
+  /** This rank's replica under an optimizer's `shard_size`, from 0. The ranks of each replica own
+   *  all elements once. */
   int64_t replica;
+  /** How many elements this rank keeps of each of the tensor's state arrays (see rule.h). It is
+   *  `shard_count`, but 0 for a frozen tensor. Under SW_RULE_WHOLE it is all of them on the
+   *  tensor's owner, and 0 elsewhere. */
+  int64_t state_count;
 } sw_tensor_info;
 
 /** Fills `info`, of which the caller has `size` bytes. */
@@ -81,9 +91,10 @@ SW_API sw_status sw_partition_write(sw_partition* partition, int32_t tensor, int
 SW_API sw_status sw_partition_read(sw_partition* partition, int32_t tensor, void* values,
                                    sw_stream* stream);
 
-/** This rank's part of a tensor, for a caller that applies its own update and then publishes. An
- *  optimizer at stage 3 may keep only master weights for a 16-bit tensor. This call then blocks,
- *  and has the shard of the tensor's buffer stored from now on, as spill. */
+/** Gives this rank's part of a tensor, for a caller that applies its own update and then publishes.
+ *  An optimizer at stage 3 may keep only master weights for a 16-bit tensor. This call then blocks,
+ *  and has the shard of the tensor's buffer stored from now on, as spill (memory beyond the plan).
+ *  A shard on disk has no address, and is SW_ERROR_STATE. */
 SW_API sw_status sw_partition_shard(sw_partition* partition, int32_t tensor, sw_shard* shard);
 
 /** Brings every whole copy up to date with the ranks' shards. Collective. An optimizer's master
@@ -97,17 +108,19 @@ SW_API sw_status sw_partition_publish(sw_partition* partition, sw_stream* stream
 SW_API sw_status sw_partition_gather(sw_partition* partition, const int32_t* units, int32_t count,
                                      sw_stream* stream);
 
-/** The address of a whole tensor. An error unless its unit is resident, gathered or entered. */
+/** Gives the address of a whole tensor. An error unless its unit is resident, gathered or
+ *  entered. */
 SW_API sw_status sw_partition_data(sw_partition* partition, int32_t tensor, void** data);
 
-/** Registered memory for an acquire callback to hand out: as much as the memory plan counts for
- *  gathered units, aligned to 256 bytes, and the partition's own. Every rank must place a buffer at
- *  the same offset in it, or none may. It is empty without callbacks, or unless
- *  SHARDWIRE_NCCL_REGISTER asks for registration. Collective; blocks. */
+/** Gives memory that is registered with NCCL, for an acquire callback to hand out: as much as the
+ *  memory plan counts for gathered units, aligned to 256 bytes. The partition owns it. Every rank
+ *  must place a buffer at the same offset in it, or none may. `bytes` is 0 without callbacks, or
+ *  unless SHARDWIRE_NCCL_REGISTER asks for registration. Collective; blocks. */
 SW_API sw_status sw_partition_gather_pool(sw_partition* partition, void** data, int64_t* bytes);
 
 /** Says that the caller has copied a gathered or entered buffer from its acquire callback's memory
- *  to `data`. The library uses that until the release, which still names the first. Local. */
+ *  to `data`, which is device memory aligned to 16 bytes, and stays the caller's. The library uses
+ *  `data` until the buffer is released. The release callback still gets the first address. */
 SW_API sw_status sw_partition_move_gathered(sw_partition* partition, int32_t buffer, void* data);
 
 /** Makes rank `root`'s whole copy of gathered units the value on every rank, after the caller has
@@ -132,43 +145,52 @@ SW_API sw_status sw_partition_counter(sw_partition* partition, const char* key, 
 /** The key of counter number `index`, or NULL past the last. The library owns the text. */
 SW_API sw_status sw_partition_counter_key(sw_partition* partition, int32_t index, const char** key);
 
-/** Each kind of pass has its own record of the order in which units are used. */
+/** The kind of a pass through the model. Each has its own record of the order in which units are
+ *  used. */
 typedef int32_t sw_pass;
 enum {
-  SW_PASS_NONE = -1, /**< Between passes; only the library gives this value. */
-  SW_PASS_FORWARD = 0,
-  SW_PASS_BACKWARD = 1,
-  SW_PASS_EVALUATE = 2 /**< A forward pass with no backward pass. */
+  SW_PASS_NONE = -1,    /**< Between passes; only the library gives this value. */
+  SW_PASS_FORWARD = 0,  /**< A forward pass that a backward pass will follow. */
+  SW_PASS_BACKWARD = 1, /**< A backward pass, which gives gradients. */
+  SW_PASS_EVALUATE = 2  /**< A forward pass with no backward pass. */
 };
 
-/** The prefetcher records the order of uses in one pass, and gathers ahead in the next. Passes
- *  don't nest. The counters "prefetch_hits", "prefetch_misses" and "prefetch_waits" follow it.
+/** Begins a pass. The prefetcher records the order in which one pass uses units, and gathers ahead
+ *  in the next. Passes don't nest. The counters "prefetch_hits", "prefetch_misses" and
+ *  "prefetch_waits" tell how well that works.
  *
  *  Ranks may skip units, repeat them or enter them in another order, and may make different numbers
- *  of passes. A gather needs every rank, so in these four calls a rank takes part in what others
- *  need, and may block until each has made such a call or a join. */
+ *  of passes. A gather needs every rank. So in this call, sw_prefetch_enter, sw_prefetch_leave and
+ *  sw_prefetch_end_pass, a rank takes part in what others need, and may block until each has made
+ *  such a call or a join. */
 SW_API sw_status sw_prefetch_begin_pass(sw_partition* partition, sw_pass pass, sw_stream* stream);
 
-/** Work put on `stream` afterwards sees the unit whole, until it is left. Entries nest. */
+/** Begins a use of a unit. Work put on `stream` afterwards sees the unit whole, until it is left.
+ *  Entries nest. */
 SW_API sw_status sw_prefetch_enter(sw_partition* partition, int32_t unit, sw_stream* stream);
+
+/** Ends a use of a unit. Its memory may be reused after the work that is on `stream` now. */
 SW_API sw_status sw_prefetch_leave(sw_partition* partition, int32_t unit, sw_stream* stream);
 
-/** Also leaves every unit that is still entered. Blocks until no rank needs more of the pass. */
+/** Ends the pass, and leaves every unit that is still entered. Blocks until no rank needs more of
+ *  the pass. */
 SW_API sw_status sw_prefetch_end_pass(sw_partition* partition, sw_stream* stream);
 
-/** When a join ends. */
+/** When sw_prefetch_join returns. */
 typedef int32_t sw_join;
 enum {
   SW_JOIN_ALL = 0, /**< When every rank has made such a join. Collective. */
   /** When no rank wants a forward or an evaluation pass: each is in a join, a step or the start of
-   * a backward pass. It does nothing while every unit is resident or held. */
+   *  a backward pass. It does nothing while every unit is resident or held by
+   *  sw_partition_gather. */
   SW_JOIN_FORWARD = 1
 };
 
-/** Takes part in the passes that other ranks still make. Call it before ranks whose paths or passes
- *  may have differed meet in another collective call. Finishing gradients, a step, a save and a
- *  load need none. An optimizer's partition also takes part in reductions, with no gradients of its
- *  own. Inside a pass, either kind ends when no rank needs more of that pass for now. Blocks. */
+/** Takes part in the passes that other ranks still make. Call it before ranks that may have used
+ *  different units, or made different passes, meet in another collective call. Finishing gradients,
+ *  a step, a save and a load need none. An optimizer's partition also takes part in reductions,
+ *  with no gradients of its own. Inside a pass, either kind ends when no rank needs more of that
+ *  pass for now. Blocks. */
 SW_API sw_status sw_prefetch_join(sw_partition* partition, sw_join until, sw_stream* stream);
 
 SW_END_DECLS

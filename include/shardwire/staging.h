@@ -11,7 +11,10 @@
 
 SW_BEGIN_DECLS
 
+/** Blocks of pinned memory, which are kept for reuse since pinning is slow. */
 typedef struct sw_pinned_pool sw_pinned_pool;
+
+/** A few pinned chunks, through which device memory passes while the CPU works on it. */
 typedef struct sw_pipeline sw_pipeline;
 
 /** Makes an empty pool that holds at most `limit_bytes`, in use and idle together. SW_AUTO: no

@@ -166,7 +166,7 @@ sw_status sw_extras_get_tensor_data(sw_extras* extras, int32_t tensor, const voi
 sw_status sw_checkpoint_save(sw_optimizer* optimizer, const char* path, int32_t flags,
                              sw_extras* extras, sw_stream* stream) {
   return guard([&] {
-    Optimizer& source = *checked(optimizer, "optimizer").optimizer;
+    Optimizer& source = optimizer_of(optimizer);
     source.slices().together([&] {
       const Request request =
           to_request(source, path, flags, kSaveFlags, extras, stream, "saving a checkpoint");
@@ -199,7 +199,7 @@ sw_status sw_checkpoint_wait(sw_optimizer* optimizer) {
 sw_status sw_checkpoint_load(sw_optimizer* optimizer, const char* path, int32_t flags,
                              sw_extras* extras, sw_stream* stream) {
   return guard([&] {
-    Optimizer& target = *checked(optimizer, "optimizer").optimizer;
+    Optimizer& target = optimizer_of(optimizer);
     target.slices().together([&] {
       const Request request =
           to_request(target, path, flags, kLoadFlags, extras, stream, "loading a checkpoint");

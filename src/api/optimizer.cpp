@@ -140,7 +140,7 @@ sw_status sw_optimizer_get_phase(sw_optimizer* optimizer, sw_phase* phase, size_
   return guard([&] {
     Optimizer& source = optimizer_of(optimizer);
     write_struct(sw_phase{0, static_cast<sw_pass>(source.pass().current(Track::gradients)),
-                          static_cast<sw_gradients>(source.reducer().state()),
+                          static_cast<sw_gradient_state>(source.reducer().state()),
                           static_cast<int64_t>(source.reducer().passes())},
                  phase, size, "phase");
   });

@@ -1,5 +1,4 @@
 #include "api/training.hpp"
-#include "comm/agreement.hpp"
 #include "partition/warm_up.hpp"
 
 using namespace sw;
@@ -48,18 +47,12 @@ sw_status sw_partition_create(sw_comm* comm, const sw_model* model,
   return guard([&] {
     const std::shared_ptr<Communicator>& ranks = checked(comm, "comm").comm;
     const Label label{"creating a partition"};
-    std::shared_ptr<const Model> copy;
-    PartitionOptions options;
-    ranks->agree(label, [&] {
-      output(partition, "partition") = nullptr;
-      copy = copy_model(model);
-      options = to_options(read_struct(config, kDefaults, "config"));
-    });
-    require_same_everywhere(*ranks, options.describe() + copy->describe(), label);
-    warm_up_gathers(*ranks, *copy, Sharding(*ranks), label);
+    const auto given =
+        agree_on_ingredients(*ranks, label, model, config, kDefaults, partition, "partition");
+    warm_up_gathers(*ranks, *given.model, Sharding(*ranks), label);
     auto handle = std::make_unique<sw_partition>();
     ranks->agree(label, [&] {
-      handle->owned = std::make_unique<sw_partition::Owned>(ranks, copy, options);
+      handle->owned = std::make_unique<sw_partition::Owned>(ranks, given.model, given.options);
     });
     handle->owned->partition.make_windows(label);
     handle->attach(handle->owned->pass, handle->owned->partition, handle->owned->prefetcher,
@@ -69,10 +62,7 @@ sw_status sw_partition_create(sw_comm* comm, const sw_model* model,
 }
 
 sw_status sw_partition_destroy(sw_partition* partition) {
-  const sw_status status = guard([&] {
-    require(partition == nullptr || partition->owned, "this partition belongs to an optimizer");
-  });
-  return status == SW_OK ? destroy(partition) : status;
+  return destroy_own(partition, "partition");
 }
 
 sw_status sw_partition_tensor_info(sw_partition* partition, int32_t tensor, sw_tensor_info* info,
@@ -82,6 +72,7 @@ sw_status sw_partition_tensor_info(sw_partition* partition, int32_t tensor, sw_t
     const Id id = to_id(tensor, "tensor");
     const TensorSpec& spec = target.model().tensor(id);
     const Range owned = target.store().map().owned(id);
+    const Range state = spec.trained() ? target.store().map().state_owned(id) : Range{};
     const sw_tensor_info found{0,
                                static_cast<int32_t>(spec.unit),
                                static_cast<int32_t>(spec.part),
@@ -90,7 +81,8 @@ sw_status sw_partition_tensor_info(sw_partition* partition, int32_t tensor, sw_t
                                static_cast<int64_t>(target.part_bytes(spec.part)),
                                static_cast<int64_t>(owned.begin),
                                static_cast<int64_t>(owned.size()),
-                               target.store().map().group().replica};
+                               target.store().map().group().replica,
+                               static_cast<int64_t>(state.size())};
     write_struct(found, info, size, "info");
   });
 }

@@ -1,5 +1,4 @@
 #include "api/training.hpp"
-#include "comm/agreement.hpp"
 #include "partition/warm_up.hpp"
 
 using namespace sw;
@@ -39,31 +38,21 @@ sw_status sw_reducer_create(sw_comm* comm, const sw_model* model, const sw_reduc
   return guard([&] {
     const std::shared_ptr<Communicator>& ranks = checked(comm, "comm").comm;
     const Label label{"creating a reducer"};
-    std::shared_ptr<const Model> copy;
-    ReducerOptions options;
-    ranks->agree(label, [&] {
-      output(reducer, "reducer") = nullptr;
-      copy = copy_model(model);
-      options = to_options(read_struct(config, kReducerDefaults, "config"));
-    });
-    require_same_everywhere(*ranks, options.describe() + copy->describe(), label);
+    auto given =
+        agree_on_ingredients(*ranks, label, model, config, kReducerDefaults, reducer, "reducer");
     const Sharding flat(*ranks);
-    options.adapt_to(ranks->device(), flat);
-    warm_up_reductions(*ranks, *copy, flat, options.wire, label);
+    given.options.adapt_to(ranks->device(), flat);
+    warm_up_reductions(*ranks, *given.model, flat, given.options.wire, label);
     auto handle = std::make_unique<sw_reducer>();
-    ranks->agree(
-        label, [&] { handle->owned = std::make_unique<sw_reducer::Owned>(ranks, copy, options); });
+    ranks->agree(label, [&] {
+      handle->owned = std::make_unique<sw_reducer::Owned>(ranks, given.model, given.options);
+    });
     handle->attach(handle->owned->reducer, handle->owned->driver);
     *reducer = handle.release();
   });
 }
 
-sw_status sw_reducer_destroy(sw_reducer* reducer) {
-  const sw_status status = guard([&] {
-    require(reducer == nullptr || reducer->owned, "this reducer belongs to an optimizer");
-  });
-  return status == SW_OK ? destroy(reducer) : status;
-}
+sw_status sw_reducer_destroy(sw_reducer* reducer) { return destroy_own(reducer, "reducer"); }
 
 sw_status sw_reducer_begin_pass(sw_reducer* reducer, sw_pass pass, sw_sync sync,
                                 sw_stream* stream) {

@@ -31,7 +31,7 @@ sw_status sw_optimizer_begin_update(sw_optimizer* optimizer, int32_t rule,
     require(given.scope >= SW_UPDATE_USED && given.scope <= SW_UPDATE_EDIT, given.scope,
             " is not an sw_update_scope");
     UpdateRequest request{to_id(rule, "rule"), static_cast<UpdateScope>(given.scope), std::nullopt,
-                          static_cast<std::uint64_t>(given.settings)};
+                          static_cast<std::uint64_t>(given.settings_hash)};
     if (given.scale != nullptr) request.scale = *given.scale;
     return optimizer->optimizer->begin_update(request, on);
   });

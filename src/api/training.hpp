@@ -3,6 +3,7 @@
 
 #include "api/boundary.hpp"
 #include "checkpoint/saves.hpp"
+#include "comm/agreement.hpp"
 #include "optimizer/optimizer.hpp"
 
 struct sw_model : sw::api::Handle {
@@ -79,6 +80,37 @@ std::shared_ptr<const Model> copy_model(const sw_model* model);
 sw_gather_memory to_memory(const sw_gather_memory& memory);
 PartitionOptions to_options(const sw_partition_config& config);
 ReducerOptions to_options(const sw_reducer_config& config);
+
+// What a partition or a reducer is made from.
+template <class Options>
+struct Ingredients {
+  std::shared_ptr<const Model> model;
+  Options options;
+};
+
+// Collective. Clears the output `made`, and fails on every rank unless all give the same valid
+// model and config.
+template <class Config, class Made>
+auto agree_on_ingredients(Communicator& comm, const Label& label, const sw_model* model,
+                          const Config* config, const Config& defaults, Made** made,
+                          const char* name) {
+  Ingredients<decltype(to_options(defaults))> given;
+  comm.agree(label, [&] {
+    output(made, name) = nullptr;
+    given = {copy_model(model), to_options(read_struct(config, defaults, "config"))};
+  });
+  require_same_everywhere(comm, given.options.describe() + given.model->describe(), label);
+  return given;
+}
+
+// Refuses the partition or reducer of an optimizer.
+template <class Made>
+sw_status destroy_own(Made* handle, const char* name) {
+  const sw_status status = guard([&] {
+    require(handle == nullptr || handle->owned, "this ", name, " belongs to an optimizer");
+  });
+  return status == SW_OK ? destroy(handle) : status;
+}
 
 // Whether a refused call takes a call number. Those within a pass don't: most never communicate,
 // and those that do carry the unit's name, so they can't pair with another.

@@ -175,6 +175,27 @@ TEST_F(Disk, StateThereIsCopiedAndHasNoAddress) {
   });
 }
 
+TEST_F(Disk, ATensorsInfoSizesTheCopyOfItsRulesState) {
+  run_ranks(3, [&](const Rank& rank) {
+    const Net net = mixed_net();
+    const RuleTrainer trainer(rank, net, config_of({3, 1, 1}));
+    for (int tensor = 0; tensor < net.size(); ++tensor) {
+      const TensorDef& def = net.at(tensor);
+      sw_tensor_info info{};
+      ok(sw_partition_tensor_info(trainer.partition(), tensor, &info, sizeof info));
+      const DeviceArray<int64_t> total(rank.comm, {info.state_count});
+      ok(sw_all_reduce(total.data(), total.data(), 1, SW_INT64, SW_SUM, rank.comm, nullptr));
+      EXPECT_EQ(total.read()[0], def.group == SW_FROZEN ? 0 : def.count);
+      if (def.group == SW_FROZEN) continue;
+      Floats read(info.state_count, 1);
+      EXPECT_OK(sw_optimizer_read_array(trainer.get(), tensor,
+                                        def.group == kAdamW ? "moment1" : "momentum", read.data(),
+                                        4 * info.state_count, nullptr));
+      EXPECT_EQ(read, Floats(info.state_count));
+    }
+  });
+}
+
 TEST_F(Disk, AStepReadsAndWritesItsStateOnceAndReadsShardsAheadOfTheirGathers) {
   run_ranks(1, [&](const Rank& rank) {
     constexpr int64_t kCount = 8192;

@@ -108,6 +108,7 @@ class sw_tensor_info(Structure):
         ("shard_begin", c_int64),
         ("shard_count", c_int64),
         ("replica", c_int64),
+        ("state_count", c_int64),
     )
 
 
@@ -205,7 +206,7 @@ class sw_update_config(Structure):
         ("size", c_size_t),
         ("scope", c_int32),
         ("scale", POINTER(c_double)),
-        ("settings", c_int64),
+        ("settings_hash", c_int64),
     )
 
 

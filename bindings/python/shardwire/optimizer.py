@@ -302,7 +302,9 @@ class Optimizer(Sharded):
         """
         try:
             number = integer(rule, "rule")
-            config = make_config(_abi.sw_update_config, scope=SCOPE[scope], settings=settings_hash)
+            config = make_config(
+                _abi.sw_update_config, scope=SCOPE[scope], settings_hash=settings_hash
+            )
             if scale is not None:
                 config.scale = ctypes.pointer(ctypes.c_double(real(scale, "scale")))
         except Exception as error:

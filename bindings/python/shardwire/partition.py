@@ -77,6 +77,9 @@ class TensorInfo:
     shard_count: int = field(default=0, compare=False)
     #: The number of this rank's group under hybrid sharding.
     replica: int = field(default=0, compare=False)
+    #: The number of elements that it keeps of each of the tensor's state arrays. Under a rule of
+    #: whole tensors, the owner keeps all of them and the other ranks none.
+    state_count: int = field(default=0, compare=False)
 
 
 def _units(units: Iterable[int]) -> tuple[Any, int]:
