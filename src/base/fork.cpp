@@ -31,20 +31,21 @@ OwnDescriptors& own_descriptors() {
 
 }  // namespace
 
-void close_in_children(int descriptor) {
+UnforkedDescriptor::UnforkedDescriptor(int number) : descriptor_(number) {
+  if (!descriptor_) return;
   const std::lock_guard lock(own_descriptors().mutex);
-  own_descriptors().numbers.insert(descriptor);
+  own_descriptors().numbers.insert(number);
 }
 
-void leave_open_in_children(int descriptor) noexcept {
-  const std::lock_guard lock(own_descriptors().mutex);
-  own_descriptors().numbers.erase(descriptor);
+bool UnforkedDescriptor::close() noexcept {
+  leave_open_in_children();
+  return ::close(descriptor_.release()) == 0;
 }
 
-UnforkedDescriptor::~UnforkedDescriptor() {
-  if (number_ < 0) return;
-  leave_open_in_children(number_);
-  close(number_);
+void UnforkedDescriptor::leave_open_in_children() const noexcept {
+  if (!descriptor_) return;
+  const std::lock_guard lock(own_descriptors().mutex);
+  own_descriptors().numbers.erase(get());
 }
 
 }  // namespace sw

@@ -1,35 +1,29 @@
-// Descriptors that a forked child, such as a data loader, must not keep: it would hold a
-// connection, a lock or a removed file's space for as long as it lives.
 #pragma once
 
-#include <utility>
+#include "base/descriptor.hpp"
 
 namespace sw {
 
-void close_in_children(int descriptor);
-// Call it before closing the descriptor, whose number may then be reused.
-void leave_open_in_children(int descriptor) noexcept;
-
-// Owns such a descriptor.
+// Owns a descriptor that a forked child, such as a data loader, must not keep: it would hold a
+// connection, a lock or a removed file's space for as long as it lives.
 class UnforkedDescriptor {
  public:
   UnforkedDescriptor() = default;
-  explicit UnforkedDescriptor(int number) : number_(number) {
-    if (number >= 0) close_in_children(number);
-  }
-  UnforkedDescriptor(UnforkedDescriptor&& other) noexcept
-      : number_(std::exchange(other.number_, -1)) {}
-  UnforkedDescriptor& operator=(UnforkedDescriptor&& other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
-  ~UnforkedDescriptor();
+  explicit UnforkedDescriptor(int number);
+  UnforkedDescriptor(UnforkedDescriptor&&) noexcept = default;
+  UnforkedDescriptor& operator=(UnforkedDescriptor&&) noexcept = default;
+  ~UnforkedDescriptor() { leave_open_in_children(); }
 
-  [[nodiscard]] int get() const { return number_; }
-  explicit operator bool() const { return number_ >= 0; }
+  [[nodiscard]] int get() const { return descriptor_.get(); }
+  explicit operator bool() const { return static_cast<bool>(descriptor_); }
+  // Closes it now. Returns false, with errno set, if the system reports an error.
+  [[nodiscard]] bool close() noexcept;
 
  private:
-  int number_ = -1;
+  // It must come before the descriptor is closed, since its number may then be reused.
+  void leave_open_in_children() const noexcept;
+
+  Descriptor descriptor_;
 };
 
 }  // namespace sw

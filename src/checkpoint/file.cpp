@@ -12,8 +12,6 @@
 #include <memory>
 #include <utility>
 
-#include "base/fork.hpp"
-
 namespace sw::checkpoint {
 namespace {
 
@@ -53,39 +51,19 @@ File File::open_folder(const std::string& path) {
   return {descriptor, path};
 }
 
-File::File(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {
-  if (descriptor_ >= 0) close_in_children(descriptor_);
-}
-
-File::File(File&& other) noexcept { *this = std::move(other); }
-
-File& File::operator=(File&& other) noexcept {
-  std::swap(descriptor_, other.descriptor_);
-  std::swap(path_, other.path_);
-  std::swap(unsent_bytes_, other.unsent_bytes_);
-  return *this;
-}
-
-File::~File() {
-  if (descriptor_ < 0) return;
-  leave_open_in_children(descriptor_);
-  ::close(descriptor_);
-}
-
 void File::close() {
-  leave_open_in_children(descriptor_);
-  if (::close(std::exchange(descriptor_, -1)) != 0) fail_on("close", path_);
+  if (!descriptor_.close()) fail_on("close", path_);
 }
 
 std::size_t File::size() const {
   struct stat status {};
-  if (::fstat(descriptor_, &status) != 0) fail_on("examine", path_);
+  if (::fstat(descriptor(), &status) != 0) fail_on("examine", path_);
   return static_cast<std::size_t>(status.st_size);
 }
 
 void File::read(std::size_t offset, void* data, std::size_t bytes) const {
   for (std::size_t done = 0; done < bytes;) {
-    const ssize_t got = ::pread(descriptor_, static_cast<std::byte*>(data) + done, bytes - done,
+    const ssize_t got = ::pread(descriptor(), static_cast<std::byte*>(data) + done, bytes - done,
                                 static_cast<off_t>(offset + done));
     if (got == 0) refuse("\"", path_, "\" is truncated: it ends before byte ", offset + bytes);
     if (got < 0 && errno != EINTR) fail_on("read", path_);
@@ -102,26 +80,26 @@ std::string File::read(std::size_t offset, std::size_t bytes) const {
 bool File::is_cached(std::size_t offset) const {
   char byte = 0;
   const iovec target{&byte, 1};
-  return ::preadv2(descriptor_, &target, 1, static_cast<off_t>(offset), RWF_NOWAIT) == 1;
+  return ::preadv2(descriptor(), &target, 1, static_cast<off_t>(offset), RWF_NOWAIT) == 1;
 }
 
 void File::write(std::size_t offset, const void* data, std::size_t bytes) {
   for (std::size_t done = 0; done < bytes;) {
-    const ssize_t put = ::pwrite(descriptor_, static_cast<const std::byte*>(data) + done,
+    const ssize_t put = ::pwrite(descriptor(), static_cast<const std::byte*>(data) + done,
                                  bytes - done, static_cast<off_t>(offset + done));
     if (put < 0 && errno != EINTR) fail_on("write", path_);
     if (put > 0) done += static_cast<std::size_t>(put);
   }
   unsent_bytes_ += bytes;
   if (unsent_bytes_ >= kWriteBehindBytes) {
-    ::sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);  // sync() reports any failure.
+    ::sync_file_range(descriptor(), 0, 0, SYNC_FILE_RANGE_WRITE);  // sync() reports any failure.
     unsent_bytes_ = 0;
   }
 }
 
 void File::sync() {
   // EINVAL: the file system has nothing to sync for this kind of file, as some have for folders.
-  if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_on("sync", path_);
+  if (::fsync(descriptor()) != 0 && errno != EINVAL) fail_on("sync", path_);
   unsent_bytes_ = 0;
 }
 

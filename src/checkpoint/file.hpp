@@ -4,9 +4,11 @@
 #include <cstddef>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/error.hpp"
+#include "base/fork.hpp"
 
 namespace sw::checkpoint {
 
@@ -25,12 +27,9 @@ class File {
   static File open_folder(const std::string& path);
 
   File() = default;
-  File(int descriptor, std::string path);
-  File(File&& other) noexcept;
-  File& operator=(File&& other) noexcept;
-  ~File();
+  File(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {}
 
-  [[nodiscard]] int descriptor() const { return descriptor_; }
+  [[nodiscard]] int descriptor() const { return descriptor_.get(); }
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] std::size_t size() const;
 
@@ -44,7 +43,7 @@ class File {
   void close();
 
  private:
-  int descriptor_ = -1;
+  UnforkedDescriptor descriptor_;
   std::string path_;
   std::size_t unsent_bytes_ = 0;
 };

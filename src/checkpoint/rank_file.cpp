@@ -102,23 +102,24 @@ void RankFileWriter::append(const void* data, std::size_t bytes) {
   record_.bytes += bytes;
 }
 
+void RankFileWriter::write_next(const std::atomic<bool>& abandoned) {
+  table_ += for_chunks(*order_[written_], [&](const void* data, std::size_t bytes) {
+    require_state(!abandoned, "the save was given up");
+    append(data, bytes);
+  });
+  ++written_;
+}
+
 void RankFileWriter::write_sources_on_disk() {
   if (std::ranges::none_of(sources_, is_on_disk)) return;
   begin();
-  for (; written_ < order_.size() && is_on_disk(*order_[written_]); ++written_) {
-    table_ += for_chunks(*order_[written_],
-                         [&](const void* data, std::size_t bytes) { append(data, bytes); });
-  }
+  const std::atomic<bool> never{false};
+  while (written_ < order_.size() && is_on_disk(*order_[written_])) write_next(never);
 }
 
 FileRecord RankFileWriter::finish(const std::atomic<bool>& abandoned) {
   if (record_.bytes == 0) begin();
-  for (; written_ < order_.size(); ++written_) {
-    table_ += for_chunks(*order_[written_], [&](const void* data, std::size_t bytes) {
-      require_state(!abandoned, "the save was given up");
-      append(data, bytes);
-    });
-  }
+  while (written_ < order_.size()) write_next(abandoned);
   append(table_.data(), table_.size());
   file_.sync();
   file_.close();

@@ -51,6 +51,7 @@ class RankFileWriter {
 
  private:
   void begin();
+  void write_next(const std::atomic<bool>& abandoned);
   void append(const void* data, std::size_t bytes);
 
   std::string folder_;

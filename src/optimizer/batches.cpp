@@ -116,10 +116,9 @@ void Batches::take_visits(std::span<const DiskWalk::Visit> visits) {
       if (needs_[tensor] == Need::nothing || elements.empty()) continue;
       const std::size_t skipped = index - run.range.begin;
       const Window weights{elements, data[0] + skipped * sizeof(float), Tier::host};
-      RulePiece& piece = pieces_.emplace_back(
-          RulePiece{tensor, weights, gradient_of(tensor, run.part, index), {}, Tier::host});
+      RulePiece& piece = add(tensor, weights, gradient_of(tensor, run.part, index), Tier::host);
       for (std::size_t i = 0; i < states_.size(); ++i) {
-        piece.state.push_back(data[i + 1] + skipped * size_of(states_[i]->plan().type));
+        piece.state[i] = data[i + 1] + skipped * size_of(states_[i]->plan().type);
       }
     }
   }
@@ -135,18 +134,20 @@ void Batches::take_wholes(std::span<const Assignment::Task> round, Stream& strea
     away_.push_back({task, need == Need::gradient_too});
     if (task.owner != store_.map().group().rank) continue;
     const Range all{0, store_.model().tensors()[task.tensor].count()};
-    add(task.tensor, {all, reinterpret_cast<std::byte*>(wholes_.weights(task)), Tier::device},
-        need == Need::gradient_too ? wholes_.gradient(task) : nullptr,
-        store_.map().tier_of_whole(task.tensor));
+    RulePiece& piece =
+        add(task.tensor, {all, reinterpret_cast<std::byte*>(wholes_.weights(task)), Tier::device},
+            need == Need::gradient_too ? wholes_.gradient(task) : nullptr,
+            store_.map().tier_of_whole(task.tensor));
     if (!store_.map().whole_on_disk(task.tensor)) continue;
-    for (void*& array : pieces_.back().state) array = *address++;
+    for (void*& array : piece.state) array = *address++;
   }
   if (!away_.empty()) wholes_.fetch(away_, label_, stream);
 }
 
-void Batches::add(Id tensor, Window weights, float* gradient, Tier state_tier) {
+RulePiece& Batches::add(Id tensor, Window weights, float* gradient, Tier state_tier) {
   RulePiece& piece = pieces_.emplace_back(RulePiece{tensor, weights, gradient, {}, state_tier});
   for (const Slot* slot : states_) piece.state.push_back(slot->window(tensor, state_tier).data);
+  return piece;
 }
 
 }  // namespace sw

@@ -39,7 +39,8 @@ class Batches {
   void take_shards(Tier tier);
   void take_visits(std::span<const DiskWalk::Visit> visits);
   void take_wholes(std::span<const Assignment::Task> round, Stream& stream);
-  void add(Id tensor, Window weights, float* gradient, Tier state_tier);
+  // The piece has the addresses of the state in memory. Those in a window are the caller's to set.
+  RulePiece& add(Id tensor, Window weights, float* gradient, Tier state_tier);
   [[nodiscard]] float* gradient_of(Id tensor, Id part, std::size_t index) const;
 
   const ShardStore& store_;

@@ -38,7 +38,7 @@ std::size_t most_saved_bytes(const ShardMap& map, const SlotPlan& weights,
   const auto in_memory = [](const PerTier<SlotPlan::Place>& places) {
     return places.device.range.size() + places.host.range.size() - places.host.on_disk.size();
   };
-  std::size_t bytes = most_whole_state(map).state;
+  std::size_t bytes = update.most_whole.state;
   for (Id part = 0; part < map.model().parts().size(); ++part) {
     const DType type = map.model().parts()[part].type;
     bytes += in_memory(weights.parts[part]) * size_of(type);
@@ -97,7 +97,8 @@ UpdatePlan::UpdatePlan(const ShardMap& map, Algorithm algorithm, const SlotPlan&
   walk = DiskWalkPlan(map, weights, slots);
   footprint = {{chunk_bytes.device + wholes,
                 chunk_bytes.host * kPipelineDepth + walk.window_bytes * walk.depth}};
-  most = footprint + most_whole_state(map);
+  most_whole = most_whole_state(map);
+  most = footprint + most_whole;
   for (const SlotPlan& slot : slots) {
     footprint = footprint + slot.footprint();
     if (!rules[slot.rule].whole) most = most + slot.footprint();

@@ -17,7 +17,8 @@ struct UpdatePlan {
   PerTier<std::size_t> chunk_bytes;
   DiskWalkPlan walk;
   Footprint footprint;
-  Footprint most;  // Ranks own different whole tensors. No rank's footprint passes this.
+  Footprint most;        // Ranks own different whole tensors. No rank's footprint passes this.
+  Footprint most_whole;  // Of that, the state of whole tensors.
 };
 
 struct MemoryPlan {

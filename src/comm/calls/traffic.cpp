@@ -1,7 +1,5 @@
 #include "comm/calls/traffic.hpp"
 
-#include "comm/calls/route.hpp"
-
 namespace sw {
 namespace {
 
@@ -50,7 +48,9 @@ void TrafficCounters::count(std::span<const Collective> group, int rank, int siz
     bump(control ? control_sent_ : sent_[static_cast<std::size_t>(collective.kind)],
          bytes_sent(move));
     if (control || machines_.empty()) continue;
-    bump(ring_bytes_, bytes_leaving_in_ring(move, MachineGroups(move, machines_)));
+    const std::uint64_t teams = collective.teams ? collective.teams->digest() : 0;
+    const MachineGroups& groups = groups_.try_emplace(teams, move, machines_).first->second;
+    bump(ring_bytes_, bytes_leaving_in_ring(move, groups));
   }
 }
 

@@ -2,10 +2,11 @@
 
 #include <array>
 #include <atomic>
+#include <map>
 #include <span>
 
 #include "base/counters.hpp"
-#include "comm/calls/collective.hpp"
+#include "comm/calls/route.hpp"
 
 namespace sw {
 
@@ -40,6 +41,7 @@ class TrafficCounters {
   Total ring_bytes_{0};
   std::vector<int> machines_;  // Empty unless rings are followed.
   int home_ = 0;
+  std::map<std::uint64_t, MachineGroups> groups_;  // By the digest of a call's teams, or 0.
 };
 
 }  // namespace sw

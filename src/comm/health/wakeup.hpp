@@ -3,8 +3,8 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
+#include "base/descriptor.hpp"
 #include "base/error.hpp"
-#include "comm/meeting/local_socket.hpp"
 
 namespace sw::net {
 
@@ -23,7 +23,7 @@ class Wakeup {
   }
 
  private:
-  local::Descriptor event_;
+  Descriptor event_;
 };
 
 }  // namespace sw::net

@@ -11,8 +11,8 @@
 #include <cstring>
 #include <memory>
 
+#include "base/descriptor.hpp"
 #include "base/error.hpp"
-#include "comm/meeting/descriptor.hpp"
 
 namespace sw::net {
 namespace {
@@ -124,7 +124,7 @@ std::vector<Address> resolve(const HostAndPort& address) {
 }
 
 bool is_foreign(const Address& address) {
-  const local::Descriptor probe(socket(address.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  const Descriptor probe(socket(address.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
   return probe && bind(probe.get(), address.data(), address.size()) != 0 && errno == EADDRNOTAVAIL;
 }
 
@@ -135,7 +135,7 @@ bool is_literal(const std::string& host) {
 }
 
 std::optional<Address> source_for(const Address& remote) {
-  const local::Descriptor probe(socket(remote.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  const Descriptor probe(socket(remote.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
   if (!probe || connect(probe.get(), remote.data(), remote.size()) != 0) return std::nullopt;
   return Address::of(probe.get());
 }

@@ -3,8 +3,8 @@
 
 #include <functional>
 
+#include "base/descriptor.hpp"
 #include "comm/meeting/bootstrap.hpp"
-#include "comm/meeting/descriptor.hpp"
 
 namespace sw::local {
 

@@ -3,7 +3,6 @@
 
 #include "base/fork.hpp"
 #include "comm/meeting/address.hpp"
-#include "comm/meeting/descriptor.hpp"
 
 namespace sw::net {
 

@@ -31,8 +31,7 @@ std::size_t page_size() { return static_cast<std::size_t>(sysconf(_SC_PAGESIZE))
 
 }  // namespace
 
-Mapping::Mapping(const local::Descriptor& file, std::size_t offset, std::size_t bytes,
-                 bool writable) {
+Mapping::Mapping(const Descriptor& file, std::size_t offset, std::size_t bytes, bool writable) {
   const std::size_t reserved = bytes + kHugePage;
   void* start =
       mmap(nullptr, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -48,7 +47,7 @@ Mapping::Mapping(const local::Descriptor& file, std::size_t offset, std::size_t 
   madvise(aligned, bytes, MADV_DONTDUMP);
 }
 
-local::Descriptor Arena::make_file(int ranks, std::size_t control_bytes) {
+Descriptor Arena::make_file(int ranks, std::size_t control_bytes) {
   const std::size_t control = round_up(control_bytes, kHugePage);
   std::size_t bytes = control + static_cast<std::size_t>(ranks) * kRangeBytes;
   // Passing the limit on a file's size would raise SIGXFSZ.
@@ -58,7 +57,7 @@ local::Descriptor Arena::make_file(int ranks, std::size_t control_bytes) {
     fail(SW_ERROR_MEMORY, "shared memory needs a file of ", format_bytes(control),
          " but the limit is ", format_bytes(bytes), "; raise `ulimit -f`");
   }
-  local::Descriptor file(memfd_create("shardwire", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  Descriptor file(memfd_create("shardwire", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||
       fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     fail_errno("can't make shared memory");
@@ -66,7 +65,7 @@ local::Descriptor Arena::make_file(int ranks, std::size_t control_bytes) {
   return file;
 }
 
-Arena::Arena(local::Descriptor file, int ranks, std::size_t control_bytes)
+Arena::Arena(Descriptor file, int ranks, std::size_t control_bytes)
     : file_(std::move(file)), first_range_(round_up(control_bytes, kHugePage)) {
   struct stat status {};
   if (fstat(file_.get(), &status) != 0) fail_errno("can't read the size of shared memory");

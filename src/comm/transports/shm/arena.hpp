@@ -22,7 +22,7 @@ inline constexpr std::size_t kHugePage = std::size_t{2} << 20U;
 class Mapping {
  public:
   Mapping() = default;
-  Mapping(const local::Descriptor& file, std::size_t offset, std::size_t bytes, bool writable);
+  Mapping(const Descriptor& file, std::size_t offset, std::size_t bytes, bool writable);
 
   [[nodiscard]] std::byte* data() const { return memory_.data(); }
   [[nodiscard]] std::size_t size() const { return memory_.size(); }
@@ -33,10 +33,10 @@ class Mapping {
 
 class Arena {
  public:
-  static local::Descriptor make_file(int ranks, std::size_t control_bytes);
-  Arena(local::Descriptor file, int ranks, std::size_t control_bytes);
+  static Descriptor make_file(int ranks, std::size_t control_bytes);
+  Arena(Descriptor file, int ranks, std::size_t control_bytes);
 
-  [[nodiscard]] const local::Descriptor& file() const { return file_; }
+  [[nodiscard]] const Descriptor& file() const { return file_; }
   [[nodiscard]] std::size_t range_bytes() const { return range_bytes_; }
   [[nodiscard]] std::size_t range_of(int rank) const {
     return first_range_ + static_cast<std::size_t>(rank) * range_bytes_;
@@ -45,7 +45,7 @@ class Arena {
   void take_pages(std::size_t offset, std::size_t bytes) const;
 
  private:
-  local::Descriptor file_;
+  Descriptor file_;
   std::size_t first_range_;
   std::size_t range_bytes_;
 };

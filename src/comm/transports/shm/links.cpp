@@ -92,7 +92,7 @@ Links::Links(const TransportContext& context, Bootstrap& bootstrap)
   }
   place_ = places_[roster.rank];
   const auto owner = static_cast<int>(std::ranges::find(places_, 0) - places_.begin());
-  local::Descriptor file = local::share_file(
+  Descriptor file = local::share_file(
       bootstrap, roster.rank, roster.size(), context.health.limits(),
       [&] { return Arena::make_file(count_, control_bytes()); }, owner);
   agree_on(bootstrap, roster.size(), [&] {

@@ -13,9 +13,8 @@ class Transport final : public HostTransport {
     const Roster& roster = health_.roster();
     const int size = roster.size();
     const std::size_t control_bytes = ControlBlock::bytes_for(size);
-    local::Descriptor file = local::share_file(bootstrap, roster.rank, size, health_.limits(), [&] {
-      return Arena::make_file(size, control_bytes);
-    });
+    Descriptor file = local::share_file(bootstrap, roster.rank, size, health_.limits(),
+                                        [&] { return Arena::make_file(size, control_bytes); });
     std::shared_ptr<const Arena> arena;
     agree_on(bootstrap, size, [&] {
       arena = std::make_shared<const Arena>(std::move(file), size, control_bytes);

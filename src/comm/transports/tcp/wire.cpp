@@ -199,7 +199,7 @@ class TcpWire final : public net::Wire {
   }
 
   const net::WireOptions options_;
-  local::Descriptor epoll_;
+  Descriptor epoll_;
   std::optional<net::Listener> listener_;
   int listening_ = -1;  // Its socket.
   Deadline next_sweep_{kSweepSeconds};
