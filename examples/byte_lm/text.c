@@ -37,7 +37,9 @@ static int append_file(const char* path, text* out) {
 
 static int append_documentation(text* out) {
   glob_t pages = {0};
+  /* With no pages at all, the first pattern stays as a path, for the error to name. */
   glob(PROJECT_FOLDER "/docs/*.md", GLOB_NOCHECK, NULL, &pages);
+  glob(PROJECT_FOLDER "/docs/*/*.md", GLOB_APPEND, NULL, &pages);
   int succeeded = pages.gl_pathc > 0;
   for (size_t i = 0; succeeded && i < pages.gl_pathc; ++i) {
     succeeded = append_file(pages.gl_pathv[i], out);
