@@ -14,7 +14,7 @@ import torch.distributed as dist
 sys.path.append(str(Path(__file__).parents[1] / "net"))
 
 import shardwire.torch  # noqa: F401 (registers the back end)
-from slowest import timed
+from slowest import timed as timed
 
 BACK_ENDS = ("shardwire", "gloo")
 Groups = dict[str, Any]

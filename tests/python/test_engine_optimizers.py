@@ -13,7 +13,7 @@ import shardwire.torch as deepspeed
 from ranks import DEVICE, run_ranks
 from shardwire.cli import plan, shapes
 from shardwire.dsconfig import ConfigError, ConfigWarning, read_config
-from shardwire.torch.deepspeed import ops, optimizers
+from shardwire.torch.deepspeed import _optimizers, ops
 from shardwire.torch.deepspeed.ops import _muon
 
 # Optimizers import this on first use, which would cost every rank seconds.
@@ -26,7 +26,7 @@ def config_of(kind, params, **keys):
 
 def make(kind, params, model, parameters=None):
     recipe = read_config(config_of(kind, params)).optimizer
-    return optimizers.make(recipe, model, parameters or list(model.parameters()))
+    return _optimizers.make(recipe, model, parameters or list(model.parameters()))
 
 
 # Each formula takes float64 arrays, updates the averages m and v in place, and returns the weights.

@@ -257,7 +257,7 @@ class Communicator(Counted):
         self._run(stream, _collectives.gather, out, x, root)
 
     def scatter(self, out: Any, x: Any, root: int = 0, *, stream: Stream | None = None) -> None:
-        """Gives each rank its part of the `x` of rank `root`. Other ranks' `x` may be None."""
+        """Puts each rank's part of rank `root`'s `x` in its `out`. Other ranks' `x` may be None."""
         self._run(stream, _collectives.scatter, out, x, root)
 
     def all_to_all(
