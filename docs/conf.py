@@ -1,19 +1,20 @@
 """Sphinx's settings. scripts/docs builds the site."""
 
 import sys
+from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT / "docs/extensions"), str(ROOT / "bindings/python")]
 
 project = "Shardwire"
-release = __import__("shardwire").__version__
+release = import_module("shardwire").__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "breathe"]
 extensions += ["c_reference", "python_reference", "outside_links"]
 
 myst_heading_anchors = 4
 myst_enable_extensions = ["substitution"]
-smartquotes = False  # They would turn the dashes of a flag into one.
+smartquotes_action = "D"  # Dashes only: a quoted word is often a string to type.
 highlight_language = "none"
 
 default_role = "code"  # Docstrings use backticks as Markdown does.

@@ -27,10 +27,24 @@ GENERATE_LATEX = NO
 GENERATE_XML = YES
 XML_PROGRAMLISTING = NO
 """
+COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
+NAME = re.compile(r"(?<![`\"])\b(?:sw|SW)_\w+\b(?![`(.]\w|[`(])")
 
 
-def for_doxygen(header: str) -> str:
-    """The first comment describes the file, and constants take the name of their integer type."""
+def depth(header: str) -> int:
+    """The longest chain of includes, so that a header comes after those that it builds on."""
+    includes = re.findall(r"<shardwire/(.+)>", (HEADERS / header).read_text())
+    return max((depth(include) + 1 for include in includes), default=0)
+
+
+def for_doxygen(header: str, names: set[str]) -> str:
+    """Names in comments become links, the first comment describes the file, and constants take the
+    name of their integer type."""
+
+    def link(name: re.Match[str]) -> str:
+        return f"#{name[0]}" if name[0] in names else name[0]
+
+    header = COMMENT.sub(lambda comment: NAME.sub(link, comment[0]), header)
     header = header.replace("/**", "/** @file\n *", 1)
     header = re.sub(r"^#define (SHARDWIRE_\w+_H|SW_API|SW_\w+_DECLS)\b.*", "", header, flags=re.M)
     return re.sub(r"^typedef int32_t (\w+);\nenum {", r"enum \1 {", header, flags=re.M)
@@ -64,10 +78,16 @@ def generate(app: Sphinx, config: Config) -> None:
     work = app.doctreedir / "doxygen"
     shutil.rmtree(work, ignore_errors=True)
     (work / "include").mkdir(parents=True)
-    headers = sorted(path.name for path in HEADERS.glob("*.h") if path.name != "shardwire.h")
-    for header in headers:
-        (work / "include" / header).write_text(for_doxygen((HEADERS / header).read_text()))
+    texts = {path.name: path.read_text() for path in HEADERS.glob("*.h")}
+    del texts["shardwire.h"]  # It only includes the others.
+    names = set(re.findall(r"\w+", COMMENT.sub("", "".join(texts.values()))))
+    for header, text in texts.items():
+        (work / "include" / header).write_text(for_doxygen(text, names))
     subprocess.run(["doxygen", "-"], input=DOXYFILE, text=True, cwd=work, check=True)
+    for file in work.glob("xml/*.xml"):
+        # Breathe puts a callback's name after its type, which newer Doxygens end with "(*)".
+        callback = r"\(\*\)(</type>.*?<argsstring>)"
+        file.write_text(re.sub(callback, r"(*\1)", file.read_text(), flags=re.DOTALL))
 
     config.breathe_projects = {"shardwire": str(work / "xml")}
     config.breathe_default_project = "shardwire"
@@ -75,8 +95,9 @@ def generate(app: Sphinx, config: Config) -> None:
     config.breathe_show_define_initializer = True
     config.breathe_show_enumvalue_initializer = True
     config.breathe_show_include = False
-    headers.sort(key=lambda header: header != "types.h")  # It has the rules for all the others.
-    blocks = [block for header in headers for block in section(work / "xml", header)]
+    headers = sorted(texts, key=lambda header: (depth(header), header))
+    blocks = [" | ".join(f"[{header}](#{header.replace('.', '')})" for header in headers)]
+    blocks += [block for header in headers for block in section(work / "xml", header)]
     config.myst_substitutions["c_reference"] = "\n\n".join(blocks)
 
 

@@ -15,11 +15,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 from sphinx.application import Sphinx
 from sphinx.config import Config
-from sphinx.ext.autodoc.mock import mock
+from sphinx.ext.autodoc.mock import mock  # type: ignore[attr-defined, unused-ignore]
 
 PACKAGE = Path(__file__).parents[2] / "bindings/python/shardwire"
 # What a module defines goes to the page of the first of these that its name starts with.
@@ -30,19 +30,8 @@ PAGES = {
     "shardwire.torch": "python_torch",
     "shardwire": "python_bindings",
 }
-
-
-def modules_with_all() -> Iterator[ModuleType]:
-    """Outer ones first, so that a name is listed where it is shortest."""
-    paths = {
-        path.relative_to(PACKAGE.parent).with_suffix("")
-        for path in PACKAGE.rglob("*.py")
-        if re.search("^__all__", path.read_text(), re.MULTILINE)
-    }
-    names = [".".join(path.parts).removesuffix(".__init__") for path in paths]
-    for name in sorted(names, key=lambda name: (name.count("."), name)):
-        if "._" not in name:
-            yield importlib.import_module(name)
+ONLY_HOOKS = {"ShardwireStrategy"}  # Classes whose methods only their framework calls.
+METHODS = (FunctionType, property)
 
 
 def public_names(module: ModuleType) -> list[str]:
@@ -54,38 +43,81 @@ def public_names(module: ModuleType) -> list[str]:
     return list(getattr(module, "__all__", own))
 
 
+def with_inner(path: str, module: ModuleType) -> Iterator[tuple[str, ModuleType]]:
+    yield path, module
+    for name in public_names(module):
+        if inspect.ismodule(inner := getattr(module, name)):
+            yield from with_inner(f"{path}.{name}", inner)
+
+
+def public_modules() -> dict[str, ModuleType]:
+    """By their shortest names. Outer ones come first, so a function gets its shortest too."""
+    found: list[tuple[str, ModuleType]] = []
+    for file in PACKAGE.rglob("*.py"):
+        name = ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts)
+        name = name.removesuffix(".__init__")
+        if "._" not in name and re.search("^__all__", file.read_text(), re.MULTILINE):
+            found += with_inner(name, importlib.import_module(name))
+    found.sort(key=lambda each: (each[0].count("."), each[0] != "shardwire.torch", each[0]))
+    modules: dict[str, ModuleType] = {}
+    for name, module in found:
+        if module not in modules.values():
+            modules[name] = module
+    return modules
+
+
+def signature_of(ours: list[type]) -> str:
+    """autodoc would take that of a framework's class, or of its mock."""
+    for base in ours:
+        if "__init__" in vars(base):
+            _self, *rest = inspect.signature(vars(base)["__init__"]).parameters.values()
+            return str(inspect.Signature([each.replace(annotation=each.empty) for each in rest]))
+    return "()"
+
+
 def entry(path: str, name: str, value: object) -> str:
-    if inspect.isclass(value):
-        # Members of Shardwire's own bases count, and those of a framework's classes don't.
-        others = [base.__name__ for base in value.__mro__ if "shardwire" not in base.__module__]
-        options = f"   :members:\n   :undoc-members:\n   :inherited-members: {', '.join(others)}\n"
-        return f".. autoclass:: {path}::{name}\n{options}"
-    return f".. auto{'function' if callable(value) else 'data'}:: {path}::{name}\n"
+    if not inspect.isclass(value):
+        return f".. auto{'function' if callable(value) else 'data'}:: {path}::{name}\n"
+    ours = [base for base in value.__mro__ if base.__module__.startswith("shardwire")]
+    others = [base.__name__ for base in value.__mro__ if base not in ours]
+    # Fields that the docstring explains, or that a framework's class declares, get no entry.
+    fields = re.findall(r"^ +(\w+):", value.__doc__ or "", re.MULTILINE)
+    fields += [
+        field
+        for base in value.__mro__
+        if base not in ours
+        for field in inspect.get_annotations(base)
+    ]
+    fields = [field for field in fields if not isinstance(getattr(value, field, None), METHODS)]
+    lines = [f".. autoclass:: {path}::{name}{signature_of(ours)}"]
+    if name not in ONLY_HOOKS:
+        lines += [":members:", ":undoc-members:", f":inherited-members: {', '.join(others)}"]
+        lines += [f":exclude-members: {', '.join(fields)}"]
+    return "\n   ".join(lines) + "\n"
 
 
-def page_of(value: object, module: ModuleType) -> str:
-    home = getattr(value, "__module__", "")
-    home = home if home.startswith("shardwire.torch.deepspeed") else module.__name__
-    return next(page for start, page in PAGES.items() if home.startswith(start))
+def page_of(module: ModuleType, name: str = "") -> str:
+    layer = importlib.import_module("shardwire.torch.deepspeed")
+    home = layer if module.__name__ == "shardwire.torch" and name in layer.__all__ else module
+    return next(page for start, page in PAGES.items() if home.__name__.startswith(start))
 
 
-def sections(path: str, module: ModuleType, seen: set[int]) -> Iterator[tuple[str, str]]:
-    """The page and the text of what a module adds to `seen`, and then the modules that it names."""
+def sections(path: str, module: ModuleType, seen: dict[int, str]) -> Iterator[tuple[str, str]]:
+    """A module's text for each page. `seen` has each object's first name, to which others link."""
     sys.modules.setdefault(path, module)  # autodoc imports it under its public name.
-    members = {name: getattr(module, name) for name in public_names(module)}
-    members = {name: value for name, value in members.items() if id(value) not in seen}
-    seen.update(map(id, members.values()))
-    entries = defaultdict(list)
-    for name, value in members.items():
-        if not inspect.ismodule(value):
-            entries[page_of(value, module)].append(entry(path, name, value))
+    entries = defaultdict(list, {page_of(module): [f".. automodule:: {path}\n"]})
+    again = []
+    for name in public_names(module):
+        if inspect.ismodule(value := getattr(module, name)):
+            continue
+        if (first := seen.setdefault(id(value), f"{path}.{name}")) != f"{path}.{name}":
+            again.append(f":py:obj:`{name} <{first}>`")
+        else:
+            entries[page_of(module, name)].append(entry(path, name, value))
+    if again:
+        entries[page_of(module)].insert(1, f"It also exports {', '.join(again)}.\n")
     for page, found in entries.items():
-        own = page == page_of(None, module)
-        found.insert(0, f".. {'automodule' if own else 'currentmodule'}:: {path}\n")
         yield page, "\n".join([f"## {path}", "```{eval-rst}", *found, "```"])
-    for name, value in members.items():
-        if inspect.ismodule(value):
-            yield from sections(f"{path}.{name}", value, seen)
 
 
 def usage(*command: str) -> str:
@@ -103,10 +135,10 @@ def commands() -> Iterator[str]:
 
 def generate(_app: Sphinx, config: Config) -> None:
     pages = defaultdict(list, commands=list(commands()))
-    seen: set[int] = set()
+    seen: dict[int, str] = {}
     with mock(config.autodoc_mock_imports):
-        for module in modules_with_all():
-            for page, text in sections(module.__name__, module, seen):
+        for path, module in public_modules().items():
+            for page, text in sections(path, module, seen):
                 pages[page].append(text)
     config.myst_substitutions.update({page: "\n\n".join(texts) for page, texts in pages.items()})
 

@@ -18,6 +18,7 @@ args = parser.parse_args()
 torch.manual_seed(0)
 model = nn.Sequential(*(nn.Sequential(nn.Linear(500, 500), nn.LayerNorm(500)) for _ in range(8)))
 adamw = torch.optim.AdamW(model.parameters(), lr=1e-4)
+criterion = nn.MSELoss()
 inputs, targets = torch.randn(2, 24, 500)
 
 comm = sw.Communicator.from_env()
@@ -29,7 +30,7 @@ if args.checkpoint and os.path.exists(args.checkpoint):
 
 mine = slice(comm.rank, None, comm.world_size)
 while step < args.steps:
-    loss = nn.functional.mse_loss(model(inputs[mine]), targets[mine])
+    loss = criterion(model(inputs[mine]), targets[mine])
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
