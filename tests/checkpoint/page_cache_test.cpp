@@ -50,8 +50,7 @@ class PageCache : public testing::Test {
 };
 
 void set_a_weight(Trainee& job) {
-  sw_partition* partition = nullptr;
-  ok(sw_optimizer_partition(job.optimizer(), &partition));
+  sw_partition* partition = partition_of(job.optimizer());
   const float value = 1;
   ok(sw_partition_write(partition, 0, 0, 1, &value, SW_FLOAT32, nullptr));
 }
@@ -83,8 +82,7 @@ TEST_F(PageCache, ALoadFindsItsFailedWrites) {
 TEST_F(PageCache, ASaveAndAGatherFindAnEarlierWriteThatFailed) {
   expect_found(1, set_a_weight, [&](Trainee& job) { return job.save(saved_.path()); });
   expect_found(1, set_a_weight, [](Trainee& job) {
-    sw_partition* partition = nullptr;
-    ok(sw_optimizer_partition(job.optimizer(), &partition));
+    sw_partition* partition = partition_of(job.optimizer());
     const int32_t unit = 0;
     return sw_partition_gather(partition, &unit, 1, nullptr);
   });

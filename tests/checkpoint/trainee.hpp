@@ -43,6 +43,9 @@ inline std::vector<Tensor> tensors(sw_dtype half = SW_BFLOAT16, int64_t rows = 1
           {"indices", {9}, SW_INT64, SW_FROZEN}};
 }
 
+// With these rows the first tensor has several chunks on each of three ranks.
+inline const std::vector<Tensor> kLarge = tensors(SW_BFLOAT16, 9001);
+
 struct Recipe {
   int32_t stage = 3;
   double offload_ratio = 0;

@@ -23,12 +23,6 @@
 namespace sw::test {
 namespace {
 
-int64_t counter_of(sw_comm* comm, const char* key) {
-  int64_t value = 0;
-  ok(sw_comm_counter(comm, key, &value));
-  return value;
-}
-
 RC_GTEST_PROP(Heap, KeepsBuffersApartVisibleToPeersAndReturnsEveryPage, ()) {
   const auto arena = std::make_shared<const shm::Arena>(shm::Arena::make_file(2, 0), 2, 0);
   const auto heap = std::make_shared<shm::Heap>(arena, 1);

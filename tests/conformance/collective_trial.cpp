@@ -324,10 +324,4 @@ void check(const Rank& self, const Shape& shape) {
   trial.verify();
 }
 
-int64_t counter_of(sw_comm* comm, const std::string& key) {
-  int64_t value = 0;
-  ok(sw_comm_counter(comm, key.c_str(), &value));
-  return value;
-}
-
 }  // namespace sw::test::collectives

@@ -113,8 +113,6 @@ OwnedStream make_stream(sw_comm* comm);
 // Runs a call, blocking, and verifies it.
 void check(const Rank& self, const Shape& shape);
 
-int64_t counter_of(sw_comm* comm, const std::string& key);
-
 inline Shape message(Kind kind, int peer, int64_t count, unsigned seed = 0,
                      sw_dtype dtype = SW_FLOAT32, unsigned own_memory = 0) {
   return {kind, count, dtype, SW_SUM, peer, false, {}, own_memory, false, seed};

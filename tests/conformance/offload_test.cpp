@@ -56,14 +56,11 @@ TEST(Offload, HostBytesFollowTheRatioWithinOneTensor) {
 
       // 16 bytes of state an element, and up to three chunks of 16-bit weights on their way back.
       constexpr int64_t kBytes = 16 + 3 * 2;
-      int64_t host = 0;
-      ok(sw_optimizer_counter(raw, "host_bytes", &host));
+      const int64_t host = counter_of(raw, "host_bytes");
       EXPECT_GE(host, kCount / 20 * tenths * 16);
       EXPECT_LE(host, tenths == 0 ? 0 : (kCount / 20 * tenths + 4200) * kBytes);
-      sw_partition* partition = nullptr;
-      ok(sw_optimizer_partition(raw, &partition));
       std::vector<std::uint16_t> weights(kCount);
-      ok(sw_partition_read(partition, 0, weights.data(), nullptr));
+      ok(sw_partition_read(partition_of(raw), 0, weights.data(), nullptr));
       if (tenths == 0) first = weights;
       EXPECT_TRUE(weights == first && weights.back() != 0) << "at ratio " << tenths / 10.0;
     }

@@ -72,8 +72,7 @@ TEST(OpaqueTypes, AreToldApartWhenRanksDisagree) {
 TEST(OpaqueTypes, AreNeitherTrainedNorConvertedByAWrite) {
   run_ranks(1, [](const Rank& self) {
     const Trainee job(self, with_frozen_tensors({}), 1);
-    sw_partition* partition = nullptr;
-    ASSERT_OK(sw_optimizer_partition(job.optimizer(), &partition));
+    sw_partition* partition = partition_of(job.optimizer());
     sw_model* model = nullptr;
     int32_t id = 0;
     ASSERT_OK(sw_model_create(SW_AUTO, &model));

@@ -12,12 +12,6 @@ sw_status try_create(const Rank& rank, const Net& net, const sw_optimizer_config
   return status;
 }
 
-int64_t comm_counter(const Rank& rank, const char* key) {
-  int64_t value = 0;
-  ok(sw_comm_counter(rank.comm, key, &value));
-  return value;
-}
-
 TEST(Optimizer, StageOneSendsNothingBeforeTheBoundaryAndAQuarterOfStageTwo) {
   run_ranks(4, [](const Rank& rank) {
     const Net net = chain({1024, 2048, 1024});
@@ -25,13 +19,13 @@ TEST(Optimizer, StageOneSendsNothingBeforeTheBoundaryAndAQuarterOfStageTwo) {
     for (const int stage : {1, 2, 3}) {
       Trainer trainer(rank, net, config_for(stage));
       trainer.train(1);
-      const int64_t calls = comm_counter(rank, "calls");
-      const int64_t before = comm_counter(rank, "bytes_sent");
+      const int64_t calls = counter_of(rank.comm, "calls");
+      const int64_t before = counter_of(rank.comm, "bytes_sent");
       for (int pass = 0; pass < 4; ++pass) trainer.accumulate();
-      EXPECT_EQ(comm_counter(rank, "calls") == calls, stage == 1);
+      EXPECT_EQ(counter_of(rank.comm, "calls") == calls, stage == 1);
       trainer.step();
       EXPECT_EQ(trainer.counter("gradient_bytes_sent") - kModel, (stage == 1 ? 1 : 4) * kModel);
-      const int64_t sent = comm_counter(rank, "bytes_sent") - before;
+      const int64_t sent = counter_of(rank.comm, "bytes_sent") - before;
       if (stage < 3) {
         EXPECT_EQ(sent, (stage == 1 ? 2 : 5) * kModel);
       } else {

@@ -22,16 +22,10 @@ Owned<sw_partition> make(const Rank& rank, const Net& net,
   return {partition, sw_partition_destroy};
 }
 
-int64_t counter(const Owned<sw_partition>& partition, const char* key) {
-  int64_t value = 0;
-  ok(sw_partition_counter(partition.get(), key, &value));
-  return value;
-}
-
 // Runs a pass over a chain, and checks what each use saw. Returns the pass's misses.
 int64_t run_pass(const Rank& rank, const Owned<sw_partition>& partition, int64_t count,
                  const std::vector<int>& units) {
-  const int64_t misses = counter(partition, "prefetch_misses");
+  const int64_t misses = counter_of(partition.get(), "prefetch_misses");
   const DeviceArray<float> seen(rank.comm, Floats(count * units.size()));
   const Owned<sw_stream> stream = make_stream(rank.comm);
   Floats expected;
@@ -47,7 +41,7 @@ int64_t run_pass(const Rank& rank, const Owned<sw_partition>& partition, int64_t
   ok(sw_prefetch_end_pass(partition.get(), stream.get()));
   ok(sw_stream_synchronize(stream.get()));
   EXPECT_TRUE(seen.read() == expected);
-  return counter(partition, "prefetch_misses") - misses;
+  return counter_of(partition.get(), "prefetch_misses") - misses;
 }
 
 TEST(Partition, FiveElementsOnFourRanksLeaveTwoTwoOneAndNone) {
@@ -63,7 +57,7 @@ TEST(Partition, FiveElementsOnFourRanksLeaveTwoTwoOneAndNone) {
     Floats padded = initial_weights(0, 5);
     padded.resize(8);
     EXPECT_EQ(read_floats(rank.comm, whole, 8), padded);
-    EXPECT_EQ(counter(partition, "gather_bytes_sent"), 3 * 2 * 4);
+    EXPECT_EQ(counter_of(partition.get(), "gather_bytes_sent"), 3 * 2 * 4);
   });
 }
 
@@ -107,12 +101,9 @@ TEST(Partition, SeveralUnitsGatherInOneCallAndGathersNest) {
   run_ranks(2, [](const Rank& rank) {
     const auto partition = make(rank, chain({100, 200, 300, 400}));
     const std::vector<int32_t> units{3, 0, 2, 3};
-    int64_t before = 0;
-    int64_t after = 0;
-    ok(sw_comm_counter(rank.comm, "calls", &before));
+    const int64_t before = counter_of(rank.comm, "calls");
     ok(sw_partition_gather(partition.get(), units.data(), 4, nullptr));
-    ok(sw_comm_counter(rank.comm, "calls", &after));
-    EXPECT_EQ(after - before, 1);
+    EXPECT_EQ(counter_of(rank.comm, "calls") - before, 1);
     ok(sw_partition_release(partition.get(), units.data(), 3, nullptr));
     void* whole = nullptr;
     EXPECT_FAILS(sw_partition_data(partition.get(), 2, &whole), SW_ERROR_STATE, "neither gathered");
@@ -121,7 +112,7 @@ TEST(Partition, SeveralUnitsGatherInOneCallAndGathersNest) {
     ok(sw_partition_data(partition.get(), 3, &whole));
     EXPECT_EQ(read_floats(rank.comm, whole, 400), initial_weights(3, 400));
     ok(sw_partition_release(partition.get(), units.data(), 1, nullptr));
-    EXPECT_EQ(counter(partition, "gathered_bytes"), 0);
+    EXPECT_EQ(counter_of(partition.get(), "gathered_bytes"), 0);
   });
 }
 
@@ -172,11 +163,11 @@ TEST(Prefetch, ADepartureIsServedOnDemandAndRelearned) {
       EXPECT_EQ(run_pass(rank, partition, 500, {0, 1, 2, 3, 4, 5}), 6);
       EXPECT_EQ(run_pass(rank, partition, 500, {0, 1, 2, 3, 4, 5}), 0);
       EXPECT_EQ(run_pass(rank, partition, 500, {0, 1, 5, 5, 4, 0}), 4);
-      const int64_t gathers = counter(partition, "gathers");
+      const int64_t gathers = counter_of(partition.get(), "gathers");
       EXPECT_EQ(run_pass(rank, partition, 500, {0, 1, 5, 5, 4, 0}), 0);
-      EXPECT_EQ(counter(partition, "gathers") - gathers, 5);
-      EXPECT_EQ(counter(partition, "gathered_bytes_peak"), 2 * 576 * 4);
-      EXPECT_EQ(counter(partition, "spill_bytes"), 0);
+      EXPECT_EQ(counter_of(partition.get(), "gathers") - gathers, 5);
+      EXPECT_EQ(counter_of(partition.get(), "gathered_bytes_peak"), 2 * 576 * 4);
+      EXPECT_EQ(counter_of(partition.get(), "spill_bytes"), 0);
     }
   });
 }
@@ -237,9 +228,9 @@ TEST(Prefetch, EvaluationFreesWhatAnEarlierGatherSpilled) {
     const std::vector<int32_t> all{0, 1, 2, 3};
     ok(sw_partition_gather(partition.get(), all.data(), 4, nullptr));
     ok(sw_partition_release(partition.get(), all.data(), 4, nullptr));
-    EXPECT_GT(counter(partition, "spill_bytes"), 0);
+    EXPECT_GT(counter_of(partition.get(), "spill_bytes"), 0);
     for (int pass = 0; pass < 2; ++pass) run_pass(rank, partition, 90, all);
-    EXPECT_EQ(counter(partition, "spill_bytes"), 0);
+    EXPECT_EQ(counter_of(partition.get(), "spill_bytes"), 0);
   });
 }
 

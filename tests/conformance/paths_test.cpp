@@ -41,21 +41,15 @@ class Walker {
     sw_optimizer* made = nullptr;
     ok(sw_optimizer_create(self.comm, describe(net_).get(), &config, &made));
     optimizer_.reset(made);
-    ok(sw_optimizer_partition(made, &partition_));
-    ok(sw_optimizer_reducer(made, &reducer_));
-    write_initial_weights(partition_, net_);
+    write_initial_weights(partition(), net_);
     const sw_group_settings settings = settings_for(kRate);
     ok(sw_optimizer_set_group(made, 0, &settings));
   }
 
   [[nodiscard]] sw_optimizer* get() const { return optimizer_.get(); }
-  [[nodiscard]] sw_partition* partition() const { return partition_; }
+  [[nodiscard]] sw_partition* partition() const { return partition_of(get()); }
   [[nodiscard]] sw_stream* stream() const { return stream_.get(); }
-  [[nodiscard]] int64_t counter(const char* key) const {
-    int64_t value = 0;
-    ok(sw_optimizer_counter(get(), key, &value));
-    return value;
-  }
+  [[nodiscard]] int64_t counter(const char* key) const { return counter_of(get(), key); }
 
   void run(const Batch& batch) {
     ok(sw_optimizer_begin_pass(get(), batch.pass, SW_SYNC_DEFAULT, stream()));
@@ -87,7 +81,7 @@ class Walker {
     ok(sw_stream_synchronize(stream()));
     for (int tensor = 0; tensor < net_.size(); ++tensor) {
       const TensorDef& def = net_.at(tensor);
-      const Floats found = read_tensor(partition_, net_, tensor);
+      const Floats found = read_tensor(partition(), net_, tensor);
       const Floats first = initial_weights(tensor, def.count);
       for (std::size_t i = 0; i < found.size(); ++i) {
         // One use more or less is 2 * kRate / W of the weight.
@@ -112,7 +106,7 @@ class Walker {
     for (int tensor = 0; tensor < net_.size(); ++tensor) {
       if (net_.at(tensor).unit != unit) continue;
       void* whole = nullptr;
-      ok(sw_partition_data(partition_, tensor, &whole));
+      ok(sw_partition_data(partition(), tensor, &whole));
       visit(tensor, net_.at(tensor), whole);
     }
   }
@@ -138,7 +132,8 @@ class Walker {
       std::vector<void*> lent(net_.size());
       each_tensor(use->unit, [&](int tensor, const TensorDef& def, void*) {
         if (!use->lends) return;
-        ok(sw_reducer_gradient_buffer(reducer_, tensor, def.dtype, &lent[tensor], stream()));
+        ok(sw_reducer_gradient_buffer(reducer_of(get()), tensor, def.dtype, &lent[tensor],
+                                      stream()));
       });
       backward(use->inside);
       each_tensor(use->unit, [&](int tensor, const TensorDef& def, void* whole) {
@@ -160,8 +155,6 @@ class Walker {
   DeviceArray<float> seen_;
   Owned<sw_stream> stream_;
   Owned<sw_optimizer> optimizer_{nullptr, sw_optimizer_destroy};
-  sw_partition* partition_ = nullptr;
-  sw_reducer* reducer_ = nullptr;
 };
 
 Batch through(const std::vector<int>& units, sw_pass pass = SW_PASS_FORWARD) {
@@ -204,11 +197,7 @@ Plan random_plan(int seed, int units) {
 
 // Those of the host channel, in which no data of the model moves.
 int64_t control_calls(const Rank& self) {
-  int64_t calls = 0;
-  int64_t collectives = 0;
-  ok(sw_comm_counter(self.comm, "calls", &calls));
-  ok(sw_comm_counter(self.comm, "collectives", &collectives));
-  return calls - collectives;
+  return counter_of(self.comm, "calls") - counter_of(self.comm, "collectives");
 }
 
 class Paths : public testing::TestWithParam<int> {};

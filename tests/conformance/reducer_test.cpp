@@ -45,11 +45,7 @@ class Summer {
     for (int i = 0; i < times; ++i)
       ok(sw_reducer_add_gradient(get(), 0, gradient.data(), SW_BFLOAT16, nullptr));
   }
-  [[nodiscard]] int64_t counter(const char* key) const {
-    int64_t value = 0;
-    ok(sw_reducer_counter(get(), key, &value));
-    return value;
-  }
+  [[nodiscard]] int64_t counter(const char* key) const { return counter_of(get(), key); }
   void expect_sums(const Floats& sums) const {
     ok(sw_reducer_finish(get(), nullptr));
     for (int tensor = 0; tensor < static_cast<int>(sums.size()); ++tensor) {

@@ -95,9 +95,7 @@ RuleTrainer::RuleTrainer(const Rank& rank, Net net, const sw_optimizer_config& c
   sw_optimizer* optimizer = nullptr;
   ok(sw_optimizer_create(rank.comm, describe_with_rules(net_).get(), &config, &optimizer));
   optimizer_.reset(optimizer);
-  ok(sw_optimizer_partition(optimizer, &partition_));
-  ok(sw_optimizer_reducer(optimizer, &reducer_));
-  write_initial_weights(partition_, net_);
+  write_initial_weights(partition(), net_);
   const sw_group_settings settings = settings_for(kRate, kDecay);
   ok(sw_optimizer_set_group(optimizer, kAdamW, &settings));
   for (int tensor = 0; tensor < net_.size(); ++tensor) {
@@ -107,18 +105,6 @@ RuleTrainer::RuleTrainer(const Rank& rank, Net net, const sw_optimizer_config& c
     ref.momentum = ref.squares = Floats(def.count);
     ref.visits.resize(def.count);
   }
-}
-
-int64_t RuleTrainer::counter(const char* key) const {
-  int64_t value = 0;
-  ok(sw_optimizer_counter(get(), key, &value));
-  return value;
-}
-
-double RuleTrainer::loss_scale() const {
-  double scale = 0;
-  ok(sw_optimizer_loss_scale(get(), &scale));
-  return scale;
 }
 
 template <class T>
@@ -159,7 +145,7 @@ void RuleTrainer::backward(const std::function<bool(int, int)>& gives, int overf
         const TensorDef& def = net_.at(tensor);
         if (def.unit != unit) continue;
         void* whole = nullptr;
-        ok(sw_partition_data(partition_, tensor, &whole));
+        ok(sw_partition_data(partition(), tensor, &whole));
         if (pass == SW_PASS_FORWARD) {
           ok(sw_copy(rank_.comm, whole, seen_.data() + offsets_[tensor],
                      def.count * width_of(def.dtype), stream()));
@@ -281,7 +267,7 @@ void RuleTrainer::step(const std::array<int, 3>& order) {
 void RuleTrainer::overwrite(int tensor, float value) {
   const TensorDef& def = net_.at(tensor);
   void* whole = nullptr;
-  ok(sw_partition_data(partition_, tensor, &whole));
+  ok(sw_partition_data(partition(), tensor, &whole));
   if (def.dtype == SW_FLOAT32) {
     store(Floats(def.count, value), whole, SW_TIER_DEVICE);
   } else {
@@ -296,7 +282,7 @@ void RuleTrainer::overwrite(int tensor, float value) {
 
 Floats RuleTrainer::weights(int tensor) const {
   ok(sw_stream_synchronize(stream()));
-  return read_tensor(partition_, net_, tensor);
+  return read_tensor(partition(), net_, tensor);
 }
 
 std::vector<std::pair<int64_t, double>> RuleTrainer::state(int tensor, const char* name) const {

@@ -42,10 +42,10 @@ class RuleTrainer {
 
   [[nodiscard]] sw_optimizer* get() const { return optimizer_.get(); }
   [[nodiscard]] sw_stream* stream() const { return stream_.get(); }
-  [[nodiscard]] sw_partition* partition() const { return partition_; }
-  [[nodiscard]] sw_reducer* reducer() const { return reducer_; }
-  [[nodiscard]] int64_t counter(const char* key) const;
-  [[nodiscard]] double loss_scale() const;
+  [[nodiscard]] sw_partition* partition() const { return partition_of(get()); }
+  [[nodiscard]] sw_reducer* reducer() const { return reducer_of(get()); }
+  [[nodiscard]] int64_t counter(const char* key) const { return counter_of(get(), key); }
+  [[nodiscard]] double loss_scale() const { return loss_scale_of(get()); }
   void destroy_optimizer() { optimizer_.reset(); }
 
   // A forward and a backward pass. The last rank's gradient of `overflows` ends with an infinity.
@@ -92,8 +92,6 @@ class RuleTrainer {
   DeviceArray<float> seen_;
   Owned<sw_stream> stream_;
   Owned<sw_optimizer> optimizer_{nullptr, sw_optimizer_destroy};
-  sw_partition* partition_ = nullptr;
-  sw_reducer* reducer_ = nullptr;
 };
 
 }  // namespace sw::test

@@ -367,10 +367,9 @@ TEST(Rule, ARankHoldsNoMoreThanThePlanAndAboutItsShareOfTheState) {
       sw_optimizer* optimizer = nullptr;
       ASSERT_OK(sw_optimizer_create(rank.comm, model.get(), &config, &optimizer));
       const Owned<sw_optimizer> owned(optimizer, sw_optimizer_destroy);
-      std::vector<int64_t> held(3);
-      ok(sw_optimizer_counter(optimizer, "device_bytes", held.data()));
-      ok(sw_optimizer_counter(optimizer, "host_bytes", &held[1]));
-      ok(sw_optimizer_counter(optimizer, "state_bytes", &held[2]));
+      std::vector<int64_t> held{counter_of(optimizer, "device_bytes"),
+                                counter_of(optimizer, "host_bytes"),
+                                counter_of(optimizer, "state_bytes")};
       held[1] += sizeof(double);  // The norm has no counter.
       EXPECT_EQ(in_use(SW_TIER_DEVICE) - before[0], held[0]);
       EXPECT_EQ(in_use(SW_TIER_HOST) - before[1], held[1]);

@@ -76,24 +76,6 @@ SlicedTrainer::SlicedTrainer(const SliceOfJob& slice, const sw_optimizer_config&
   }
 }
 
-sw_partition* SlicedTrainer::partition() const {
-  sw_partition* partition = nullptr;
-  ok(sw_optimizer_partition(get(), &partition));
-  return partition;
-}
-
-sw_reducer* SlicedTrainer::reducer() const {
-  sw_reducer* reducer = nullptr;
-  ok(sw_optimizer_reducer(get(), &reducer));
-  return reducer;
-}
-
-double SlicedTrainer::loss_scale() const {
-  double scale = 0;
-  ok(sw_optimizer_loss_scale(get(), &scale));
-  return scale;
-}
-
 void SlicedTrainer::backward(const Tamper& tamper) {
   const std::vector<int64_t> offsets = uncut_.offsets();
   const std::vector<int64_t> places = net_.offsets();

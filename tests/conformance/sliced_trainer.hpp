@@ -33,9 +33,9 @@ class SlicedTrainer {
                 std::optional<int32_t> rule_flags = {});
 
   [[nodiscard]] sw_optimizer* get() const { return optimizer_.get(); }
-  [[nodiscard]] sw_partition* partition() const;
-  [[nodiscard]] sw_reducer* reducer() const;
-  [[nodiscard]] double loss_scale() const;
+  [[nodiscard]] sw_partition* partition() const { return partition_of(get()); }
+  [[nodiscard]] sw_reducer* reducer() const { return reducer_of(get()); }
+  [[nodiscard]] double loss_scale() const { return loss_scale_of(get()); }
 
   // A backward pass, which the reference follows unless it is tampered with.
   void backward(const Tamper& tamper = {});

@@ -44,24 +44,6 @@ Trainer::Trainer(const Rank& rank, Net net, const sw_optimizer_config& config)
   }
 }
 
-sw_partition* Trainer::partition() const {
-  sw_partition* partition = nullptr;
-  ok(sw_optimizer_partition(get(), &partition));
-  return partition;
-}
-
-sw_reducer* Trainer::reducer() const {
-  sw_reducer* reducer = nullptr;
-  ok(sw_optimizer_reducer(get(), &reducer));
-  return reducer;
-}
-
-int64_t Trainer::counter(const char* key) const {
-  int64_t value = 0;
-  ok(sw_optimizer_counter(get(), key, &value));
-  return value;
-}
-
 void Trainer::set_group(int group, const sw_group_settings& settings) {
   ok(sw_optimizer_set_group(get(), group, &settings));
   reference_.set_group(group, settings);

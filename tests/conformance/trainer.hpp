@@ -23,9 +23,9 @@ class Trainer {
 
   [[nodiscard]] sw_optimizer* get() const { return optimizer_.get(); }
   [[nodiscard]] sw_stream* stream() const { return stream_.get(); }
-  [[nodiscard]] sw_partition* partition() const;
-  [[nodiscard]] sw_reducer* reducer() const;
-  [[nodiscard]] int64_t counter(const char* key) const;
+  [[nodiscard]] sw_partition* partition() const { return partition_of(get()); }
+  [[nodiscard]] sw_reducer* reducer() const { return reducer_of(get()); }
+  [[nodiscard]] int64_t counter(const char* key) const { return counter_of(get(), key); }
 
   void set_group(int group, const sw_group_settings& settings);
   // A forward and a backward pass, here and in the reference.

@@ -11,12 +11,6 @@ inline sw_comm_info info_of(sw_comm* comm) {
   return info;
 }
 
-inline int64_t counter_of(sw_comm* comm, const char* key) {
-  int64_t value = 0;
-  ok(sw_comm_counter(comm, key, &value));
-  return value;
-}
-
 // A blocking ncclComm_t of the same ranks, as a framework would have made. Collective.
 inline ncclComm_t make_callers_nccl(const Rank& self) {
   const nccl::Library& nccl = nccl::Library::open();

@@ -7,6 +7,7 @@
 
 #include "base/config.hpp"
 #include "base/error.hpp"
+#include "net/fixtures.hpp"
 #include "support/ranks.hpp"
 
 namespace sw::test {
@@ -18,12 +19,7 @@ sw_status large_sum(sw_comm* comm) {
                        nullptr);
 }
 
-class Connecting : public testing::TestWithParam<const char*> {
-  void SetUp() override {
-    if (test_device() != SW_DEVICE_HOST) GTEST_SKIP() << "uses host memory";
-  }
-  const ScopedVariable transport_{"SHARDWIRE_TRANSPORT", GetParam()};
-};
+class Connecting : public OverTransport {};
 using LargeConnecting = Connecting;
 
 #ifdef SHARDWIRE_WITH_UCX

@@ -1,6 +1,4 @@
 // Jobs of four ranks on two hosts: ranks 0 and 1 on node-0, ranks 2 and 3 on node-1.
-#include "net/hosts.hpp"
-
 #include <unistd.h>
 
 #include <array>
@@ -10,6 +8,7 @@
 
 #include "base/config.hpp"
 #include "base/error.hpp"
+#include "net/fixtures.hpp"
 #include "support/ranks.hpp"
 
 namespace sw::test {
@@ -28,18 +27,12 @@ sw_status sum(const Rank& self, std::vector<float>& values) {
                        self.comm, nullptr);
 }
 
-class Hosts : public testing::Test {
+class Hosts : public OnTwoHosts {
  protected:
   struct Progress {
     std::atomic<int> running;
     std::array<std::atomic<double>, kRanks> failed_at;
   };
-
-  void SetUp() override {
-    if (test_device() != SW_DEVICE_HOST) GTEST_SKIP() << "uses host memory";
-    if (const std::string why = TwoHosts::obstacle(); !why.empty()) GTEST_SKIP() << why;
-    hosts_.emplace();
-  }
 
   void start(const std::function<void(const Rank&)>& body, double timeout = deadline() / 2) {
     const Configure configure = [timeout](sw_comm_config& config) {
@@ -102,7 +95,6 @@ class Hosts : public testing::Test {
     expect_survivors(victim, SW_ERROR_TIMEOUT, "has not arrived", now() + kTimeout + 4);
   }
 
-  std::optional<TwoHosts> hosts_;
   const Job job_{kRanks};
   const Shared<Progress> progress_;
   std::vector<Process> ranks_;

@@ -6,16 +6,13 @@
 
 #include "api/boundary.hpp"
 #include "comm/transports/shm/links.hpp"
-#include "net/hosts.hpp"
+#include "net/fixtures.hpp"
 #include "support/ranks.hpp"
 
 namespace sw::test {
 namespace {
 
-class Levels : public testing::Test {
-  void SetUp() override {
-    if (test_device() != SW_DEVICE_HOST) GTEST_SKIP() << "uses host memory";
-  }
+class Levels : public OnHost {
   const ScopedVariable transport_{"SHARDWIRE_TRANSPORT", "tcp"};
 };
 
@@ -31,11 +28,7 @@ void submit(const Rank& self, const Collective& collective) {
   comm.submit({&collective, 1}, comm.device().default_stream());
 }
 
-std::int64_t crossed(const Rank& self) {
-  std::int64_t bytes = 0;
-  ok(sw_comm_counter(self.comm, "bytes_between_machines", &bytes));
-  return bytes;
-}
+std::int64_t crossed(const Rank& self) { return counter_of(self.comm, "bytes_between_machines"); }
 
 // A bfloat16 of either sign, from so wide a range that even fp64 sums depend on their order.
 std::uint16_t term_bits(int rank, std::size_t index) {
@@ -182,9 +175,7 @@ TEST_F(Levels, AMessageWithinAMachineUsesNoNetwork) {
                         : sw_recv(got.data(), kManyTerms, SW_INT32, 0, self.comm, nullptr));
       EXPECT_TRUE(self.rank == 0 || got == numbers);
     }
-    std::int64_t connections = -1;
-    ok(sw_comm_counter(self.comm, "connections", &connections));
-    EXPECT_EQ(connections, 0);
+    EXPECT_EQ(counter_of(self.comm, "connections"), 0);
   });
 }
 

@@ -11,17 +11,13 @@
 #include "base/dtype.hpp"
 #include "base/error.hpp"
 #include "base/hash.hpp"
+#include "net/fixtures.hpp"
 #include "support/ranks.hpp"
 
 namespace sw::test {
 namespace {
 
-class Network : public testing::TestWithParam<const char*> {
-  void SetUp() override {
-    if (test_device() != SW_DEVICE_HOST) GTEST_SKIP() << "uses host memory";
-  }
-  const ScopedVariable transport_{"SHARDWIRE_TRANSPORT", GetParam()};
-};
+class Network : public OverTransport {};
 
 #ifdef SHARDWIRE_WITH_UCX
 constexpr std::array kWires{"tcp", "ucx"};
@@ -30,12 +26,6 @@ constexpr std::array kWires{"tcp"};
 #endif
 INSTANTIATE_TEST_SUITE_P(Wires, Network, testing::ValuesIn(kWires),
                          [](const auto& wire) { return wire.param; });
-
-std::int64_t counter(sw_comm* comm, const char* key) {
-  std::int64_t value = 0;
-  ok(sw_comm_counter(comm, key, &value));
-  return value;
-}
 
 // Finite values of all magnitudes in every floating-point type, so that sums depend on their order.
 std::string noise(std::size_t bytes, unsigned seed) {
@@ -94,12 +84,12 @@ TEST_P(Network, SmallCallsReachALogarithmicNumberOfPeersAndLargeOnesNeedNoMoreSc
     ASSERT_OK(sw_barrier(self.comm, nullptr));
     sum();
     EXPECT_EQ(values.back(), 28);
-    EXPECT_EQ(counter(self.comm, "connections"), 3);
-    const std::int64_t scratch = counter(self.comm, "scratch_bytes");
+    EXPECT_EQ(counter_of(self.comm, "connections"), 3);
+    const std::int64_t scratch = counter_of(self.comm, "scratch_bytes");
     values.resize(1 << 19);
     sum();
-    EXPECT_EQ(counter(self.comm, "connections"), 7);
-    EXPECT_EQ(counter(self.comm, "scratch_bytes"), scratch);
+    EXPECT_EQ(counter_of(self.comm, "connections"), 7);
+    EXPECT_EQ(counter_of(self.comm, "scratch_bytes"), scratch);
   });
 }
 

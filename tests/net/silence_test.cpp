@@ -4,21 +4,15 @@
 #include <thread>
 
 #include "base/error.hpp"
-#include "net/hosts.hpp"
+#include "net/fixtures.hpp"
 #include "support/ranks.hpp"
 
 namespace sw::test {
 namespace {
 
 // Rank 0 is on node-0, and so is every other rank but the last.
-class Cable : public testing::Test {
+class Cable : public OnTwoHosts {
  protected:
-  void SetUp() override {
-    if (test_device() != SW_DEVICE_HOST) GTEST_SKIP() << "uses host memory";
-    if (const std::string why = TwoHosts::obstacle(); !why.empty()) GTEST_SKIP() << why;
-    hosts_.emplace();
-  }
-
   void start(int size, const char* transport, const std::function<void(const Rank&)>& body) {
     const Job job(size);
     ranks_.clear();
@@ -49,7 +43,6 @@ class Cable : public testing::Test {
     ASSERT_TRUE(eventually([&] { return *running_ == 2; }));
   }
 
-  std::optional<TwoHosts> hosts_;
   const Shared<std::atomic<int>> running_;
   const Shared<std::atomic<int>> stop_;
   std::vector<Process> ranks_;

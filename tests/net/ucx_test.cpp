@@ -8,18 +8,14 @@
 
 #include "base/error.hpp"
 #include "comm/transports/ucx/site.hpp"
-#include "net/hosts.hpp"
+#include "net/fixtures.hpp"
 #include "support/ranks.hpp"
 
 namespace sw::test {
 namespace {
 
-class Ucx : public testing::Test {
+class Ucx : public OnHost {
  protected:
-  void SetUp() override {
-    if (test_device() != SW_DEVICE_HOST) GTEST_SKIP() << "uses host memory";
-  }
-
   // The error of a job of one rank, which must print nothing.
   static std::string error_of_creation() {
     return Process([] {

@@ -111,8 +111,7 @@ TEST(CudaTraffic, BytesBetweenMachinesAreThoseOfARing) {
     std::int64_t before = 0;
     const auto more_after = [&](sw_status status) {
       ok(status);
-      std::int64_t bytes = 0;
-      ok(sw_comm_counter(self.comm, "bytes_between_machines", &bytes));
+      const std::int64_t bytes = counter_of(self.comm, "bytes_between_machines");
       return bytes - std::exchange(before, bytes);
     };
     const auto with = [&](auto collective, auto... arguments) {

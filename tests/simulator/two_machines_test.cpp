@@ -37,8 +37,7 @@ TEST_F(CudaMachines, TrainWithFewConnectionsAndWithoutLoadingUcx) {
     Halving job(self, {});
     job.train(2);
     job.expect_halved();
-    std::int64_t connections = 0;
-    ASSERT_OK(sw_comm_counter(self.comm, "connections", &connections));
+    const std::int64_t connections = counter_of(self.comm, "connections");
     EXPECT_GE(connections, 1);
     EXPECT_LE(connections, 2);
     EXPECT_EQ(read_file("/proc/self/maps").find("libuc"), std::string::npos);

@@ -17,12 +17,6 @@ namespace {
 constexpr const char* kVariable = "SHARDWIRE_NCCL_REGISTER";
 constexpr int64_t kElements = 30011;
 
-int64_t windows_of(const Rank& self) {
-  int64_t count = -1;
-  ok(sw_comm_counter(self.comm, "windows", &count));
-  return count;
-}
-
 // Four units of one tensor each, of which the pool holds two at a time.
 class Units {
  public:
@@ -95,7 +89,7 @@ TEST(CudaWindows, HoldsBeyondThePlanSpillOutsideTheWindows) {
     const std::size_t before = sim::calls_of("symmetric kernel");
     for (int unit = 0; unit < 4; ++unit) ASSERT_OK(units.gather(unit));
     EXPECT_EQ(sim::calls_of("symmetric kernel"), before + 2);
-    EXPECT_EQ(windows_of(self), 2);
+    EXPECT_EQ(counter_of(self.comm, "windows"), 2);
     for (int unit = 0; unit < 4; ++unit) units.expect_values(unit);
   });
 }
@@ -112,7 +106,7 @@ TEST(CudaWindows, ACallersGathersLandInThePoolAndMayMoveOutOfIt) {
     for (int i = 0; i < 2; ++i)
       ASSERT_OK(sw_partition_gather_pool(units.partition, &place, &bytes));
     EXPECT_GE(bytes, 2 * kElements * 4);
-    EXPECT_EQ(windows_of(self), 2);
+    EXPECT_EQ(counter_of(self.comm, "windows"), 2);
     EXPECT_FAILS(sw_partition_move_gathered(units.partition, 1, elsewhere.data()), SW_ERROR_STATE,
                  "is not gathered");
 
@@ -138,10 +132,10 @@ TEST(CudaWindows, NoneIsMadeWhileOnlySomeRanksHaveFreedAnEarlierOne) {
     std::optional<Units> first(self);
     if (self.rank == 0) first.reset();
     Units(self).expect_values(3);
-    EXPECT_EQ(windows_of(self), 2);
+    EXPECT_EQ(counter_of(self.comm, "windows"), 2);
     first.reset();
     Units(self).expect_values(3);
-    EXPECT_EQ(windows_of(self), 4);
+    EXPECT_EQ(counter_of(self.comm, "windows"), 4);
   });
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "support/process.hpp"
+#include "support/queries.hpp"
 #include "support/status.hpp"
 
 namespace sw::test {
