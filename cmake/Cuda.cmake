@@ -1,66 +1,57 @@
 # The CUDA device, the NCCL transport and the kernels. The CUDA runtime is linked statically and
 # NCCL is opened at run time, so the library also loads where neither they nor a driver exist.
 
+# Whoever has a toolkit expects CUDA. pip hides a warning, so there the build stops.
+macro(sw_drop_cuda reason)
+  sw_feature_missing(CUDA "${reason}")
+  set(text "This machine has a CUDA Toolkit, but Shardwire can't be built for it: ${reason}. To "
+           "build for CPUs alone, set SHARDWIRE_CUDA=OFF")
+  if(SKBUILD)
+    message(FATAL_ERROR ${text} " in pip's environment.")
+  endif()
+  message(WARNING ${text} ", which this build now does.")
+endmacro()
+
 set(oldest_toolkit 12.5)
 find_package(CUDAToolkit QUIET)
-if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
-  sw_feature_missing(CUDA "no CUDA Toolkit was found")
+if(NOT CUDAToolkit_NVCC_EXECUTABLE)
+  sw_feature_missing(CUDA "no CUDA Toolkit was found, for which nvcc must be on PATH")
   return()
 elseif(CUDAToolkit_VERSION VERSION_LESS oldest_toolkit)
-  sw_feature_missing(CUDA "the CUDA Toolkit is ${CUDAToolkit_VERSION}, below ${oldest_toolkit}")
+  sw_drop_cuda("the CUDA Toolkit is ${CUDAToolkit_VERSION}, below ${oldest_toolkit}")
+  return()
+elseif(NOT TARGET CUDA::cudart_static)
+  sw_drop_cuda("the toolkit of ${CUDAToolkit_NVCC_EXECUTABLE} lacks the static CUDA runtime")
   return()
 endif()
 
+# PyTorch brings NVIDIA's wheel of NCCL. pip hides it from a build's imports, so this asks for places.
+set(python python3)
+if(Python_EXECUTABLE)
+  set(python ${Python_EXECUTABLE})
+endif()
+execute_process(
+  COMMAND ${python} -c "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep=';')"
+  OUTPUT_VARIABLE wheels OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+list(TRANSFORM wheels APPEND /nvidia/nccl)
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_INCLUDE_DIRS}
-          PATH_SUFFIXES include)
+          PATHS ${wheels} PATH_SUFFIXES include)
 if(NOT NCCL_INCLUDE_DIR)
-  sw_feature_missing(CUDA "nccl.h was not found; set NCCL_ROOT")
+  set(wheel nvidia-nccl-cu${CUDAToolkit_VERSION_MAJOR})
+  sw_drop_cuda("nccl.h was not found, so first pip install ${wheel} or torch, or set NCCL_ROOT")
   return()
-endif()
-
-if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "CUDA compiler")
-endif()
-
-# Machine code runs on the later minor versions of its major one, and the newest's PTX on any later
-# GPU. So the default is the first of each major version from sm_75 on.
-if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --list-gpu-code OUTPUT_VARIABLE codes)
-  string(REGEX MATCHALL "sm_(75|[89]0|[0-9][0-9]0)" codes "${codes}")
-  list(TRANSFORM codes REPLACE "sm_" "")
-  list(REMOVE_DUPLICATES codes)
-  list(SORT codes COMPARE NATURAL)
-  list(POP_BACK codes newest)
-  list(TRANSFORM codes APPEND "-real")
-  set(CMAKE_CUDA_ARCHITECTURES ${codes} ${newest} CACHE STRING "GPUs to compile the kernels for")
-endif()
-set(CMAKE_CUDA_RUNTIME_LIBRARY None)
-enable_language(CUDA)
-if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION) # CMake knows nvcc's flag from 3.25.2 on.
-  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
 add_library(shardwire_cuda_headers INTERFACE)
-target_include_directories(shardwire_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS}
-                                                                   ${NCCL_INCLUDE_DIR})
-
+target_include_directories(shardwire_cuda_headers SYSTEM INTERFACE ${NCCL_INCLUDE_DIR}
+                                                                   ${CUDAToolkit_INCLUDE_DIRS})
 file(GLOB sources CONFIGURE_DEPENDS src/device/cuda/*.cpp src/comm/transports/nccl/*.cpp)
 target_sources(shardwire_core PRIVATE ${sources})
-set(includes ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
-list(REMOVE_ITEM includes ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES})
-list(TRANSFORM includes PREPEND -isystem)
-set_property(SOURCE ${sources} TARGET_DIRECTORY shardwire_core APPEND PROPERTY COMPILE_OPTIONS
-                                                                               ${includes})
+target_link_libraries(shardwire_core PRIVATE shardwire_cuda_headers)
 
-# Every kernel is bound by memory bandwidth, so a register spill or a stack frame is an error.
-add_library(shardwire_kernels STATIC kernels/cuda/kernels.cu)
-target_include_directories(shardwire_kernels PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
-target_compile_options(shardwire_kernels PRIVATE --fmad=false -Xcompiler=-fvisibility=hidden
-                       -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
-set_target_properties(shardwire_kernels PROPERTIES CUDA_STANDARD 20)
-target_link_libraries(shardwire_hardware INTERFACE shardwire_kernels CUDA::cudart_static)
-
-string(REPLACE "-real" "" targets "${CMAKE_CUDA_ARCHITECTURES}")
-list(JOIN targets ", " targets)
-sw_feature_found(CUDA "CUDA ${CUDAToolkit_VERSION}, for ${targets}")
+include(cmake/CudaKernels.cmake)
+target_link_libraries(shardwire_hardware INTERFACE ${sw_kernels} CUDA::cudart_static)
+add_dependencies(shardwire_hardware shardwire_kernels)
+list(APPEND sw_own_archives ${sw_kernels})
+list(PREPEND sw_system_libraries ${CUDA_cudart_static_LIBRARY})
+sw_feature_found(CUDA "CUDA ${CUDAToolkit_VERSION}, for ${sw_gpus}")

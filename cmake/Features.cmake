@@ -2,8 +2,13 @@
 # a macro in the generated header "base/config.hpp".
 
 # Declares the option SHARDWIRE_<name>: AUTO (use it if it is found), ON (fail if not) or OFF.
+# The environment variable of that name gives its default, which is how pip's users set it.
 macro(sw_feature name purpose)
-  set(SHARDWIRE_${name} AUTO CACHE STRING "${purpose}: AUTO, ON or OFF")
+  set(sw_default AUTO)
+  if(NOT "$ENV{SHARDWIRE_${name}}" STREQUAL "")
+    set(sw_default "$ENV{SHARDWIRE_${name}}")
+  endif()
+  set(SHARDWIRE_${name} ${sw_default} CACHE STRING "${purpose}: AUTO, ON or OFF")
   set_property(CACHE SHARDWIRE_${name} PROPERTY STRINGS AUTO ON OFF)
   list(APPEND sw_features ${name})
   set(SHARDWIRE_WITH_${name} OFF)
@@ -22,13 +27,14 @@ endmacro()
 
 # Prints what is on and off, and writes the header.
 function(sw_settle_features)
-  message(STATUS "Shardwire ${PROJECT_VERSION}, ${CMAKE_BUILD_TYPE}")
+  message(STATUS "Shardwire ${sw_version} ${CMAKE_BUILD_TYPE}")
   foreach(name IN LISTS sw_features)
     string(TOUPPER "${SHARDWIRE_${name}}" wanted)
     if(wanted AND NOT wanted STREQUAL "AUTO" AND NOT SHARDWIRE_WITH_${name})
       message(FATAL_ERROR "SHARDWIRE_${name} is ${wanted}, but ${sw_${name}_detail}")
     endif()
     message(STATUS "  ${sw_${name}_purpose}: ${SHARDWIRE_WITH_${name}} (${sw_${name}_detail})")
+    string(REGEX REPLACE "[\\\"]" "\\\\\\0" sw_${name}_literal "${sw_${name}_detail}")
   endforeach()
   configure_file(${PROJECT_SOURCE_DIR}/cmake/config.hpp.in
                  ${PROJECT_BINARY_DIR}/generated/base/config.hpp)

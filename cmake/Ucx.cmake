@@ -1,7 +1,7 @@
 # Only the headers are needed: the library is opened at run time, by the first job that uses it.
 find_path(UCX_INCLUDE_DIR ucp/api/ucp.h DOC "The folder that holds ucp/api/ucp.h")
 if(NOT UCX_INCLUDE_DIR)
-  sw_feature_missing(UCX "ucp/api/ucp.h was not found")
+  sw_feature_missing(UCX "ucp/api/ucp.h was not found, which libucx-dev has")
   return()
 endif()
 
@@ -16,8 +16,5 @@ endif()
 
 file(GLOB ucx_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/comm/transports/ucx/*.cpp)
 target_sources(shardwire_core PRIVATE ${ucx_sources})
-if(NOT UCX_INCLUDE_DIR IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
-  set_source_files_properties(${ucx_sources} TARGET_DIRECTORY shardwire_core
-                              PROPERTIES INCLUDE_DIRECTORIES ${UCX_INCLUDE_DIR})
-endif()
+target_include_directories(shardwire_core SYSTEM PUBLIC ${UCX_INCLUDE_DIR})
 sw_feature_found(UCX "UCX ${ucx_version}")

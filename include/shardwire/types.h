@@ -32,7 +32,7 @@
 /** The major version of these headers. sw_version gives that of the loaded library. */
 #define SW_VERSION_MAJOR 0
 /** The minor version of these headers. */
-#define SW_VERSION_MINOR 1
+#define SW_VERSION_MINOR 2
 /** The patch version of these headers. */
 #define SW_VERSION_PATCH 0
 

@@ -7,10 +7,9 @@ else()
   target_sources(perf_bench PRIVATE no_cuda.cpp)
 endif()
 
-find_package(nlohmann_json 3.9 REQUIRED)
 add_library(perf_sweep STATIC environment.cpp options.cpp report.cpp sweep.cpp)
 target_link_libraries(perf_sweep PUBLIC perf_bench
-                      PRIVATE local_ranks CLI11::CLI11 nlohmann_json::nlohmann_json)
+                      PRIVATE local_ranks CLI11::CLI11 shardwire_json)
 # CLI11 and nlohmann/json take three times as long to compile with optimization.
 set_source_files_properties(options.cpp report.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

@@ -1,13 +1,14 @@
-pkg_check_modules(bare_hwy REQUIRED IMPORTED_TARGET libhwy)
 add_library(perf_bare_loop STATIC bare_loop.cpp)
 target_compile_options(perf_bare_loop PRIVATE -O3 -march=native)
 # Highway 1.0 can't dispatch from a baseline as new as Zen 4's or Ice Lake's.
 target_compile_definitions(perf_bare_loop PRIVATE HWY_COMPILE_ONLY_STATIC)
-target_link_libraries(perf_bare_loop PUBLIC perf_bench PRIVATE PkgConfig::bare_hwy)
+target_link_libraries(perf_bare_loop PUBLIC perf_bench PRIVATE shardwire_highway)
 
 # FindMPI knows one MPI at a time, and the comparison wants all three.
-pkg_check_modules(openmpi QUIET ompi-c)
-pkg_check_modules(mpich QUIET mpich)
+if(PKG_CONFIG_FOUND)
+  pkg_check_modules(openmpi QUIET ompi-c)
+  pkg_check_modules(mpich QUIET mpich)
+endif()
 # Intel's wheels have no pkg-config file. Of its programs, only this one has a name of its own.
 find_program(SHARDWIRE_IMPI_INFO impi_info HINTS $ENV{I_MPI_ROOT}/bin)
 cmake_path(SET impi_root NORMALIZE "${SHARDWIRE_IMPI_INFO}/../..")

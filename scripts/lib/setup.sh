@@ -2,14 +2,15 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 build=$root/build
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/shardwire
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(OMP_NUM_THREADS='' nproc)}
 
 # An entry is a Debian package, or COMMAND:PACKAGE where the command may come from anywhere.
-build_packages=(
+library_packages=(
   c++:g++ cmake:cmake ninja:ninja-build pkg-config:pkg-config
   libhwy-dev nlohmann-json3-dev libxxhash-dev libsodium-dev libhwloc-dev libucx-dev
-  libcli11-dev libgtest-dev librapidcheck-dev
 )
+build_packages=("${library_packages[@]}" libcli11-dev libgtest-dev librapidcheck-dev)
 test_packages=(
   python3:python3 git:git ip:iproute2 ca-certificates clang++:clang libclang-rt-dev
   openmpi-bin libopenmpi-dev mpich libmpich-dev
@@ -29,7 +30,7 @@ is_installed() {
 install_packages() {
   local entry missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
   if ! command -v apt-get >/dev/null; then
-    say "this is not Debian or Ubuntu, so nothing is installed; docs/how-to/install.md lists the needs"
+    say "this is not Debian or Ubuntu, so nothing is installed; see docs/how-to/install.md"
     return
   fi
   for entry in "$@"; do
@@ -54,7 +55,7 @@ install_packages() {
   done
 }
 
-# Configures build/ with the given options, and keeps the choices of an earlier configuration.
+# Configures the build folder with the given options, and keeps the choices of an earlier configuration.
 configure() {
   local generator=()
   if [[ ! -f $build/CMakeCache.txt ]] && command -v ninja >/dev/null; then generator=(-G Ninja); fi

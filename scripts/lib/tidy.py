@@ -31,7 +31,11 @@ def list_batches(build: Path, within: list[Path]) -> list[Batch]:
         words = shlex.split(entry["command"])
         # A precompiled header's flags come last. It is GCC's, and would hide a missing include.
         end = words.index("-Winvalid-pch" if "-Winvalid-pch" in words else "-o")
-        flags_of.setdefault(Path(entry["file"]).resolve(), tuple(words[1:end]))
+        files = [Path(entry["file"])]
+        if files[0].parent.name == "Unity":
+            files = [*map(Path, re.findall(r'#include "(.*)"', files[0].read_text()))]
+        for file in files:
+            flags_of.setdefault(file.resolve(), tuple(words[1:end]))
     groups: dict[tuple[Path, tuple[str, ...]], list[Path]] = defaultdict(list)
     for file, flags in sorted(flags_of.items()):
         wanted = any(file.is_relative_to(place.resolve()) for place in within)

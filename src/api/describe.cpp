@@ -29,16 +29,16 @@ Json built(const std::string& why_unavailable) {
   return part;
 }
 
-Json not_built(const char* dependency) {
-  return {{"built", false}, {"available", false}, {"reason", cat("built without ", dependency)}};
+Json not_built(const char* why) {
+  return {{"built", false}, {"available", false}, {"reason", why}};
 }
 
 Json backends() {
   Json parts{{"shm", built("")},
              {"tcp", built("")},
-             {"cuda", not_built("the CUDA Toolkit")},
-             {"ucx", not_built("UCX")},
-             {"hwloc", not_built("hwloc")}};
+             {"cuda", not_built("built without CUDA: " SHARDWIRE_CUDA_DETAIL)},
+             {"ucx", not_built("built without UCX: " SHARDWIRE_UCX_DETAIL)},
+             {"hwloc", not_built("built without hwloc: " SHARDWIRE_HWLOC_DETAIL)}};
 #ifdef SHARDWIRE_WITH_CUDA
   const std::string no_gpu = cuda_unavailable_reason();
   parts["cuda"] = built(no_gpu.empty() ? nccl::unavailable_reason() : no_gpu);
@@ -47,7 +47,7 @@ Json backends() {
   parts["ucx"] = built(ucx::unavailable_reason());
 #endif
 #ifdef SHARDWIRE_WITH_HWLOC
-  parts["hwloc"] = built("");
+  parts["hwloc"] = built(hwloc_unavailable_reason());
 #endif
   return parts;
 }

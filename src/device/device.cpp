@@ -17,8 +17,7 @@ std::shared_ptr<Device> open_device(const DeviceOptions& options) {
 #ifdef SHARDWIRE_WITH_CUDA
   return open_cuda_device(options);
 #else
-  fail(SW_ERROR_UNAVAILABLE,
-       "this library was built without CUDA; rebuild it with the CUDA Toolkit");
+  fail(SW_ERROR_UNAVAILABLE, "this library was built without CUDA: " SHARDWIRE_CUDA_DETAIL);
 #endif
 }
 

@@ -3,9 +3,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <memory>
 
 #include "base/config.hpp"
+#include "base/error.hpp"
+#include "base/symbols.hpp"
 
 #ifdef SHARDWIRE_WITH_HWLOC
 #include <hwloc.h>
@@ -23,37 +26,84 @@ Machine flat_machine() {
 
 #ifdef SHARDWIRE_WITH_HWLOC
 
-using Hwloc = std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)>;
+// clang-format off
+#define SW_HWLOC_FUNCTIONS(X) \
+  X(topology_init) X(topology_destroy) X(topology_load) X(topology_set_flags) \
+  X(topology_set_cache_types_filter) X(topology_set_type_filter) \
+  X(get_type_depth) X(get_obj_by_depth) X(bitmap_next) X(bitmap_isset)
+// clang-format on
 
-// Null if hwloc can't read the machine.
-Hwloc load(hwloc_type_filter_e devices) {
+// hwloc is opened at run time, so that the library also loads without it. The inline functions of
+// its header call it directly, and can't be used.
+struct Hwloc {
+  Hwloc() {
+    // Every release of hwloc 2 has this name.
+    void* library = dlopen("libhwloc.so.15", RTLD_NOW | RTLD_LOCAL);
+#define SW_BIND(name) &&find_function(library, "hwloc_" #name, name)
+    if (library != nullptr SW_HWLOC_FUNCTIONS(SW_BIND)) return;
+#undef SW_BIND
+    absent = cat("hwloc could not be loaded (",
+                 dlerror(),  // NOLINT(concurrency-mt-unsafe): glibc keeps it per thread.
+                 "); install libhwloc15, or put its folder on LD_LIBRARY_PATH");
+  }
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define SW_DECLARE(name) decltype(&hwloc_##name) name = nullptr;
+  SW_HWLOC_FUNCTIONS(SW_DECLARE)
+#undef SW_DECLARE
+  std::string absent;  // Why, if it is.
+};
+
+const Hwloc& hwloc() {
+  static const Hwloc kLoaded;
+  return kLoaded;
+}
+
+using Topology = std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)>;
+
+// Null if hwloc is absent, or can't read the machine.
+Topology load(hwloc_type_filter_e devices) {
   hwloc_topology_t raw = nullptr;
-  if (hwloc_topology_init(&raw) != 0) return {nullptr, hwloc_topology_destroy};
-  Hwloc topology(raw, hwloc_topology_destroy);
-  hwloc_topology_set_flags(raw, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
-  hwloc_topology_set_cache_types_filter(raw, HWLOC_TYPE_FILTER_KEEP_NONE);
-  hwloc_topology_set_type_filter(raw, HWLOC_OBJ_BRIDGE, devices);
-  hwloc_topology_set_type_filter(raw, HWLOC_OBJ_PCI_DEVICE, devices);
-  if (hwloc_topology_load(raw) != 0) topology.reset();
+  if (!hwloc().absent.empty() || hwloc().topology_init(&raw) != 0) return {nullptr, nullptr};
+  Topology topology(raw, hwloc().topology_destroy);
+  hwloc().topology_set_flags(raw, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+  hwloc().topology_set_cache_types_filter(raw, HWLOC_TYPE_FILTER_KEEP_NONE);
+  hwloc().topology_set_type_filter(raw, HWLOC_OBJ_BRIDGE, devices);
+  hwloc().topology_set_type_filter(raw, HWLOC_OBJ_PCI_DEVICE, devices);
+  if (hwloc().topology_load(raw) != 0) topology.reset();
   return topology;
 }
 
 CpuSet cpus_of(const hwloc_obj& object) {
   CpuSet cpus;
-  for (int cpu = hwloc_bitmap_first(object.cpuset); cpu >= 0;
-       cpu = hwloc_bitmap_next(object.cpuset, cpu)) {
-    cpus.push_back(cpu);
-  }
+  for (int cpu = -1; (cpu = hwloc().bitmap_next(object.cpuset, cpu)) >= 0;) cpus.push_back(cpu);
   return cpus;
 }
 
-std::vector<const hwloc_obj*> objects_of(const Hwloc& topology, hwloc_obj_type_t type) {
+std::vector<const hwloc_obj*> objects_of(const Topology& topology, hwloc_obj_type_t type) {
   std::vector<const hwloc_obj*> objects;
-  for (hwloc_obj_t object = nullptr;
-       (object = hwloc_get_next_obj_by_type(topology.get(), type, object)) != nullptr;) {
+  const int depth = hwloc().get_type_depth(topology.get(), type);
+  for (const hwloc_obj* object = hwloc().get_obj_by_depth(topology.get(), depth, 0);
+       object != nullptr; object = object->next_cousin) {
     objects.push_back(object);
   }
   return objects;
+}
+
+// The part of the machine with CPUs from which the device hangs, or null.
+const hwloc_obj* parent_of_device(const Topology& topology, const std::string& pci_bus_id) {
+  unsigned domain = 0, bus = 0, slot = 0, function = 0;
+  // NOLINTNEXTLINE(cert-err34-c): an address that overflows matches no device.
+  if (std::sscanf(pci_bus_id.c_str(), "%x:%x:%x.%x", &domain, &bus, &slot, &function) != 4) {
+    return nullptr;
+  }
+  for (const hwloc_obj* object : objects_of(topology, HWLOC_OBJ_PCI_DEVICE)) {
+    const auto& pci = object->attr->pcidev;
+    if (pci.domain != domain || pci.bus != bus || pci.dev != slot || pci.func != function) continue;
+    while (object->cpuset == nullptr) object = object->parent;
+    return object;
+  }
+  return nullptr;
 }
 
 NumaNode node_of(const hwloc_obj& node) { return {static_cast<int>(node.os_index), cpus_of(node)}; }
@@ -65,7 +115,7 @@ NumaNode node_of(const hwloc_obj& node) { return {static_cast<int>(node.os_index
 #ifdef SHARDWIRE_WITH_HWLOC
 
 Machine Machine::discover() {
-  const Hwloc topology = load(HWLOC_TYPE_FILTER_KEEP_NONE);
+  const Topology topology = load(HWLOC_TYPE_FILTER_KEEP_NONE);
   if (!topology) return flat_machine();
   Machine machine;
   auto cores = objects_of(topology, HWLOC_OBJ_CORE);
@@ -74,23 +124,23 @@ Machine Machine::discover() {
   for (const hwloc_obj* node : objects_of(topology, HWLOC_OBJ_NUMANODE)) {
     machine.nodes.push_back(node_of(*node));
   }
-  machine.packages = std::max(1, hwloc_get_nbobjs_by_type(topology.get(), HWLOC_OBJ_PACKAGE));
+  machine.packages = std::max(1, static_cast<int>(objects_of(topology, HWLOC_OBJ_PACKAGE).size()));
   return machine;
 }
 
 std::optional<NumaNode> node_near(const std::string& pci_bus_id) {
-  const Hwloc topology = load(HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
+  const Topology topology = load(HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
   if (!topology) return std::nullopt;
-  hwloc_obj_t device = hwloc_get_pcidev_by_busidstring(topology.get(), pci_bus_id.c_str());
-  if (device == nullptr) return std::nullopt;
-  const hwloc_obj* parent = hwloc_get_non_io_ancestor_obj(topology.get(), device);
+  const hwloc_obj* parent = parent_of_device(topology, pci_bus_id);
   // A device that hangs from the whole machine is no nearer to one node than to another.
-  if (parent->parent == nullptr) return std::nullopt;
+  if (parent == nullptr || parent->parent == nullptr) return std::nullopt;
   for (const hwloc_obj* node : objects_of(topology, HWLOC_OBJ_NUMANODE)) {
-    if (hwloc_bitmap_isset(parent->nodeset, node->os_index) != 0) return node_of(*node);
+    if (hwloc().bitmap_isset(parent->nodeset, node->os_index) != 0) return node_of(*node);
   }
   return std::nullopt;
 }
+
+std::string hwloc_unavailable_reason() { return hwloc().absent; }
 
 #else
 

@@ -30,6 +30,9 @@ struct Machine {
 // Nothing if the machine doesn't say which node is nearest to the PCI device.
 std::optional<NumaNode> node_near(const std::string& pci_bus_id);
 
+// Empty if hwloc can be loaded. Only a build with hwloc has this.
+std::string hwloc_unavailable_reason();
+
 // The size of the last cache level.
 std::size_t cache_bytes();
 

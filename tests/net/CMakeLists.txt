@@ -5,9 +5,6 @@ sw_add_test(net_test LABELS net
 
 if(SHARDWIRE_WITH_UCX)
   target_sources(net_test PRIVATE ucx_test.cpp)
-  if(NOT UCX_INCLUDE_DIR IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
-    set_source_files_properties(ucx_test.cpp PROPERTIES INCLUDE_DIRECTORIES ${UCX_INCLUDE_DIR})
-  endif()
 endif()
 
 if(SHARDWIRE_WITH_UCX AND SHARDWIRE_PROGRAMS)
@@ -39,6 +36,6 @@ endif()
 
 include(${PROJECT_SOURCE_DIR}/cmake/Fuzz.cmake)
 set(src ${PROJECT_SOURCE_DIR}/src)
-sw_add_fuzzer(frame_fuzzer RUNS 10000 LIBRARIES -lsodium
+sw_add_fuzzer(frame_fuzzer RUNS 10000 LIBRARIES ${sw_sodium_library}
               SOURCES frame_fuzzer.cpp ${src}/comm/meeting/frame.cpp ${src}/comm/meeting/handshake.cpp
                       ${src}/base/error.cpp)

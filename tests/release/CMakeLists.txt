@@ -11,6 +11,9 @@ add_test(NAME release/InstalledLibraryTrains
 # A machine that has Ninja need not have make.
 set_tests_properties(release/InstalledLibraryTrains
                      PROPERTIES ENVIRONMENT "CMAKE_GENERATOR=${CMAKE_GENERATOR}")
+add_test(NAME release/FirstReleasesProgramsRun
+         COMMAND ${here}/earlier.sh 6583801 $<TARGET_FILE:shardwire> ${CMAKE_C_COMPILER})
+set_tests_properties(release/FirstReleasesProgramsRun PROPERTIES SKIP_RETURN_CODE 77)
 add_test(NAME release/NoLayerIncludesOneAbove
          COMMAND ${here}/layers.sh ${PROJECT_SOURCE_DIR}/scripts/check-layers)
 get_directory_property(tests TESTS)

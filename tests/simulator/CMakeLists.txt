@@ -11,7 +11,7 @@ set_target_properties(simulated_gpus PROPERTIES OUTPUT_NAME nccl SOVERSION 2
 target_include_directories(simulated_gpus PUBLIC ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}
                                                  ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(simulated_gpus PRIVATE -O1)
-target_link_libraries(simulated_gpus PUBLIC shardwire_cuda_headers Threads::Threads)
+target_link_libraries(simulated_gpus PUBLIC shardwire_cuda_headers -pthread)
 target_link_options(simulated_gpus PRIVATE LINKER:-Bsymbolic-functions)
 # Unlike a RUNPATH, an RPATH goes before a real NCCL on LD_LIBRARY_PATH.
 target_link_options(simulated_gpus INTERFACE LINKER:--disable-new-dtags)
@@ -23,10 +23,7 @@ target_link_libraries(simulator PUBLIC simulated_gpus)
 
 # mutate_waits.py finds a wait by its return address, which takes a line table and a frame for
 # each call.
-get_target_property(waiting shardwire_core SOURCES)
-list(FILTER waiting INCLUDE REGEX "/src/(api/memory|comm/transports/nccl|device/cuda|optimizer|partition|reduce|staging)")
-set_property(SOURCE ${waiting} TARGET_DIRECTORY shardwire_core APPEND PROPERTY COMPILE_OPTIONS
-             -g1 -fno-optimize-sibling-calls)
+target_compile_options(shardwire_core PRIVATE -g1 -fno-optimize-sibling-calls)
 
 add_library(simulator_suite OBJECT engine_test.cpp fault_test.cpp launch_test.cpp
             message_test.cpp rule_test.cpp simulator_test.cpp step_traffic_test.cpp

@@ -1,6 +1,3 @@
-find_path(RAPIDCHECK_INCLUDE_DIR rapidcheck.h REQUIRED)
-find_library(RAPIDCHECK_LIBRARY rapidcheck REQUIRED)
-
 add_library(test_support STATIC main.cpp process.cpp ranks.cpp status.cpp)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_include_directories(test_support SYSTEM PUBLIC ${RAPIDCHECK_INCLUDE_DIR})

@@ -27,7 +27,7 @@ from .reducer import Reducer
 from .staging import PinnedPool, Pipeline
 from .streams import Event, Stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",

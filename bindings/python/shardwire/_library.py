@@ -33,11 +33,16 @@ def _load() -> ctypes.CDLL:
     try:
         return ctypes.CDLL(library_path())
     except OSError as error:
-        raise Error(
-            f"can't load the Shardwire library ({error}); install the package with pip, or set "
-            f"SHARDWIRE_LIBRARY to the path of {_FILE_NAME}",
-            Status.UNAVAILABLE,
-        ) from None
+        if Path(library_path()).is_file():
+            remedy = (
+                "it was built for a machine with other libraries. Install the one that is named "
+                "(libhwy1, libsodium23 or libstdc++6 on Debian), run pip install again on this "
+                "machine, or use the portable wheel that scripts/wheel builds"
+            )
+        else:
+            remedy = f"install the package with pip, or set SHARDWIRE_LIBRARY to the path of {_FILE_NAME}"
+        message = f"can't load the Shardwire library ({error}); {remedy}"
+        raise Error(message, Status.UNAVAILABLE) from None
 
 
 class _Library:

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "base/error.hpp"
+#include "base/symbols.hpp"
 #include "comm/transports/nccl/availability.hpp"
 
 namespace sw::nccl {
@@ -16,14 +17,8 @@ constexpr int kFirstWithWindows = NCCL_VERSION(2, 27, 3);
 constexpr int kFirstWithCopyEngines = NCCL_VERSION(2, 28, 3);
 
 template <class Function>
-bool find(void* handle, const char* name, Function*& function) {
-  function = reinterpret_cast<Function*>(dlsym(handle, name));
-  return function != nullptr;
-}
-
-template <class Function>
 void need(void* handle, const char* name, Function*& function) {
-  if (!find(handle, name, function)) fail(SW_ERROR_UNAVAILABLE, kFile, " lacks ", name);
+  if (!find_function(handle, name, function)) fail(SW_ERROR_UNAVAILABLE, kFile, " lacks ", name);
 }
 
 void* open_file() {
@@ -66,10 +61,10 @@ Library load(void* handle) {
     need(handle, "ncclCommDeregister", nccl.deregister_buffer);
   }
   if (nccl.version >= kFirstWithWindows) {
-    find(handle, "ncclCommWindowRegister", nccl.register_window);
-    find(handle, "ncclCommWindowDeregister", nccl.deregister_window);
+    find_function(handle, "ncclCommWindowRegister", nccl.register_window);
+    find_function(handle, "ncclCommWindowDeregister", nccl.deregister_window);
   }
-  if (nccl.version >= NCCL_VERSION(2, 28, 7)) find(handle, "ncclCommRevoke", nccl.revoke);
+  if (nccl.version >= NCCL_VERSION(2, 28, 7)) find_function(handle, "ncclCommRevoke", nccl.revoke);
   return nccl;
 }
 

@@ -119,7 +119,8 @@ Context::Context(const net::WireOptions& options) {
   params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
   params.estimated_num_eps = static_cast<std::size_t>(options.self.size);
   ucp_context_h started = nullptr;
-  check(library().ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config.get(), &started),
+  // Only the interface of 1.13 is used, so a build with later headers also runs on that release.
+  check(library().ucp_init_version(1, 13, &params, config.get(), &started),
         cat("start on ", devices));
   handle.reset(started);
 }

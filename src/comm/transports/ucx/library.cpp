@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/error.hpp"
+#include "base/symbols.hpp"
 #include "comm/transports/ucx/availability.hpp"
 #include "comm/transports/ucx/log.hpp"
 #include "comm/transports/ucx/site.hpp"
@@ -67,8 +68,7 @@ void* open_handle() {
 
 template <class Function>
 void bind(void* handle, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(handle, name));
-  if (function == nullptr) {
+  if (!find_function(handle, name, function)) {
     fail(SW_ERROR_UNAVAILABLE, "the installed UCX lacks ", name, "; install 1.13 or later");
   }
 }
