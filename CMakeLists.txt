@@ -11,6 +11,9 @@ option(SHARDWIRE_PROGRAMS "Build the examples and the perf binaries" ${PROJECT_I
 option(SHARDWIRE_INSTALL "Install the libraries and the headers" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDWIRE_UNITY "Compile each folder of the library as one file" ON)
 
+if(NOT PROJECT_IS_TOP_LEVEL)
+  include(cmake/Subproject.cmake)
+endif()
 include(cmake/Subdirectories.cmake)
 include(cmake/Features.cmake)
 sw_feature(CUDA "CUDA and NCCL back end")
@@ -38,8 +41,8 @@ if(PROJECT_IS_TOP_LEVEL)
 endif()
 # A parent that names no build type still gets an optimized library.
 add_compile_options($<$<CONFIG:>:-O2>)
-# Contraction is off so that every loop computes exactly the operations that its source names.
-add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=off)
+# Every loop computes exactly the operations that its source names, whatever flags a parent has.
+add_compile_options(-Wall -Wextra -Wshadow -fno-fast-math -ffp-contract=off)
 
 include(cmake/Sanitize.cmake)
 include(cmake/Dependencies.cmake)

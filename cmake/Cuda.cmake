@@ -1,16 +1,34 @@
 # The CUDA device, the NCCL transport and the kernels. The CUDA runtime is linked statically and
 # NCCL is opened at run time, so the library also loads where neither they nor a driver exist.
 
-# Whoever has a toolkit expects CUDA. pip hides a warning, so there the build stops.
+# Whoever has a toolkit expects CUDA.
 macro(sw_drop_cuda reason)
   sw_feature_missing(CUDA "${reason}")
-  set(text "This machine has a CUDA Toolkit, but Shardwire can't be built for it: ${reason}. To "
-           "build for CPUs alone, set SHARDWIRE_CUDA=OFF")
-  if(SKBUILD)
-    message(FATAL_ERROR ${text} " in pip's environment.")
+  string(CONCAT text "This machine has a CUDA Toolkit, but Shardwire can't be built for GPUs: "
+                     "${reason}. SHARDWIRE_CUDA=OFF silences this, and ON makes it an error.")
+  message(WARNING "${text}")
+  if(SKBUILD) # pip hides what a build prints.
+    execute_process(COMMAND sh -c [[printf '\nWARNING: %s\n' "$0" >/dev/tty]] "${text}" ERROR_QUIET)
   endif()
-  message(WARNING ${text} ", which this build now does.")
 endmacro()
+
+# One of CMake's settings for the CUDA language, or else the environment variable that CMake would
+# take it from, as that was when this build was first configured.
+function(sw_cuda_setting variable setting environment)
+  set(SHARDWIRE_${environment} "$ENV{${environment}}" CACHE STRING "The default of ${setting}")
+  mark_as_advanced(SHARDWIRE_${environment})
+  if(DEFINED ${setting})
+    set(${variable} "${${setting}}" PARENT_SCOPE)
+  else()
+    set(${variable} "${SHARDWIRE_${environment}}" PARENT_SCOPE)
+  endif()
+endfunction()
+
+# The compiler and the runtime must be of one toolkit.
+sw_cuda_setting(nvcc CMAKE_CUDA_COMPILER CUDACXX)
+if(IS_ABSOLUTE "${nvcc}")
+  cmake_path(SET CUDAToolkit_ROOT NORMALIZE ${nvcc}/../..)
+endif()
 
 set(oldest_toolkit 12.5)
 find_package(CUDAToolkit QUIET)
@@ -22,6 +40,11 @@ elseif(CUDAToolkit_VERSION VERSION_LESS oldest_toolkit)
   return()
 elseif(NOT TARGET CUDA::cudart_static)
   sw_drop_cuda("the toolkit of ${CUDAToolkit_NVCC_EXECUTABLE} lacks the static CUDA runtime")
+  return()
+endif()
+find_path(SHARDWIRE_NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+if(NOT SHARDWIRE_NVTX_INCLUDE_DIR)
+  sw_drop_cuda("the toolkit lacks NVTX, which the package cuda-nvtx or cuda-nvtx-dev has")
   return()
 endif()
 
@@ -42,12 +65,9 @@ if(NOT NCCL_INCLUDE_DIR)
   return()
 endif()
 
-add_library(shardwire_cuda_headers INTERFACE)
-target_include_directories(shardwire_cuda_headers SYSTEM INTERFACE ${NCCL_INCLUDE_DIR}
-                                                                   ${CUDAToolkit_INCLUDE_DIRS})
+sw_use_headers(cuda ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS} ${SHARDWIRE_NVTX_INCLUDE_DIR})
 file(GLOB sources CONFIGURE_DEPENDS src/device/cuda/*.cpp src/comm/transports/nccl/*.cpp)
 target_sources(shardwire_core PRIVATE ${sources})
-target_link_libraries(shardwire_core PRIVATE shardwire_cuda_headers)
 
 include(cmake/CudaKernels.cmake)
 target_link_libraries(shardwire_hardware INTERFACE ${sw_kernels} CUDA::cudart_static)

@@ -3,6 +3,7 @@
 # shardwire_highway, shardwire_json, shardwire_xxhash and shardwire_sodium, and these lists:
 #
 #   sw_system_libraries     the files and flags that link the system's packages
+#   sw_own_sources          the files that are compiled with the library's own
 #   sw_own_archives         the static libraries that are built here
 #   sw_notices              the licence texts of the source releases
 
@@ -13,6 +14,7 @@ if(NOT SHARDWIRE_SOURCES)
   set(SHARDWIRE_SOURCES "$ENV{SHARDWIRE_SOURCES}")
 endif()
 set(sw_system_libraries -pthread -ldl -lrt -lm)
+set(sw_own_sources)
 set(sw_own_archives)
 set(sw_notices)
 set(sw_unobtained "")
@@ -97,14 +99,9 @@ else()
                  7e0be78b8318e8bdbf6fa545d2ecb4c90f947df03f7aadc42c1967f019e63343 LICENSE-BSD3)
   if(sw_source)
     # Its own CMake project would fill a parent's cache, and the dispatch needs only these files.
-    add_library(shardwire_hwy STATIC ${sw_source}/hwy/abort.cc ${sw_source}/hwy/per_target.cc
-                                     ${sw_source}/hwy/targets.cc)
-    target_include_directories(shardwire_hwy SYSTEM PUBLIC ${sw_source})
-    target_compile_options(shardwire_hwy PRIVATE -w)
-    set_target_properties(shardwire_hwy PROPERTIES ARCHIVE_OUTPUT_DIRECTORY $<1:${PROJECT_BINARY_DIR}/_deps>
-                                                   DEBUG_POSTFIX "")
-    target_link_libraries(shardwire_highway INTERFACE shardwire_hwy)
-    list(APPEND sw_own_archives ${PROJECT_BINARY_DIR}/_deps/libshardwire_hwy.a)
+    set(sw_own_sources ${sw_source}/hwy/abort.cc ${sw_source}/hwy/per_target.cc
+                       ${sw_source}/hwy/targets.cc)
+    target_include_directories(shardwire_highway SYSTEM INTERFACE ${sw_source})
   endif()
 endif()
 
@@ -144,13 +141,15 @@ else()
     endif()
     # Its makers support only its own configure script. A job's start makes a few calls into it, so
     # it needs no fast code.
-    set(sw_sodium_library ${sw_source}/src/libsodium/.libs/libsodium.a)
+    set(sw_sodium_library ${PROJECT_BINARY_DIR}/_deps/libsodium.a)
     set(sw_sodium_configure ./configure --quiet --enable-minimal --disable-shared --disable-asm
                             --disable-dependency-tracking --disable-pie --with-pic)
     add_custom_command(
       OUTPUT ${sw_sodium_library}
-      COMMAND ${sw_sodium_configure} CC=${CMAKE_C_COMPILER} "CFLAGS=${CMAKE_C_FLAGS} -O1"
-      COMMAND ${SHARDWIRE_MAKE} --silent -j2 -C src/libsodium
+      COMMAND ${sw_sodium_configure} "CC=${CMAKE_C_COMPILER} ${CMAKE_C_COMPILER_ARG1}"
+              "CFLAGS=${CMAKE_C_FLAGS} -O1"
+      COMMAND ${SHARDWIRE_MAKE} --silent -j2 -C src/libsodium LIBTOOLFLAGS=--no-warnings
+      COMMAND ${CMAKE_COMMAND} -E copy src/libsodium/.libs/libsodium.a ${sw_sodium_library}
       WORKING_DIRECTORY ${sw_source}
       COMMENT "Building libsodium"
       VERBATIM)

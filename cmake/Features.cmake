@@ -25,6 +25,14 @@ macro(sw_feature_missing name reason)
   set(sw_${name}_detail "${reason}")
 endmacro()
 
+# Makes shardwire_<name>_headers. Its folders may also have other releases of the library's
+# dependencies, so they are searched after those.
+function(sw_use_headers name)
+  add_library(shardwire_${name}_headers INTERFACE)
+  target_include_directories(shardwire_${name}_headers SYSTEM INTERFACE ${ARGN})
+  target_link_libraries(shardwire_core PUBLIC shardwire_${name}_headers)
+endfunction()
+
 # Prints what is on and off, and writes the header.
 function(sw_settle_features)
   message(STATUS "Shardwire ${sw_version} ${CMAKE_BUILD_TYPE}")

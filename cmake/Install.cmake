@@ -9,7 +9,9 @@ install(FILES ${sw_notices} DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/shardwi
 # What the static library needs: the archives that were built with it, and the system's libraries.
 install(FILES ${sw_own_archives} DESTINATION ${CMAKE_INSTALL_LIBDIR}/shardwire)
 list(TRANSFORM sw_own_archives REPLACE ".*/" "shardwire/" OUTPUT_VARIABLE archives)
-list(TRANSFORM archives PREPEND $<INSTALL_PREFIX>/${CMAKE_INSTALL_LIBDIR}/ OUTPUT_VARIABLE installed)
+set(libraries_folder $<INSTALL_PREFIX>)
+cmake_path(APPEND libraries_folder ${CMAKE_INSTALL_LIBDIR}) # An absolute one replaces the prefix.
+list(TRANSFORM archives PREPEND ${libraries_folder}/ OUTPUT_VARIABLE installed)
 foreach(library IN LISTS installed sw_system_libraries)
   target_link_libraries(shardwire_static INTERFACE $<INSTALL_INTERFACE:${library}>)
 endforeach()
@@ -38,7 +40,8 @@ sw_install_pkg_config(shardwire-static ${archives} ${sw_system_libraries})
 # A wheel can't hold links, so it gets the library as one file. That looks for NCCL in NVIDIA's
 # wheel beside it, and for the system's packages where the build found them.
 if(SKBUILD)
-  set_target_properties(shardwire PROPERTIES BUILD_RPATH $ORIGIN/../nvidia/nccl/lib)
+  set_target_properties(shardwire PROPERTIES BUILD_WITH_INSTALL_RPATH ON
+                        INSTALL_RPATH $ORIGIN/../nvidia/nccl/lib INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
 set(wheel COMPONENT python EXCLUDE_FROM_ALL)
 install(PROGRAMS $<TARGET_FILE:shardwire> RENAME libshardwire.so DESTINATION shardwire ${wheel})

@@ -16,5 +16,5 @@ endif()
 
 file(GLOB ucx_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/comm/transports/ucx/*.cpp)
 target_sources(shardwire_core PRIVATE ${ucx_sources})
-target_include_directories(shardwire_core SYSTEM PUBLIC ${UCX_INCLUDE_DIR})
+sw_use_headers(ucx ${UCX_INCLUDE_DIR})
 sw_feature_found(UCX "UCX ${ucx_version}")

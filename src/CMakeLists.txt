@@ -3,7 +3,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp ${PROJECT_SOURCE_DIR}/kernels/
 list(FILTER sources EXCLUDE REGEX "/(device/cuda|comm/transports/nccl|comm/transports/ucx)/[^/]*$")
 
 # Tests link the archive, so that they can reach inside and swap the CUDA runtime for the simulator.
-add_library(shardwire_core STATIC ${sources})
+add_library(shardwire_core STATIC ${sources} ${sw_own_sources})
+set_property(SOURCE ${sw_own_sources} PROPERTY COMPILE_OPTIONS -w)
 target_include_directories(
   shardwire_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src
                         ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}/generated)

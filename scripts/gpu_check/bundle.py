@@ -31,7 +31,7 @@ BUILD = """set -e
 source "$1"
 shift
 install_packages "${build_packages[@]}"
-configure -DSHARDWIRE_CUDA=ON
+configure -DSHARDWIRE_CUDA=ON -DSHARDWIRE_TESTS=ON -DSHARDWIRE_PROGRAMS=ON
 cmake --build "$build" -j "$jobs" --target shardwire "$@" >&2
 """
 

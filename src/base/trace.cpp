@@ -1,6 +1,7 @@
 #include "base/trace.hpp"
 
 #include <fcntl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -18,6 +19,9 @@ namespace {
 // Perfetto loads a file into the browser's memory, so a longer one would be of no use.
 constexpr off_t kMaxFileBytes = off_t{1} << 30;
 constexpr std::size_t kMaxNameBytes = 1024;
+
+// glibc has gettid() only from 2.30 on.
+pid_t thread_id() { return static_cast<pid_t>(syscall(SYS_gettid)); }
 // Above every thread id that Linux gives out, so that rows of streams and of threads stay apart.
 constexpr int kFirstTrack = 1 << 23;
 constexpr std::string_view kClosing = "\n]\n";
@@ -163,11 +167,11 @@ void Track::span(const char* category, std::string_view name, std::int64_t start
 
 ThreadRange::ThreadRange(Timeline* timeline, const char* category, std::string_view name) noexcept
     : timeline_(timeline) {
-  if (timeline_ != nullptr) timeline_->begin(::gettid(), category, name);
+  if (timeline_ != nullptr) timeline_->begin(thread_id(), category, name);
 }
 
 ThreadRange::~ThreadRange() {
-  if (timeline_ != nullptr) timeline_->end(::gettid());
+  if (timeline_ != nullptr) timeline_->end(thread_id());
 }
 
 }  // namespace sw::trace

@@ -66,7 +66,7 @@ std::string ArrayType::json_members() const {
 }
 
 ElementType ElementType::from_json(const Json& object) {
-  const std::string& name = object["dtype"].text();
+  const std::string name = object["dtype"].text();
   const std::optional<ElementType> element = element_type(name);
   if (!element) object.reject(cat("has the unknown type ", quote(name)));
   return *element;

@@ -105,7 +105,7 @@ OrderedJson encode_buffer(const BufferRecord& buffer) {
 }
 
 FileRecord decode_file(const Json& object, std::size_t version) {
-  const std::string& name = object["name"].text();
+  const std::string name = object["name"].text();
   if (name.empty() || name == "." || name == ".." || name.find('/') != std::string::npos ||
       name.find('\0') != std::string::npos) {
     object.reject(cat("names ", quote(name), ", which is outside the checkpoint's folder"));
@@ -118,7 +118,7 @@ FileRecord decode_file(const Json& object, std::size_t version) {
 RuleRecord decode_rule(const Json& object) {
   RuleRecord rule{object["name"].text(), object["built_in"].flag()};
   object["states"].for_items([&](const Json& state) {
-    const std::string& name = state["name"].text();
+    const std::string name = state["name"].text();
     if (rule.find(name) != nullptr) state.reject(cat("names ", quote(name), " a second time"));
     if (rule.states.size() == kMaxStatesOfRule) {
       state.reject(cat("passes the limit of ", kMaxStatesOfRule, " states"));
@@ -130,7 +130,7 @@ RuleRecord decode_rule(const Json& object) {
 
 // Version 1 has one rule, a built-in one, and keys that start with the names of its moments.
 RuleRecord migrate_algorithm(const Json& optimizer) {
-  const std::string& name = optimizer["algorithm"].text();
+  const std::string name = optimizer["algorithm"].text();
   for (const Algorithm algorithm :
        {Algorithm::adamw, Algorithm::adam, Algorithm::sgd, Algorithm::sgd_momentum}) {
     RuleRecord rule = built_in_rule(algorithm);

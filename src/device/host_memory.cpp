@@ -49,8 +49,8 @@ std::optional<NumaNode> remembered_node_near(const std::string& pci_bus_id) {
   static std::mutex mutex;
   static std::map<std::string, std::optional<NumaNode>> known;
   const std::lock_guard lock(mutex);
-  const auto found = known.find(pci_bus_id);
-  return found != known.end() ? found->second : known[pci_bus_id] = node_near(pci_bus_id);
+  if (!known.contains(pci_bus_id)) known.emplace(pci_bus_id, node_near(pci_bus_id));
+  return known.at(pci_bus_id);
 }
 
 void place(std::byte* data, std::size_t length, const NumaNode& node) {

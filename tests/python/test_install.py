@@ -107,11 +107,14 @@ def test_a_parent_project_keeps_its_settings_its_flags_and_what_it_installs(run,
     changed = {key for key in cache if cache_with_us[key] != cache[key]}
     assert changed == {"WITH_US", "CMAKE_NUMBER_OF_MAKEFILES"}
     # A project in C can't have C++ built without the entries of that compiler.
-    added = [key for key in cache_with_us.keys() - cache if key.startswith("CMAKE_")]
-    assert [key for key in added if not key.startswith(("CMAKE_CXX_", "CMAKE_HAVE_"))] == []
+    added = cache_with_us.keys() - cache
+    assert [key for key in added if not re.search("(?i)shardwire_|^CMAKE_CXX_", key)] == []
     assert not (tmp_path / "out/compile_commands.json").exists()
     ours = run("ninja", "-C", "out", "-t", "commands", "shardwire_core")
     assert ours.count(" -O2 ") == ours.count(" -c ") > 0
+    run("cmake", "out")
+    assert run("ninja", "-C", "out", "-t", "commands", "shardwire_core") == ours
+    assert read_cache(tmp_path / "out").keys() == cache_with_us.keys()
 
 
 def test_every_package_that_can_be_neither_found_nor_downloaded_is_named(run):
@@ -149,14 +152,35 @@ def test_a_toolkit_that_goes_unused_is_reported_until_nvidias_wheel_brings_the_h
     said = configure(run, *toolkit_without_nccl)
     assert re.search("CMake Warning.*has a CUDA Toolkit.*pip install nvidia-nccl-cu1", said)
     assert "nccl.h was not found" in (tmp_path / "out/generated/base/config.hpp").read_text()
-    # pip shows a build's output only if it fails.
-    assert "SHARDWIRE_CUDA=OFF in pip's environment" in configure(run, "-DSKBUILD=2", fails=True)
+    # pip hides a build's output, but not the terminal.
+    hidden = "cmake out -DSKBUILD=2 >/dev/null 2>&1"
+    assert "has a CUDA Toolkit" in run("script", "-qec", hidden, "/dev/null")
+    assert "nccl.h was not found" in configure(run, "-DSHARDWIRE_CUDA=ON", fails=True)
 
     (packages,) = tmp_path.glob("venv/lib/python3*/site-packages")
     (packages / "nvidia/nccl/include").mkdir(parents=True)
     (packages / "nvidia/nccl/include/nccl.h").touch()
     assert "CUDA and NCCL back end: ON" in configure(run)
     assert read_cache(tmp_path / "out")["NCCL_INCLUDE_DIR"] == f"{packages}/nvidia/nccl/include"
+
+
+@needs_toolkit
+def test_the_kernels_follow_cmakes_settings_for_cuda_and_stay_exact(run):
+    settings = {"CUDAARCHS": "80-real;90", "CUDAFLAGS": "-std=c++17 --use_fast_math -lineinfo"}
+    if "CUDA and NCCL back end: ON" not in configure(run, **settings):
+        pytest.skip("the toolkit can't be used")
+    configure(run)
+    command = run("ninja", "-C", "out", "-t", "commands", "shardwire_kernels")
+    assert re.findall(r",code=(\w+)", command) == ["sm_80", "sm_90", "compute_90"]
+    assert re.findall(r"-std=(\S+)", command)[-1] == "c++20"
+    assert "-lineinfo" in command and "fast_math" not in command
+
+
+def test_the_library_that_pip_builds_never_searches_the_working_folder(run):
+    configure(run, "-DSKBUILD=2")
+    link = run("ninja", "-C", "out", "-t", "commands", "shardwire")
+    (search,) = set(re.findall(r'-rpath,"?([^" ]*)', link))
+    assert "ORIGIN/../nvidia/nccl/lib" in search and all(search.split(":"))
 
 
 @pytest.mark.opt_in

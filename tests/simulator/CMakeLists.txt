@@ -23,7 +23,8 @@ target_link_libraries(simulator PUBLIC simulated_gpus)
 
 # mutate_waits.py finds a wait by its return address, which takes a line table and a frame for
 # each call.
-target_compile_options(shardwire_core PRIVATE -g1 -fno-optimize-sibling-calls)
+target_compile_options(shardwire_core PRIVATE $<$<NOT:$<CONFIG:Debug,RelWithDebInfo>>:-g1>
+                                              -fno-optimize-sibling-calls)
 
 add_library(simulator_suite OBJECT engine_test.cpp fault_test.cpp launch_test.cpp
             message_test.cpp rule_test.cpp simulator_test.cpp step_traffic_test.cpp
