@@ -290,10 +290,11 @@ def _is_collecting() -> bool:
 
 @functools.cache
 def _finish_at_exit(_process: int) -> None:
-    atexit.register(_exiting, _fail_after_python)
     children = sys.modules.get("multiprocessing")
-    if children is not None and children.parent_process():  # A forked one skips exit handlers.
+    if children is not None and children.parent_process():  # A forked one may skip exit handlers.
         children.util.Finalize(None, _exiting, (_fail_child,), exitpriority=0)
+    else:
+        atexit.register(_exiting, _fail_after_python)
 
 
 def _exiting(fail: Callable[[], None]) -> None:
@@ -313,7 +314,16 @@ def _fail_after_python() -> None:
 
 
 def _fail_child() -> None:
-    raise SystemExit(1)
+    """A forked child skips libc's handlers too, so it fails in its last finalizer."""
+
+    def leave() -> None:
+        ctypes.CDLL(None).fflush(None)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(1)
+
+    sys.modules["multiprocessing"].util.Finalize(None, leave, exitpriority=-sys.maxsize)
 
 
 os.register_at_fork(after_in_child=_under_way.clear)

@@ -69,6 +69,10 @@ class Tag:
     # What .data and detach() gave out.
     detached: WeakList[torch.Tensor] = field(default_factory=WeakList)
 
+    @property
+    def released(self) -> bool:
+        return self.part is not None and not self.presence.whole
+
 
 class ShardedParameter(nn.Parameter):
     """A parameter that is whole, in memory that the library updates."""

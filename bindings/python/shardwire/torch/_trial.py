@@ -22,6 +22,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ._parameters import ShardedParameter
 from ._private import (
     TorchDispatchMode,
     frames,
@@ -84,8 +85,10 @@ class _Watch(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__()
         parameters = (p for group in optimizer.param_groups for p in group["params"])
-        with unguarded():  # A model that is sharded again has released parameters.
-            self._addresses = {parameter.data_ptr() for parameter in parameters} - {0}
+        # A model that is sharded again has released parameters, and those have no address.
+        whole = [p for p in parameters if not (isinstance(p, ShardedParameter) and p._tag.released)]
+        with unguarded():
+            self._addresses = {parameter.data_ptr() for parameter in whole} - {0}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_collective(func):
