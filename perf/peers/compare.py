@@ -91,7 +91,7 @@ def find_commands(arguments: argparse.Namespace) -> dict[str, list[str]]:
     binding = "hwthread" if bound else "none"
     flags = {
         "openmpi": "--allow-run-as-root --oversubscribe --use-hwthread-cpus --mca pml ob1 "
-        f"--mca btl self,vader --mca oob_tcp_if_include lo --bind-to {binding}",
+        f"--mca btl self,vader --mca oob_tcp_if_include 127.0.0.1/32 --bind-to {binding}",
         "mpich": f"-launcher fork -iface lo -bind-to {binding}",
         "impi": f"-bootstrap fork -iface lo -hosts localhost -genv I_MPI_PIN {bound:d} "
         "-genv I_MPI_PIN_DOMAIN 1",

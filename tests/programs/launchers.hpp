@@ -8,9 +8,10 @@
 
 namespace sw::test {
 
-// Two ranks each, kept on loopback.
+// Two ranks each, kept on loopback. Open MPI 5 accepts that by its address alone.
 constexpr const char* kOpenMpi =
-    "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo -np 2";
+    "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include 127.0.0.1/32 -np "
+    "2";
 constexpr const char* kMpich = "mpirun.mpich -launcher fork -iface lo -np 2";
 
 inline std::vector<std::string> words_of(const std::string& line) {
