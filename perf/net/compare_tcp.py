@@ -22,7 +22,7 @@ ENVIRONMENT = {
 }
 MPIRUN = (
     "mpirun.openmpi --allow-run-as-root --use-hwthread-cpus -np 2 --mca pml ob1 "
-    "--mca btl self,tcp --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo"
+    "--mca btl self,tcp --mca btl_tcp_if_include lo --mca oob_tcp_if_include 127.0.0.1/32"
 )
 
 # For each collective and size, each contender's seconds per call in every round.

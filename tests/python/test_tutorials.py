@@ -38,7 +38,8 @@ def run(command, folder):
         torchrun() {{ python -m torch.distributed.run "$@"; }}
         shardwire() {{ python -m shardwire "$@"; }}
         mpirun() {{
-          mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include 127.0.0.1/32 "$@"
+          mpirun.openmpi --allow-run-as-root --oversubscribe \\
+            --mca oob_tcp_if_include 127.0.0.1/32 "$@"
         }}
     """
     with subprocess.Popen(

@@ -40,7 +40,7 @@ def _load() -> ctypes.CDLL:
                 "machine, or use the portable wheel that scripts/wheel builds"
             )
         else:
-            remedy = f"install the package with pip, or set SHARDWIRE_LIBRARY to the path of {_FILE_NAME}"
+            remedy = "install the package with pip, or set SHARDWIRE_LIBRARY to the library's path"
         message = f"can't load the Shardwire library ({error}); {remedy}"
         raise Error(message, Status.UNAVAILABLE) from None
 
