@@ -167,8 +167,10 @@ def _open_store(one_machine: bool) -> Any:
     # A store that makes its own socket listens on every interface, whatever host it is given.
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
-    # In PyTorch 2.4 the libuv server can't take a socket.
-    return dist.TCPStore(host, port, master_listen_fd=listener.detach(), use_libuv=False, **options)
+    # In PyTorch 2.4 the libuv server can't take a socket. From 2.16 on there is no other.
+    if torch.__version__ < "2.16":
+        options["use_libuv"] = False
+    return dist.TCPStore(host, port, master_listen_fd=listener.detach(), **options)
 
 
 def _share_store(comm: Communicator) -> Any:
