@@ -139,18 +139,12 @@ else()
     if(NOT SHARDWIRE_MAKE)
       message(FATAL_ERROR "Shardwire needs libsodium. Install libsodium-dev, or make to build it")
     endif()
-    # Its makers support only its own configure script. A job's start makes a few calls into it, so
-    # it needs no fast code.
     set(sw_sodium_library ${PROJECT_BINARY_DIR}/_deps/libsodium.a)
-    set(sw_sodium_configure ./configure --quiet --enable-minimal --disable-shared --disable-asm
-                            --disable-dependency-tracking --disable-pie --with-pic)
     add_custom_command(
       OUTPUT ${sw_sodium_library}
-      COMMAND ${sw_sodium_configure} "CC=${CMAKE_C_COMPILER} ${CMAKE_C_COMPILER_ARG1}"
+      COMMAND sh ${PROJECT_SOURCE_DIR}/cmake/build-libsodium.sh ${sw_source} ${sw_sodium_library}
+              ${SHARDWIRE_MAKE} "CC=${CMAKE_C_COMPILER} ${CMAKE_C_COMPILER_ARG1}"
               "CFLAGS=${CMAKE_C_FLAGS} -O1"
-      COMMAND ${SHARDWIRE_MAKE} --silent -j2 -C src/libsodium LIBTOOLFLAGS=--no-warnings
-      COMMAND ${CMAKE_COMMAND} -E copy src/libsodium/.libs/libsodium.a ${sw_sodium_library}
-      WORKING_DIRECTORY ${sw_source}
       COMMENT "Building libsodium"
       VERBATIM)
     add_custom_target(shardwire_libsodium DEPENDS ${sw_sodium_library})
