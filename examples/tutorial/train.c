@@ -95,7 +95,9 @@ int main(int argc, char** argv) {
   check(sw_comm_create(NULL, &comm));
   check(sw_comm_get_info(comm, &job, sizeof job));
   create_optimizer(atoi(argv[1]));
-  if (folder && access(folder, F_OK) == 0) {
+  char manifest[4096]; /* A save writes it last, so it marks a whole checkpoint. */
+  snprintf(manifest, sizeof manifest, "%s/manifest.json", folder ? folder : "");
+  if (folder && access(manifest, F_OK) == 0) {
     check(sw_checkpoint_load(optimizer, folder, 0, NULL, NULL));
   }
 

@@ -25,7 +25,7 @@ comm = sw.Communicator.from_env()
 model, optimizer = swt.shard(model, adamw, stage=args.stage, comm=comm)
 
 step = 0
-if args.checkpoint and os.path.exists(args.checkpoint):
+if args.checkpoint and os.path.exists(f"{args.checkpoint}/manifest.json"):
     step = swt.load(args.checkpoint, model, optimizer)["step"]
 
 mine = slice(comm.rank, None, comm.world_size)
@@ -44,5 +44,6 @@ while step < args.steps:
 if args.checkpoint:
     swt.save(args.checkpoint, model, optimizer, extra={"step": step})
 if comm.rank == 0:
-    state, total = (optimizer.stats()[key] / 1e6 for key in ("state_bytes", "device_bytes"))
-    print(f"state {state:.0f} MB, with buffers {total:.0f} MB")
+    stats = optimizer.stats()
+    state, total = stats["state_bytes"], stats["device_bytes"] + stats["gathered_bytes_peak"]
+    print(f"state {state / 1e6:.0f} MB, with buffers {total / 1e6:.0f} MB")

@@ -362,6 +362,10 @@ std::string read_manifest_text(const std::string& folder, std::string_view name)
     const PathKind kind = kind_of(folder);
     if (const auto slices = describe_other_kind(folder, std::nullopt))
       refuse_slices(folder, *slices);
+    if (kind == PathKind::folder && kind_of(join(folder, "latest")) == PathKind::file) {
+      refuse("there is no checkpoint at \"", folder,
+             "\": give the folder inside it that its file \"latest\" names");
+    }
     refuse("there is no checkpoint at \"", folder, "\": ",
            kind == PathKind::folder   ? "the folder has no manifest.json, so no save to it finished"
            : kind == PathKind::absent ? "it does not exist"

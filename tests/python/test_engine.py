@@ -233,6 +233,10 @@ def test_a_job_resumes_from_latest_at_another_stage_with_the_same_bits(tmp_path)
         engine.save_16bit_model(tmp_path / "out", "model.safetensors")
 
         resumed = start(2, make_model(1), zero={"cpu_offload": True}, **keys)
+        with pytest.raises(sw.Error, match='the folder inside it that its file "latest" names'):
+            deepspeed.load(tmp_path, resumed.module)
+        with pytest.raises(ValueError, match=r"pass what torch\.load gives"):
+            deepspeed.load_weights(resumed.module, tmp_path / "out/pytorch_model.bin")
         train(resumed, 0, 1)
         with pytest.warns(UserWarning, match="between the micro-batches"):
             resumed.save_checkpoint(tmp_path, "inside", save_latest=False)

@@ -113,7 +113,9 @@ def _open(path: Path) -> Any:
     try:
         return safe_open(path, framework="pt")
     except SafetensorError as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+        pickled = path.suffix in (".bin", ".pt", ".pth")
+        hint = ". If torch.save wrote it, pass what torch.load gives" if pickled else ""
+        raise ValueError(f"{path} is not a whole safetensors file: {error}{hint}") from None
 
 
 def _files(path: Path) -> list[Path]:
