@@ -13,24 +13,22 @@ extern "C" {
 namespace sw::test {
 namespace {
 
-using Json = nlohmann::json;
-
-Json train(const std::string& flags, const std::vector<std::string>& paths = {},
-           const std::string& launcher = "") {
+nlohmann::json train(const std::string& flags, const std::vector<std::string>& paths = {},
+                     const std::string& launcher = "") {
   const Output output = run_built(launcher, "byte_lm", "--json " + flags, paths);
   EXPECT_EQ(output.code, 0) << flags << ": " << output.err;
-  return Json::parse(output.out);
+  return nlohmann::json::parse(output.out);
 }
 
 TEST(Demo, LossFallsOnTheDocumentation) {
-  const Json result = train("--steps 20");
+  const auto result = train("--steps 20");
   EXPECT_NEAR(result["first_loss"], std::log(256.0), 0.1);
   EXPECT_LT(result["last_loss"], 4.5);
   EXPECT_GT(result["parameters"], 2'000'000);
 }
 
 TEST(Demo, LossFallsWithLionWhichKeepsOneMoment) {
-  const Json result = train("--lion --steps 20 --offload 0.4");
+  const auto result = train("--lion --steps 20 --offload 0.4");
   EXPECT_LT(result["last_loss"], 4.7);
   // Half of 12 bytes, and a copy of the offloaded weights. AdamW would take 2 more.
   EXPECT_NEAR(result["state_bytes_per_rank"].get<double>() / result["parameters"].get<double>(),
@@ -38,11 +36,11 @@ TEST(Demo, LossFallsWithLionWhichKeepsOneMoment) {
 }
 
 TEST(Demo, WeightsAreTheSameAtEveryStageAndRatio) {
-  const Json first = train("--ranks 3 --steps 2 --stage 1");
+  const auto first = train("--ranks 3 --steps 2 --stage 1");
   for (const std::string flags : {"--stage 2", "--stage 3", "--stage 1 --offload 1"}) {
     EXPECT_EQ(train("--ranks 3 --steps 2 " + flags)["checksum"], first["checksum"]) << flags;
   }
-  const Json split = train("--ranks 3 --steps 2 --offload 0.4");
+  const auto split = train("--ranks 3 --steps 2 --offload 0.4");
   EXPECT_EQ(split["checksum"], first["checksum"]);
   EXPECT_GT(split["host_bytes_per_rank"], first["host_bytes_per_rank"]);
   EXPECT_NE(train("--ranks 3 --steps 1")["checksum"], first["checksum"]);
@@ -58,8 +56,8 @@ TEST(Demo, Stage1SendsAQuarterOfStage2sGradientsOverFourPasses) {
 }
 
 TEST(Demo, Stage3HoldsItsShareAndMissesOnlyWhileLearningTheOrder) {
-  const Json one = train("--ranks 4 --steps 1");
-  const Json three = train("--ranks 4 --steps 3");
+  const auto one = train("--ranks 4 --steps 1");
+  const auto three = train("--ranks 4 --steps 3");
   EXPECT_NEAR(three["state_bytes_per_rank"].get<double>() / three["parameters"].get<double>(), 4,
               0.05);
   EXPECT_EQ(three["prefetch_misses"], one["prefetch_misses"]);
@@ -70,14 +68,14 @@ TEST(Demo, ResumingGivesTheSameBits) {
   const TemporaryFolder folder;
   const std::string checkpoint = folder / "a checkpoint";
   train("--steps 2 --offload 0.5 --save", {checkpoint});
-  const Json resumed = train("--steps 2 --stage 2 --resume", {checkpoint});
+  const auto resumed = train("--steps 2 --stage 2 --resume", {checkpoint});
   EXPECT_EQ(resumed["steps"], 4);
   EXPECT_EQ(resumed["checksum"], train("--steps 4")["checksum"]);
   EXPECT_EQ(train("--steps 1 --ranks 3 --resume", {checkpoint})["steps"], 3);
 }
 
 TEST(Demo, MpirunGivesTheSameBits) {
-  const Json forked = train("--steps 2");
+  const auto forked = train("--steps 2");
   for (const char* launcher : {kOpenMpi, kMpich}) {
     if (!is_installed(launcher)) GTEST_SKIP() << "not installed: " << launcher;
     EXPECT_EQ(train("--steps 2", {}, launcher)["checksum"], forked["checksum"]) << launcher;
@@ -101,7 +99,7 @@ TEST(Demo, LearnsAnyBytesHoweverFew) {
   const TemporaryFolder folder;
   for (const std::string& bytes : {std::string("x"), std::string("\0\xFF\xC3\xA9\r\n", 6)}) {
     write_file(folder / "text", bytes);
-    const Json result = train("--ranks 1 --steps 4 --text", {folder / "text"});
+    const auto result = train("--ranks 1 --steps 4 --text", {folder / "text"});
     EXPECT_LT(result["last_loss"], result["first_loss"]);
   }
 }
