@@ -12,7 +12,7 @@ library_packages=(
 )
 build_packages=("${library_packages[@]}" libcli11-dev libgtest-dev librapidcheck-dev)
 test_packages=(
-  python3:python3 git:git ip:iproute2 ca-certificates clang++:clang libclang-rt-dev
+  python3:python3 git:git ip:iproute2 netbase ca-certificates clang++:clang libclang-rt-dev
   openmpi-bin libopenmpi-dev mpich libmpich-dev
 )
 

@@ -108,7 +108,7 @@ def test_a_parent_project_keeps_its_settings_its_flags_and_what_it_installs(run,
     assert changed == {"WITH_US", "CMAKE_NUMBER_OF_MAKEFILES"}
     # A project in C can't have C++ built without the entries of that compiler.
     added = cache_with_us.keys() - cache
-    assert [key for key in added if not re.search("(?i)shardwire_|^CMAKE_CXX_", key)] == []
+    assert [key for key in added if not re.search("(?i)shardwire_|^_?CMAKE_CXX_", key)] == []
     assert not (tmp_path / "out/compile_commands.json").exists()
     ours = run("ninja", "-C", "out", "-t", "commands", "shardwire_core")
     assert ours.count(" -O2 ") == ours.count(" -c ") > 0
